@@ -1,0 +1,34 @@
+"""Grounded image captioning for Detectron2. The names below are the public API."""
+
+from importlib.util import find_spec
+
+if find_spec("detectron2") is None:
+    raise ImportError(
+        "detcap needs Detectron2, which is not on PyPI. Install it with "
+        "`conda install -c conda-forge detectron2 py-opencv`, or, after PyTorch, with "
+        "`pip install --no-build-isolation git+https://github.com/facebookresearch/detectron2`."
+    )
+
+from .config import add_detcap_config
+from .data.catalog import register_coco_captions
+from .data.mapper import CaptionMapper
+from .engine.checkpoint import CaptionCheckpointer
+from .engine.trainer import CaptionTrainer
+from .evaluation.captions import CaptionEvaluator
+from .modeling.heads import CAPTION_HEADS_REGISTRY
+from .modeling.meta_arch import CaptionRCNN
+from .structures import Caption, Grounding, Guide
+
+__all__ = [
+    "CAPTION_HEADS_REGISTRY",
+    "Caption",
+    "CaptionCheckpointer",
+    "CaptionEvaluator",
+    "CaptionMapper",
+    "CaptionRCNN",
+    "CaptionTrainer",
+    "Grounding",
+    "Guide",
+    "add_detcap_config",
+    "register_coco_captions",
+]

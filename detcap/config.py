@@ -1,0 +1,150 @@
+"""detcap's config keys and their defaults."""
+
+from collections.abc import Collection
+
+from detectron2.config import CfgNode as CN
+
+
+def add_detcap_config(cfg: CN) -> None:
+    """Add detcap's keys to a Detectron2 config. Keys that it already has keep their values."""
+    _add_missing(cfg, _defaults())
+
+
+def one_of(key: str, value: str, choices: Collection[str]) -> str:
+    """Return the value of a config key, which must be among the choices."""
+    if value not in choices:
+        raise ValueError(f"{key} is {value!r}; use one of {', '.join(map(repr, choices))}")
+    return value
+
+
+def within(key: str, value: int, low: int, high: int | None = None) -> int:
+    """Return the value of a config key, which must lie in a closed range."""
+    if value < low or (high is not None and value > high):
+        wanted = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{key} is {value}; it must be {wanted}")
+    return value
+
+
+def _add_missing(cfg: CN, defaults: CN) -> None:
+    for key, value in defaults.items():
+        if key not in cfg:
+            cfg[key] = value
+        elif isinstance(value, CN):
+            _add_missing(cfg[key], value)
+
+
+def _defaults() -> CN:
+    cfg = CN({key: {} for key in ("MODEL", "INPUT", "DATASETS", "SOLVER", "TEST")})
+
+    caption = cfg.MODEL.CAPTION = CN()
+    # Names in CAPTION_HEADS_REGISTRY: "NBT", "CGO", "UpDown". The first picks the best checkpoint.
+    caption.HEADS = ["NBT"]
+    # Where boxes come from: "detector", "ground_truth" (NBT's oracle) or "none".
+    caption.SOURCE = "detector"
+    # Train the heads alone, as both papers do.
+    caption.FREEZE_DETECTOR = False
+    # Factor on the caption gradients that enter the backbone.
+    caption.GRAD_SCALE = 0.1
+    # Ground-truth boxes join an image's detections with a chance that falls from 1 to 0 over
+    # this many iterations, so that heads learn while the detector is still poor.
+    caption.GT_TOP_UP_ITERS = 0
+    # Words per caption, in training and search.
+    caption.MAX_LENGTH = 20
+    # Captions per image and step; drawn at random where an image has more.
+    caption.CAPTIONS_PER_IMAGE = 5
+    # 1 is greedy search.
+    caption.BEAM_SIZE = 3
+
+    # A word enters the vocabulary when the training captions use it this often.
+    caption.MIN_WORD_COUNT = 6
+    # File of fine-grained names, one category a line. Empty: derive it from the class names.
+    caption.LEXICON = ""
+    # Path or URL of GloVe vectors, as text or zip. Empty: learn every label vector.
+    caption.WORD_VECTORS = ""
+    caption.WORD_DIM = 300
+    # Classes for novel-object experiments: an image with a caption that names one is kept
+    # from the caption losses and the vocabulary, but still trains the detector and classifier.
+    caption.HELD_OUT = []
+    # [class, similar class] pairs: the decoder reads the second and the first is printed.
+    caption.SUBSTITUTES = []
+
+    # Detector code at inference: "fixed" (fixed-shape), "stock" (Detectron2's own), or "auto",
+    # which is "fixed" on a GPU where the detector allows it.
+    caption.DETECTOR_PATH = "auto"
+    # Replay the fixed-shape path as a CUDA graph.
+    caption.CUDA_GRAPH = True
+    # Boxes that enter the fixed-shape final NMS. A batch that needs more reruns on "stock".
+    caption.NMS_CANDIDATES = 2048
+
+    regions = caption.REGIONS = CN()
+    # Feature map to pool: an output of the backbone, or of the network under its FPN.
+    regions.IN_FEATURE = "res5"
+    # N in NBT: regions per image.
+    regions.MAX_PER_IMAGE = 100
+    regions.SCORE_THRESH = 0.5
+    regions.NMS_THRESH = 0.3
+    # Side of the grid pooled over the whole image (K in NBT is its square).
+    regions.GRID_SIZE = 16
+    # At inference, only detections of these classes become regions. Empty: all.
+    regions.CLASSES = []
+
+    decoder = caption.DECODER = CN()
+    decoder.EMBED_DIM = 512
+    # d in NBT: both LSTMs, and the projected regions.
+    decoder.HIDDEN_DIM = 1024
+    # m in NBT: attention and pointer.
+    decoder.ATTENTION_DIM = 512
+    decoder.LOCATION_DIM = 300
+    decoder.DROPOUT = 0.5
+
+    nbt = caption.NBT = CN()
+    # Regions that each caption must mention, 0 to 3: the paper's T1 and T2 are 1 and 2.
+    nbt.CONSTRAINTS = 0
+    # "all": the best regions. "unique": the best of distinct classes that score above
+    # CONSTRAINT_THRESH. "novel": likewise, among classes that no training caption named.
+    nbt.CONSTRAINT_MODE = "unique"
+    nbt.CONSTRAINT_THRESH = 0.8
+
+    cgo = caption.CGO = CN()
+    # Guides for inputs that bring none: "classifier", "detector", "ground_truth" or "none".
+    cgo.GUIDE_SOURCE = "classifier"
+    # k: one caption for each of the k likeliest objects. 0: one caption, by the rule with p_o.
+    cgo.TOP_K = 0
+    # p_o: an object that training captions named guides only above this probability.
+    cgo.P_O = 0.9
+    # Captions per guide, 1 to 4. The n-th adds the n - 1 likeliest other objects to S.
+    cgo.VARIANTS = 1
+    # What the classifier learns from: "boxes" or "captions".
+    cgo.CLASSIFIER_LABELS = "boxes"
+    # Validation set on which training fits the per-class thresholds. Empty: they stay at 0.5.
+    cgo.THRESHOLD_DATASET = ""
+
+    # At inference each side is padded to the padded MIN_SIZE_TEST plus or minus whole steps of
+    # this size. 32 pads as Detectron2 does; larger steps mean fewer CUDA graphs.
+    cfg.INPUT.PAD_STEP = 32
+
+    # Data sets in COCO format: {NAME, CAPTIONS, IMAGES, INSTANCES (optional)} each.
+    cfg.DATASETS.DECLARE = []
+    # Folder for the relative paths in DECLARE.
+    cfg.DATASETS.ROOT = ""
+    # One COCO results file per entry of DATASETS.TEST; its boxes replace the detector's.
+    cfg.DATASETS.DETECTION_FILES_TEST = ()
+
+    # "SGD" or "AdamW". Detectron2's other SOLVER keys apply to the detector.
+    cfg.SOLVER.DETECTOR_OPTIMIZER = "SGD"
+    solver = cfg.SOLVER.CAPTION = CN()
+    # The heads use AdamW, which is the papers' Adam while WEIGHT_DECAY is 0.
+    solver.BASE_LR = 5e-4
+    solver.WEIGHT_DECAY = 0.0
+    # Largest gradient norm of each head, or part of one. 0: no clipping.
+    solver.CLIP_NORM = 0.1
+    # The rate falls by GAMMA every DECAY_PERIOD iterations. 0: follow the detector's schedule.
+    solver.DECAY_PERIOD = 0
+    solver.GAMMA = 0.8
+    # Own schedules for heads or their parts, such as "CGO.left": {NAME, and any of BASE_LR,
+    # DECAY_PERIOD, GAMMA, STOP_ITER} each.
+    solver.PARTS = []
+
+    cfg.TEST.IMS_PER_BATCH = 1
+    cfg.TEST.CAPTION_METRICS = ["BLEU", "METEOR", "ROUGE-L", "CIDEr"]
+    return cfg

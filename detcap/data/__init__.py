@@ -1,0 +1,1 @@
+"""Data set readers, registration and loading."""

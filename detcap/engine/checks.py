@@ -1,0 +1,54 @@
+"""Checks that a run can finish, made before its first step."""
+
+import logging
+import shutil
+
+from detectron2.config import CfgNode
+from detectron2.data import MetadataCatalog
+
+from ..data.build import load_test_records
+from ..data.mapper import CaptionMapper
+from ..modeling.meta_arch import CaptionRCNN
+
+logger = logging.getLogger(__name__)
+
+
+def check_classes(model: CaptionRCNN, name: str) -> None:
+    """The data set, already read, must number its classes as the model does."""
+    ours, theirs = model.language.class_names, MetadataCatalog.get(name).get("thing_classes")
+    if theirs and list(theirs) != ours:
+        pairs = zip([*ours, None], [*theirs, None], strict=False)
+        index, pair = next((i, pair) for i, pair in enumerate(pairs) if pair[0] != pair[1])
+        raise ValueError(
+            f"class {index} is {pair[0]!r} in the model but {pair[1]!r} in data set {name!r}; "
+            "use weights and data sets with the same classes"
+        )
+
+
+def check_test_set(
+    cfg: CfgNode, model: CaptionRCNN, name: str, needs_captions: bool = False
+) -> None:
+    records = load_test_records(cfg, name)
+    check_classes(model, name)
+    if needs_captions and not any(record.get("captions") for record in records):
+        raise ValueError(f"data set {name!r} has no captions")
+    first = CaptionMapper(cfg, is_train=False)(records[0])
+    for record in records:
+        # Requests depend on the image's size alone, so one image stands in for all.
+        if "annotations" in record and "instances" in first:
+            record = {**record, "instances": first["instances"]}
+        if {"height", "width"} <= set(record) or "detections" not in record:
+            model.request_encoder.read({"image": first["image"], **record})
+    if shutil.which("java") is None:
+        logger.warning("No Java: METEOR will be left out and the other caption scores approximate.")
+
+
+def check_loaded(unloaded: list[str], weights: str, *, heads: bool, detector: bool) -> None:
+    """Refuse weights that leave a part at random when nothing is going to train it."""
+    for wanted, is_caption, part in (detector, False, "detector"), (heads, True, "caption heads"):
+        missing = [key for key in unloaded if key.startswith("caption") == is_caption]
+        if wanted and missing:
+            raise ValueError(
+                f"MODEL.WEIGHTS {weights!r} lacks {len(missing)} weights of the {part}, or has "
+                f"them in other sizes, such as {missing[-1]}; use a checkpoint of this config"
+            )

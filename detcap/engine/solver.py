@@ -1,0 +1,130 @@
+"""One optimiser and schedule over the detector's and the heads' different ones."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from detectron2 import solver
+from detectron2.config import CfgNode
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from ..config import one_of
+from ..modeling.heads import CAPTION_HEADS_REGISTRY
+
+_HEADS = "caption_heads."
+
+
+class JointOptimizer(Optimizer):
+    """Steps several optimisers as one. A group's "clip_norm" bounds its gradients first."""
+
+    def __init__(self, optimizers: dict[str, Optimizer]) -> None:
+        self.optimizers = optimizers
+        super().__init__(self._groups(), {})
+
+    def step(self, closure: Any = None) -> Any:
+        if closure is not None:
+            raise ValueError("JointOptimizer takes no closure")
+        for group in self.param_groups:
+            if group.get("clip_norm"):
+                nn.utils.clip_grad_norm_(group["params"], group["clip_norm"], foreach=True)
+        for optimizer in self.optimizers.values():
+            optimizer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if set(state_dict) != set(self.optimizers):
+            raise ValueError("cannot resume: MODEL.CAPTION.FREEZE_DETECTOR differs from the run's")
+        for name, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(state_dict[name])
+        self.param_groups = self._groups()  # loading replaces them
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
+
+
+def build_optimizer(cfg: CfgNode, model: nn.Module) -> JointOptimizer:
+    optimizers: dict[str, Optimizer] = {}
+    detector = nn.ModuleList(m for name, m in model.named_children() if f"{name}." != _HEADS)
+    if any(parameter.requires_grad for parameter in detector.parameters()):
+        optimizers["detector"] = _detector_optimizer(cfg, detector)
+
+    parts, options = _parts(cfg), cfg.SOLVER.CAPTION
+    members: dict[str, list[nn.Parameter]] = {}
+    for name, parameter in model.caption_heads.named_parameters():
+        owners = [part for part in parts if name.startswith(f"{part}.")]
+        members.setdefault(max(owners, key=len, default=name.split(".")[0]), []).append(parameter)
+    for part in parts:
+        head = part.split(".")[0]
+        if head in model.caption_heads and not any(f"{m}.".startswith(f"{part}.") for m in members):
+            raise ValueError(f"SOLVER.CAPTION.PARTS: the {head} head has no part {part!r}")
+    groups = [
+        {
+            "params": parameters,
+            "part": part,
+            "lr": float(parts.get(part, {}).get("BASE_LR", options.BASE_LR)),
+            "clip_norm": options.CLIP_NORM,
+        }
+        for part, parameters in members.items()
+    ]
+    optimizers["heads"] = torch.optim.AdamW(groups, weight_decay=options.WEIGHT_DECAY, fused=True)
+    return JointOptimizer(optimizers)
+
+
+def build_lr_scheduler(cfg: CfgNode, optimizer: Optimizer) -> LambdaLR:
+    # Detectron2's schedule, read off a stand-in optimiser whose rate is one.
+    stock = solver.build_lr_scheduler(cfg, torch.optim.SGD([torch.zeros(())], lr=1.0))
+    parts = _parts(cfg)
+
+    @functools.lru_cache(maxsize=1)
+    def detector(iteration: int) -> float:
+        stock.last_epoch = iteration
+        return float(stock.get_lr()[0])
+
+    def schedule(part: str | None) -> Callable[[int], float]:
+        options = {**cfg.SOLVER.CAPTION, "STOP_ITER": float("inf"), **parts.get(part or "", {})}
+
+        def factor(iteration: int) -> float:
+            if part is not None and iteration >= options["STOP_ITER"]:
+                return 0.0
+            if part is None or not options["DECAY_PERIOD"]:
+                return detector(iteration)
+            warmup = min(1, (iteration + 1) / max(cfg.SOLVER.WARMUP_ITERS, 1))
+            return warmup * options["GAMMA"] ** (iteration // options["DECAY_PERIOD"])
+
+        return factor
+
+    return LambdaLR(optimizer, [schedule(group.get("part")) for group in optimizer.param_groups])
+
+
+def _detector_optimizer(cfg: CfgNode, detector: nn.Module) -> Optimizer:
+    kind = one_of("SOLVER.DETECTOR_OPTIMIZER", cfg.SOLVER.DETECTOR_OPTIMIZER, ["SGD", "AdamW"])
+    if kind == "SGD":
+        return solver.build_optimizer(cfg, detector)
+    groups = solver.get_default_optimizer_params(
+        detector,
+        base_lr=cfg.SOLVER.BASE_LR,
+        weight_decay_norm=cfg.SOLVER.WEIGHT_DECAY_NORM,
+        bias_lr_factor=cfg.SOLVER.BIAS_LR_FACTOR,
+        weight_decay_bias=cfg.SOLVER.WEIGHT_DECAY_BIAS,
+    )
+    adam = solver.build.maybe_add_gradient_clipping(cfg, torch.optim.AdamW)
+    return adam(groups, lr=cfg.SOLVER.BASE_LR, weight_decay=cfg.SOLVER.WEIGHT_DECAY, fused=True)
+
+
+def _parts(cfg: CfgNode) -> dict[str, dict[str, Any]]:
+    keys = {"NAME", "BASE_LR", "DECAY_PERIOD", "GAMMA", "STOP_ITER"}
+    for entry in cfg.SOLVER.CAPTION.PARTS:
+        if not isinstance(entry, dict) or not {"NAME"} <= set(entry) <= keys:
+            raise ValueError(
+                f"SOLVER.CAPTION.PARTS: {entry!r} needs NAME, and may have {sorted(keys)}"
+            )
+        if entry["NAME"].split(".")[0] not in CAPTION_HEADS_REGISTRY:
+            raise ValueError(
+                f"SOLVER.CAPTION.PARTS: {entry['NAME']!r} must start with a head's name"
+            )
+    return {entry["NAME"]: entry for entry in cfg.SOLVER.CAPTION.PARTS}

@@ -1,0 +1,185 @@
+"""Training and evaluation with Detectron2's habits."""
+
+import logging
+import os
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.data import MetadataCatalog
+from detectron2.engine import (
+    AMPTrainer,
+    DefaultTrainer,
+    HookBase,
+    SimpleTrainer,
+    TrainerBase,
+    create_ddp_model,
+    hooks,
+)
+from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
+from detectron2.modeling import build_model
+from detectron2.utils import comm
+from torch import nn
+
+from ..data.build import build_test_loader, build_train_loader, detection_file
+from ..data.coco import Record
+from ..evaluation.boxes import BoxEvaluator
+from ..evaluation.captions import CaptionEvaluator
+from ..modeling.meta_arch import CaptionRCNN
+from . import solver
+from .checkpoint import CaptionCheckpointer
+from .checks import check_classes, check_loaded, check_test_set
+from .hooks import KeepBest
+from .thresholds import fit_thresholds
+
+logger = logging.getLogger(__name__)
+
+
+class CaptionTrainer(DefaultTrainer):
+    """A `DefaultTrainer` for `CaptionRCNN`; its `build_*` methods can be overridden likewise."""
+
+    def __init__(self, cfg: CfgNode, *, resume: bool = False) -> None:
+        """Pass `resume` here too, so that the vocabulary comes from the checkpoint."""
+        # DefaultTrainer's constructor offers no way to choose the checkpointer.
+        TrainerBase.__init__(self)
+        self.cfg = cfg = self.auto_scale_workers(cfg, comm.get_world_size())
+        self.start_iter, self.max_iter = 0, cfg.SOLVER.MAX_ITER
+
+        self._model = model = self.build_model(_with_last_checkpoint(cfg) if resume else cfg)
+        self.check_evaluation(cfg, model)
+        if self._fits_thresholds():
+            check_test_set(cfg, model, cfg.MODEL.CAPTION.CGO.THRESHOLD_DATASET, needs_captions=True)
+        loader = self.build_train_loader(cfg)
+        for name in cfg.DATASETS.TRAIN:
+            check_classes(model, name)
+
+        optimizer = self.build_optimizer(cfg, model)
+        wrapped = create_ddp_model(model, broadcast_buffers=False)
+        loop = AMPTrainer if cfg.SOLVER.AMP.ENABLED else SimpleTrainer
+        self._trainer = loop(wrapped, loader, optimizer)
+        self.scheduler = self.build_lr_scheduler(cfg, optimizer)
+        self.checkpointer = CaptionCheckpointer(
+            wrapped, cfg.OUTPUT_DIR, cfg=cfg, trainer=weakref.proxy(self)
+        )
+        self.register_hooks(self.build_hooks())
+
+    def resume_or_load(self, resume: bool = True) -> None:
+        resuming = resume and self.checkpointer.has_checkpoint()
+        super().resume_or_load(resume)
+        check_loaded(
+            self.checkpointer.unloaded,
+            self.checkpointer.get_checkpoint_file() if resuming else self.cfg.MODEL.WEIGHTS,
+            heads=resuming,
+            detector=resuming or self._model.freeze_detector,
+        )
+        if resuming:  # a schedule is a function of the iteration, so it needs no stored state
+            self.scheduler.last_epoch = min(self.start_iter, self.max_iter)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # PyTorch expects only `step` to ask for rates
+                rates = self.scheduler.get_lr()
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
+
+    def state_dict(self) -> dict[str, Any]:
+        # Detectron2 0.6 leaves the optimiser out, and `main` nests it, so the layout is ours.
+        return {"iteration": self.iter, "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.iter = state_dict["iteration"]
+        self.optimizer.load_state_dict(state_dict["optimizer"])
+
+    def build_hooks(self) -> list[HookBase]:
+        cfg, tests = self.cfg, self.cfg.DATASETS.TEST
+        metric = f"{tests[0]}/caption/CIDEr" if len(tests) > 1 else "caption/CIDEr"
+        result = [hooks.IterationTimer(), hooks.LRScheduler()]
+        result.append(KeepBest(cfg.TEST.EVAL_PERIOD, self._validate, metric))
+        if comm.is_main_process():
+            result.append(
+                hooks.PeriodicCheckpointer(self.checkpointer, cfg.SOLVER.CHECKPOINT_PERIOD)
+            )
+            result.append(hooks.PeriodicWriter(self.build_writers(), period=20))
+        return result
+
+    @classmethod
+    def build_model(cls, cfg: CfgNode) -> CaptionRCNN:
+        if cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN":
+            raise ValueError('set MODEL.META_ARCHITECTURE to "CaptionRCNN"')
+        return build_model(cfg)
+
+    @classmethod
+    def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> solver.JointOptimizer:
+        return solver.build_optimizer(cfg, model)
+
+    @classmethod
+    def build_lr_scheduler(cls, cfg: CfgNode, optimizer: Any) -> Any:
+        return solver.build_lr_scheduler(cfg, optimizer)
+
+    @classmethod
+    def build_train_loader(cls, cfg: CfgNode) -> Iterable[list[Record]]:
+        return build_train_loader(cfg)
+
+    @classmethod
+    def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Iterable[list[Record]]:
+        return build_test_loader(cfg, dataset_name)
+
+    @classmethod
+    def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
+        folder, options = os.path.join(cfg.OUTPUT_DIR, "inference", dataset_name), cfg.MODEL.CAPTION
+        evaluators: list[DatasetEvaluator] = []
+        # Box AP is the detector's, so it is left out when other boxes take its place.
+        detects = options.SOURCE == "detector" and not detection_file(cfg, dataset_name)
+        if detects and MetadataCatalog.get(dataset_name).get("json_file"):
+            evaluators.append(BoxEvaluator(dataset_name, folder))
+        evaluators.append(CaptionEvaluator(folder, metrics=cfg.TEST.CAPTION_METRICS))
+        return DatasetEvaluators(evaluators)
+
+    @classmethod
+    def check_evaluation(cls, cfg: CfgNode, model: CaptionRCNN) -> None:
+        """Fail now on whatever would make evaluation fail later."""
+        for name in cfg.DATASETS.TEST:
+            check_test_set(cfg, model, name)
+            cls.build_test_loader(cfg, name)
+            cls.build_evaluator(cfg, name)
+
+    @classmethod
+    def load_trained(cls, cfg: CfgNode, *, resume: bool = False) -> CaptionRCNN:
+        """The model of MODEL.WEIGHTS, or with `resume` of the last checkpoint, for inference."""
+        cfg = _with_last_checkpoint(cfg) if resume else cfg
+        model = cls.build_model(cfg)
+        checkpointer = CaptionCheckpointer(model)
+        checkpointer.load(cfg.MODEL.WEIGHTS)
+        check_loaded(checkpointer.unloaded, cfg.MODEL.WEIGHTS, heads=True, detector=True)
+        return model.eval()
+
+    @classmethod
+    def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> dict[str, Any]:
+        counts = getattr(model, "module", model).path_counts
+        counts.clear()
+        results = super().test(cfg, model, evaluators)
+        if tried := counts["fixed"] + counts["fallback"]:
+            logger.info("%d of %d batches fell back to the stock path", counts["fallback"], tried)
+        return results
+
+    def _fits_thresholds(self) -> bool:
+        options = self.cfg.MODEL.CAPTION
+        by_classifier = "CGO" in options.HEADS and options.CGO.GUIDE_SOURCE == "classifier"
+        return by_classifier and bool(options.CGO.THRESHOLD_DATASET)
+
+    def _validate(self) -> dict[str, Any]:
+        if self._fits_thresholds():
+            name = self.cfg.MODEL.CAPTION.CGO.THRESHOLD_DATASET
+            fit_thresholds(self._model, self.build_test_loader(self.cfg, name))
+        # Should the evaluation be killed, the steps before it are safe.
+        self.checkpointer.save("model_latest", iteration=self.iter)
+        self._last_eval_results = self.test(self.cfg, self._model)
+        return self._last_eval_results
+
+
+def _with_last_checkpoint(cfg: CfgNode) -> CfgNode:
+    last = CaptionCheckpointer(nn.Module(), cfg.OUTPUT_DIR).get_checkpoint_file()
+    cfg = cfg.clone()
+    cfg.defrost()
+    cfg.MODEL.WEIGHTS = last or cfg.MODEL.WEIGHTS
+    return cfg

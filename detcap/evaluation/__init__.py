@@ -1,0 +1,1 @@
+"""Evaluators for boxes and captions."""

@@ -1,0 +1,1 @@
+"""Fixed-shape operations that read nothing back to the host."""

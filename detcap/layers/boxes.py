@@ -1,0 +1,37 @@
+"""Batched box arithmetic. Detectron2's `Boxes` reads from the device, and holds one image."""
+
+import torch
+from torch import Tensor
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """Pick along the second axis: (B, N, ...) by (B, M) gives (B, M, ...)."""
+    rest = values.shape[2:]
+    return values.gather(1, index.reshape(*index.shape, *[1] * len(rest)).expand(-1, -1, *rest))
+
+
+def extents(sizes: Tensor) -> Tensor:
+    """(B, 1, 4) width, height, width, height, from (B, 2) heights and widths."""
+    return sizes.flip(1).repeat(1, 2)[:, None].float()
+
+
+def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
+    """Clip (B, N, 4) boxes to images of (B, 2) heights and widths."""
+    return torch.minimum(boxes.clamp(min=0), extents(sizes))
+
+
+def nonempty(boxes: Tensor, min_size: float = 0.0) -> Tensor:
+    return (boxes[..., 2:] - boxes[..., :2] > min_size).all(-1)
+
+
+def area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
+    """(B, N, M) overlaps of (B, N, 4) and (B, M, 4) boxes; zero for empty ones."""
+    a, b = a[:, :, None], b[:, None]
+    sides = torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])
+    sides = sides.clamp(min=0)
+    shared = sides[..., 0] * sides[..., 1]
+    return torch.where(shared > 0, shared / (area(a) + area(b) - shared), 0)

@@ -1,0 +1,71 @@
+"""Detections that do not come from the detector, and conversion to and from `Instances`."""
+
+from collections.abc import Sequence
+
+import torch
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...layers.boxes import extents
+from ...structures import CaptionTargets, Detections
+
+
+def from_instances(instances: Sequence[Instances], width: int | None = None) -> Detections:
+    width = max(1, *map(len, instances)) if width is None else width
+
+    def stack(rows: list[Tensor]) -> Tensor:
+        return torch.stack([_widen(row[None], width)[0] for row in rows])
+
+    return Detections(
+        stack([x.pred_boxes.tensor.float() for x in instances]),
+        stack([x.scores.float() for x in instances]),
+        stack([x.pred_classes for x in instances]),
+        stack([torch.ones_like(x.scores, dtype=torch.bool) for x in instances]),
+    )
+
+
+def to_instances(detections: Detections, sizes: Sequence[tuple[int, int]]) -> list[Instances]:
+    boxes, scores, labels, mask = detections
+    return [
+        make_instances(size, boxes[i, :count], scores[i, :count], labels[i, :count])
+        for i, (size, count) in enumerate(zip(sizes, mask.sum(1).tolist(), strict=False))
+    ]
+
+
+def make_instances(
+    size: tuple[int, int], boxes: Tensor, scores: Tensor, labels: Tensor
+) -> Instances:
+    return Instances(size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=labels)
+
+
+def choose(use_first: Tensor, first: Detections, second: Detections) -> Detections:
+    """Each image's detections from one of two sets, by a (B,) mask."""
+    width = max(first.mask.shape[1], second.mask.shape[1])
+    return Detections(
+        *(
+            torch.where(use_first.view(-1, *[1] * (a.ndim - 1)), _widen(a, width), _widen(b, width))
+            for a, b in zip(first, second, strict=True)
+        )
+    )
+
+
+def ground_truth(targets: CaptionTargets, sizes: Tensor) -> Detections:
+    labels = targets.box_labels
+    scores = torch.ones_like(targets.boxes[..., 0])
+    return Detections(targets.boxes * extents(sizes), scores, labels.clamp(min=0), labels >= 0)
+
+
+def top_up(
+    detections: Detections, truth: Detections, chance: Tensor, min_score: float
+) -> Detections:
+    """Add the ground truth to each image's detections with the given chance."""
+    chosen = torch.rand_like(truth.scores[:, :1]) < chance
+    # Scores are drawn, so that a head cannot tell these boxes from detections.
+    scores = min_score + (1 - min_score) * torch.rand_like(truth.scores)
+    truth = truth._replace(scores=scores, mask=truth.mask & chosen)
+    return Detections(*(torch.cat(pair, 1) for pair in zip(detections, truth, strict=True)))
+
+
+def _widen(values: Tensor, width: int) -> Tensor:
+    return F.pad(values, (0, 0) * (values.ndim - 2) + (0, width - values.shape[1]))

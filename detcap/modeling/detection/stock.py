@@ -1,0 +1,70 @@
+"""Detection through Detectron2's own RPN and ROI heads: works with any of them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from detectron2.structures import Boxes, ImageList, Instances
+from torch import Tensor, nn
+
+
+def detect(
+    rpn: nn.Module, heads: nn.Module, images: ImageList, features: dict[str, Tensor]
+) -> list[Instances]:
+    with torch.no_grad(), _evaluating(rpn, heads):
+        proposals, _ = rpn(images, features)
+        return heads(images, features, proposals)[0]
+
+
+def train_step(
+    rpn: nn.Module,
+    heads: nn.Module,
+    images: ImageList,
+    features: dict[str, Tensor],
+    truth: Sequence[Instances | None],
+) -> tuple[dict[str, Tensor], list[Instances]]:
+    """Detection losses over the images whose boxes are labelled, and detections for all."""
+    labelled = [i for i, instances in enumerate(truth) if instances is not None]
+    if len(labelled) == len(truth):
+        losses, proposals = _losses(rpn, heads, images, features, truth)
+        limit = getattr(rpn, "post_nms_topk", {}).get(False)
+        with torch.no_grad(), _evaluating(heads):
+            return losses, heads(images, features, [p[:limit] for p in proposals])[0]
+
+    # With no labelled image, one runs at weight zero: every rank must use every parameter.
+    rows = labelled or [0]
+    sizes = [images.image_sizes[i] for i in rows]
+    targets = [truth[i] for i in labelled] or [_no_objects(sizes[0], images.device)]
+    subset = {name: feature[rows] for name, feature in features.items()}
+    losses, _ = _losses(rpn, heads, ImageList(images.tensor[rows], sizes), subset, targets)
+    losses = {name: loss * bool(labelled) for name, loss in losses.items()}
+    return losses, detect(rpn, heads, images, features)
+
+
+def _losses(
+    rpn: nn.Module,
+    heads: nn.Module,
+    images: ImageList,
+    features: dict[str, Tensor],
+    truth: Sequence[Instances],
+) -> tuple[dict[str, Tensor], list[Instances]]:
+    proposals, rpn_losses = rpn(images, features, truth)
+    _, box_losses = heads(images, features, proposals, truth)
+    return {**box_losses, **rpn_losses}, proposals
+
+
+def _no_objects(size: tuple[int, int], device: torch.device) -> Instances:
+    boxes, classes = Boxes(torch.zeros(0, 4)), torch.zeros(0, dtype=torch.long)
+    return Instances(size, gt_boxes=boxes, gt_classes=classes).to(device)
+
+
+@contextmanager
+def _evaluating(*modules: nn.Module) -> Iterator[None]:
+    training = [part for module in modules for part in module.modules() if part.training]
+    for part in training:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in training:
+            part.training = True

@@ -1,0 +1,8 @@
+"""Caption heads. Importing them registers them."""
+
+from .base import CAPTION_HEADS_REGISTRY, CaptionHead, build_caption_heads
+from .cgo import CGO
+from .nbt import NBT
+from .updown import UpDown
+
+__all__ = ["CAPTION_HEADS_REGISTRY", "CGO", "NBT", "CaptionHead", "UpDown", "build_caption_heads"]

@@ -1,0 +1,70 @@
+"""What a caption head is, and the registry of them."""
+
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.utils.registry import Registry
+from torch import Tensor, nn
+
+from ...config import one_of, within
+from ...structures import Caption, CaptionTargets, Regions, Requests
+from ...text.language import Language
+from ..scene import Scene
+from .decoder import DecoderSizes
+
+CAPTION_HEADS_REGISTRY = Registry("CAPTION_HEADS")
+CAPTION_HEADS_REGISTRY.__doc__ = "Called as `obj(cfg, input_shape, language)` for a `CaptionHead`."
+
+
+class CaptionHead(nn.Module):
+    """`forward` and `search` see only tensors, and must not read them back to the host."""
+
+    accepts: tuple[str, ...] = ()
+    """The input keys "guides" and "required", where this head acts on them."""
+    needs_truth = False
+    """Whether inference needs the inputs' ground-truth "instances"."""
+
+    def forward(self, regions: Regions, targets: CaptionTargets) -> dict[str, Tensor]:
+        """Losses by name."""
+        raise NotImplementedError
+
+    def search(self, regions: Regions, requests: Requests, early_stop: bool = False) -> Any:
+        """A tuple of tensors, images first. Only `early_stop` permits reads from the device."""
+        raise NotImplementedError
+
+    def decode(self, ids: Any, scene: Scene) -> list[Caption]:
+        """Captions from one image's rows of what `search` returned."""
+        raise NotImplementedError
+
+    def extras(self, ids: Any) -> dict[str, Any]:
+        """Further entries for that image's output."""
+        return {}
+
+
+def common_arguments(cfg: CfgNode, input_shape: ShapeSpec, language: Language) -> dict[str, Any]:
+    """The constructor arguments that all built-in heads take."""
+    options, decoder = cfg.MODEL.CAPTION, cfg.MODEL.CAPTION.DECODER
+    return {
+        "language": language,
+        "sizes": DecoderSizes(
+            input_shape.channels,
+            decoder.EMBED_DIM,
+            decoder.HIDDEN_DIM,
+            decoder.ATTENTION_DIM,
+            decoder.LOCATION_DIM,
+            decoder.DROPOUT,
+        ),
+        "beam_size": within("MODEL.CAPTION.BEAM_SIZE", options.BEAM_SIZE, 1),
+        "max_length": options.MAX_LENGTH,
+    }
+
+
+def build_caption_heads(
+    cfg: CfgNode, input_shape: ShapeSpec, language: Language
+) -> dict[str, CaptionHead]:
+    names, known = cfg.MODEL.CAPTION.HEADS, [name for name, _ in CAPTION_HEADS_REGISTRY]
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"MODEL.CAPTION.HEADS is {names}; list one or more of {known}, once each")
+    builders = [CAPTION_HEADS_REGISTRY.get(one_of("MODEL.CAPTION.HEADS", n, known)) for n in names]
+    return {n: build(cfg, input_shape, language) for n, build in zip(names, builders, strict=True)}

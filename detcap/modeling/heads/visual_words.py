@@ -1,0 +1,55 @@
+"""Which words of a caption are grounded, given this step's regions."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...layers.boxes import pairwise_iou
+from ...layers.masks import front
+from ...structures import CaptionTargets, Regions
+from ..regions import SAME_OBJECT
+
+
+class Template(NamedTuple):
+    """Captions in which each grounded name, however many words it has, is one slot."""
+
+    words: Tensor  # (B, C, T)
+    mask: Tensor
+    categories: Tensor  # -1 at textual words
+    names: Tensor
+    plural: Tensor
+    positives: Tensor  # (B, C, T, R) each slot's target regions
+
+
+def true_regions(regions: Regions, targets: CaptionTargets) -> Tensor:
+    """(B, R) regions on a ground-truth box of their class; all where boxes are not labelled."""
+    same_class = regions.labels[:, :, None] == targets.box_labels[:, None]
+    on_box = (same_class & (pairwise_iou(regions.boxes, targets.boxes) > SAME_OBJECT)).any(-1)
+    return regions.mask & (on_box | ~targets.has_boxes[:, None])
+
+
+def regions_of(categories: Tensor, regions: Regions, targets: CaptionTargets) -> Tensor:
+    """(B, ..., R) true regions of each of the (B, ...) categories."""
+    labels = regions.labels.masked_fill(~true_regions(regions, targets), -2)
+    return categories[..., None] == labels.view(len(labels), *[1] * (categories.ndim - 1), -1)
+
+
+def build_template(regions: Regions, targets: CaptionTargets) -> Template:
+    """A name with no true region stays text, word by word."""
+    visual = regions_of(targets.categories, regions, targets).any(-1)
+    position = torch.arange(visual.shape[-1], device=visual.device)
+    absorbed = visual.gather(-1, targets.first) & (targets.first != position)
+    keep = targets.mask & ~absorbed
+    order = front(keep)
+    columns = (
+        targets.words,
+        keep,
+        targets.categories.masked_fill(~visual, -1),
+        targets.names,
+        targets.plural,
+    )
+    words, mask, categories, names, plural = (x.gather(-1, order) for x in columns)
+    return Template(
+        words, mask, categories, names, plural, regions_of(categories, regions, targets)
+    )

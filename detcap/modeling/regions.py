@@ -1,0 +1,102 @@
+"""From detections and feature maps to the regions that heads see."""
+
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from torch import Tensor, nn
+
+from ..config import one_of, within
+from ..layers.boxes import extents, nonempty, pairwise_iou, take
+from ..layers.masks import front
+from ..layers.nms import nms_mask
+from ..layers.roi_align import roi_align
+from ..structures import Detections, Regions
+
+# Two boxes show the same object above this IoU.
+SAME_OBJECT = 0.5
+
+
+class RegionPooler(nn.Module):
+    @configurable
+    def __init__(
+        self,
+        *,
+        in_feature: str,
+        shape: ShapeSpec,
+        max_regions: int = 100,
+        score_thresh: float = 0.5,
+        nms_thresh: float = 0.3,
+        grid_size: int = 16,
+        grad_scale: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.in_feature = in_feature
+        self.shape = shape
+        self.max_regions = max_regions
+        self.score_thresh = score_thresh
+        self.nms_thresh = nms_thresh
+        self.grid_size = grid_size
+        self.grad_scale = grad_scale
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        options, key = cfg.MODEL.CAPTION.REGIONS, "MODEL.CAPTION.REGIONS"
+        return {
+            "in_feature": one_of(f"{key}.IN_FEATURE", options.IN_FEATURE, input_shape),
+            "shape": input_shape[options.IN_FEATURE],
+            "max_regions": within(f"{key}.MAX_PER_IMAGE", options.MAX_PER_IMAGE, 1),
+            "score_thresh": options.SCORE_THRESH,
+            "nms_thresh": options.NMS_THRESH,
+            "grid_size": within(f"{key}.GRID_SIZE", options.GRID_SIZE, 1),
+            "grad_scale": cfg.MODEL.CAPTION.GRAD_SCALE,
+        }
+
+    def forward(
+        self, features: dict[str, Tensor], found: Detections, sizes: Tensor, trim: bool = False
+    ) -> Regions:
+        """Select and pool. `trim` drops padding that all images share, which reads the device."""
+        valid = found.mask & (found.scores >= self.score_thresh) & nonempty(found.boxes)
+        order = found.scores.masked_fill(~valid, -1).argsort(dim=1, descending=True, stable=True)
+        boxes, labels, valid = (take(x, order) for x in (found.boxes, found.labels, valid))
+        keep = nms_mask(boxes, labels, valid, self.nms_thresh)
+        count = min(self.max_regions, max(1, int(keep.sum(1).max()))) if trim else self.max_regions
+        chosen = front(keep)[:, :count]
+        index, mask = order.gather(1, chosen), keep.gather(1, chosen)
+
+        boxes = take(found.boxes, index).masked_fill(~mask[..., None], 0)
+        frame = extents(sizes)
+        whole = torch.cat([torch.zeros_like(frame[..., 2:]), frame[..., 2:]], -1)
+        return Regions(
+            features=self._pool(features, boxes, 1).flatten(2),
+            boxes=boxes / frame,
+            scores=found.scores.gather(1, index).masked_fill(~mask, 0),
+            labels=found.labels.gather(1, index) * mask,
+            mask=mask,
+            detection=index,
+            grid=self._pool(features, whole, self.grid_size)[:, 0].flatten(2).transpose(1, 2),
+        )
+
+    def pick(
+        self, features: dict[str, Tensor], found: Detections, sizes: Tensor, boxes: Tensor
+    ) -> Regions:
+        """Regions at a user's (B, G, 4) boxes; the mask says which of them match a detection."""
+        pixels = boxes * extents(sizes)
+        matches = (pairwise_iou(pixels, found.boxes) > SAME_OBJECT) & found.mask[:, None]
+        # One object often has several detections of different classes, so the surest decides.
+        scores, index = torch.where(matches, found.scores[:, None], -1).max(-1)
+        mask = scores >= 0
+        pooled = self._pool(features, pixels, 1).flatten(2)
+        labels = found.labels.gather(1, index) * mask
+        return Regions(
+            pooled, boxes, torch.where(mask, scores, 1), labels, mask, index, pooled[:, :0]
+        )
+
+    def _pool(self, features: dict[str, Tensor], boxes: Tensor, size: int) -> Tensor:
+        feature = features[self.in_feature]
+        feature = feature if self.grad_scale else feature.detach()
+        pooled = roi_align(feature, boxes, (size, size), 1 / self.shape.stride)
+        if pooled.requires_grad:
+            return pooled.detach() + self.grad_scale * (pooled - pooled.detach())
+        return pooled

@@ -1,0 +1,73 @@
+"""What a head needs on the host to turn one image's ids into captions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from detectron2.modeling.postprocessing import detector_postprocess
+from detectron2.structures import Instances
+from torch import Tensor
+
+from ..structures import Box, Grounding
+from ..text.tokenizer import article, detokenize
+from .requests import Request
+
+
+class Located(NamedTuple):
+    """An object in the original image."""
+
+    label: int
+    category: str
+    box: Box
+    instance: int | None
+
+
+@dataclass
+class Scene:
+    request: Request
+    instances: Instances
+    """Detections in the original image: the output's "instances"."""
+    regions: list[Located | None]
+    picked: list[Located | None]
+    """The detection under each guide's box."""
+
+    @classmethod
+    def build(cls, request: Request, found: Instances, regions: Tensor, picked: Tensor) -> "Scene":
+        """`regions` and `picked` index `found`, with -1 for none."""
+        # Rescaling drops empty boxes, which would shift the indices.
+        found.detcap_index = torch.arange(len(found), device=found.scores.device)
+        instances = detector_postprocess(found, *request.size)
+        fields = instances.detcap_index, instances.pred_classes, instances.pred_boxes.tensor
+        instances.remove("detcap_index")
+        rows = zip(*(x.tolist() for x in fields), strict=True)
+        located = {
+            index: Located(label, request.label_names[label], tuple(box), position)
+            for position, (index, label, box) in enumerate(rows)
+        }
+        return cls(
+            request,
+            instances,
+            [located.get(index) for index in regions.tolist()],
+            [located.get(index) for index in picked.tolist()],
+        )
+
+
+def compose(
+    words: Sequence[str], inserted: dict[int, Located | None]
+) -> tuple[str, list[Grounding]]:
+    """Join words, given which of them were put in rather than written by the decoder."""
+    words = list(words)
+    for position in inserted:
+        if follows_article(words, position):
+            words[position - 1] = article(words[position])
+    text, spans = detokenize(words)
+    return text, [
+        Grounding(words[position], spans[position], thing.category, thing.box, thing.instance)
+        for position, thing in sorted(inserted.items())
+        if thing is not None
+    ]
+
+
+def follows_article(words: Sequence[str], position: int) -> bool:
+    return position > 0 and words[position - 1] in ("a", "an")

@@ -1,0 +1,1 @@
+"""Fixed-shape searches over any step function."""

@@ -1,0 +1,98 @@
+"""Constrained beam search: one beam for each subset of Q required phrases."""
+
+import torch
+from torch import Tensor
+
+from ...layers.boxes import take
+from .beam import Hypotheses, State, Step, beam_search
+
+
+def constrained_search(
+    step: Step,
+    state: State,
+    phrases: Tensor,
+    *,
+    beam_size: int,
+    max_length: int,
+    early_stop: bool = False,
+    keep_outputs: bool = False,
+) -> tuple[Hypotheses, Tensor]:
+    """Find the likeliest sentence that holds every phrase, or else as many as fit.
+
+    Args:
+        phrases: (N, Q, P) actions, padded with -1. A phrase of nothing but padding is unused.
+            Phrases never overlap in a sentence.
+
+    Returns:
+        The best hypothesis of each sentence (K = 1), and (N, Q) where each phrase starts in it,
+        or -1.
+    """
+    rows, count, width = phrases.shape
+    subsets = torch.arange(2**count, device=phrases.device)
+    bits = 2 ** torch.arange(count, device=phrases.device)
+    subset_of_slot = subsets[:, None].expand(-1, beam_size).flatten()  # (K,)
+    holds = (subsets[:, None] & bits) != 0  # (subsets, Q)
+    padded = torch.cat([phrases, torch.full_like(phrases[..., :1], -1)], -1).flatten(1)
+    # The search sees Q more actions than the model has: "start phrase q". They come last.
+    own_actions = 0
+
+    def phrase_step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
+        nonlocal own_actions
+        *inner, cursor = state  # cursor: index into `padded` of the action that is due next
+        if t > 0:
+            cursor = torch.where(last >= own_actions, (last - own_actions) * (width + 1), cursor)
+            due = padded.gather(1, cursor)
+            last = torch.where(due >= 0, due, last)
+            cursor = cursor + (due >= 0)
+        log_probs, next_state = step(last, tuple(inner), t)
+        own_actions = log_probs.shape[-1]
+        first = phrases[:, None, :, 0].expand(-1, last.shape[1], -1)
+        starts = log_probs.gather(2, first.clamp(min=0)).masked_fill(first < 0, -torch.inf)
+        log_probs = torch.cat([log_probs, starts], -1)
+        due = padded.gather(1, cursor)[..., None]
+        action = torch.arange(own_actions + count, device=last.device)
+        return log_probs.masked_fill((due >= 0) & (action != due), -torch.inf), (
+            *next_state,
+            cursor,
+        )
+
+    def select(extended: Tensor) -> tuple[Tensor, Tensor]:
+        total = extended.shape[-1]
+        # Ordinary actions stay in their subset; starting a phrase moves to the next larger.
+        stay = extended[..., :-count].unflatten(1, (-1, beam_size)).flatten(2)
+        stay_scores, stay_index = stay.topk(beam_size)
+        slot = stay_index // own_actions + subsets[:, None] * beam_size
+        stay_index = slot * total + stay_index % own_actions
+        source = (subsets[:, None] & ~bits)[..., None] * beam_size + torch.arange(
+            beam_size, device=extended.device
+        )  # (subsets, Q, beam)
+        phrase = torch.arange(count, device=extended.device)[:, None]
+        move_index = (source * total + own_actions + phrase).flatten().expand(rows, -1)
+        move_scores = extended.flatten(1).gather(1, move_index).view(rows, -1, count, beam_size)
+        move_scores = move_scores.masked_fill(~holds[..., None], -torch.inf).flatten(2)
+        scores, best = torch.cat([stay_scores, move_scores], -1).topk(beam_size)
+        index = torch.cat([stay_index, move_index.view_as(move_scores)], -1).gather(2, best)
+        return scores.flatten(1), index.flatten(1)
+
+    unused = ((phrases[..., 0] < 0) * bits).sum(1)
+    slots = torch.arange(len(subset_of_slot), device=phrases.device)
+    found = beam_search(
+        phrase_step,
+        (*state, torch.full_like(phrases[:, :1, 0], width)),
+        beam_size=len(slots),
+        max_length=max_length,
+        early_stop=early_stop,
+        keep_outputs=keep_outputs,
+        select=select,
+        first_scores=torch.where(slots == unused[:, None] * beam_size, 0.0, -torch.inf),
+    )
+
+    met = torch.where(found.scores.isfinite(), holds.sum(1)[subset_of_slot], -1)
+    fullest = met == met.amax(1, keepdim=True)
+    best = found.scores.masked_fill(~fullest, -torch.inf).argmax(1, keepdim=True)
+    actions = take(found.actions, best)  # (N, 1, T)
+    begins = actions == own_actions + torch.arange(count, device=phrases.device)[:, None]
+    positions = torch.where(begins.any(-1), begins.to(torch.uint8).argmax(-1), -1)
+    actions = torch.where(begins.any(1), (begins * phrases[..., :1]).sum(1), actions[:, 0])
+    outputs = None if found.outputs is None else take(found.outputs, best)
+    return Hypotheses(actions[:, None], found.scores.gather(1, best), outputs), positions

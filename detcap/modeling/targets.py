@@ -1,0 +1,82 @@
+"""From training inputs to `CaptionTargets`."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..structures import CaptionTargets
+from ..text.language import Language
+from ..text.tokenizer import tokenize
+from ..text.vocabulary import END
+from .images import Input
+
+
+@dataclass
+class TargetEncoder:
+    language: Language
+    max_length: int = 20
+    captions_per_image: int = 5
+    held_out: Collection[int] = ()
+
+    def __call__(self, inputs: Sequence[Input]) -> CaptionTargets:
+        """Encode each input's "captions" and "instances", padded to the batch's largest."""
+        lexicon = self.language.lexicon
+        mentioned = np.zeros((len(inputs), len(self.language.class_names)), dtype=bool)
+        chosen = []
+        for i, item in enumerate(inputs):
+            sentences = [(words, lexicon.mentions(words)) for words in _sentences(item)]
+            mentioned[i, [m.category for _, found in sentences for m in found]] = True
+            if mentioned[i, list(self.held_out)].any():
+                sentences = []
+            if len(sentences) > self.captions_per_image:
+                draw = torch.randperm(len(sentences))[: self.captions_per_image]
+                sentences = [sentences[j] for j in draw.tolist()]
+            chosen.append(sentences)
+
+        longest = max((len(words) for sentences in chosen for words, _ in sentences), default=0)
+        shape = len(inputs), max(1, *map(len, chosen)), min(longest, self.max_length) + 1
+        ids, names = np.full(shape, END), np.zeros(shape, dtype=np.int64)
+        mask, plural = np.zeros(shape, dtype=bool), np.zeros(shape, dtype=bool)
+        first, categories = np.tile(np.arange(shape[2]), (*shape[:2], 1)), np.full(shape, -1)
+        for i, sentences in enumerate(chosen):
+            for c, (words, mentions) in enumerate(sentences):
+                length = min(len(words), self.max_length)
+                length = next((m.start for m in mentions if m.start < length < m.end), length)
+                ids[i, c, :length] = self.language.vocabulary.encode(words[:length])
+                # A caption that was cut short does not end there, so it teaches no end token.
+                mask[i, c, : length + (length == len(words))] = True
+                for m in mentions:
+                    if m.end <= length:
+                        first[i, c, m.start : m.end] = m.start
+                        at = i, c, m.start
+                        categories[at], names[at], plural[at] = m.category, m.name, m.plural
+
+        arrays = ids, mask, first, categories, names, plural, mentioned
+        return CaptionTargets._make(
+            [
+                *map(torch.from_numpy, arrays),
+                *_boxes(inputs),
+                torch.tensor(["instances" in item for item in inputs]),
+                torch.tensor([bool(item.get("captions")) for item in inputs]),
+            ]
+        )
+
+
+def _sentences(item: Input) -> list[list[str]]:
+    captions = item.get("captions", [])
+    if isinstance(captions, str) or not all(isinstance(text, str) for text in captions):
+        raise ValueError(f'{item.get("file_name", "input")}: "captions" must be a list of strings')
+    return [words for words in map(tokenize, captions) if words]
+
+
+def _boxes(inputs: Sequence[Input]) -> tuple[torch.Tensor, torch.Tensor]:
+    width = max(1, *(len(item.get("instances", ())) for item in inputs))
+    boxes, labels = torch.zeros(len(inputs), width, 4), torch.full((len(inputs), width), -1)
+    for i, item in enumerate(inputs):
+        if (truth := item.get("instances")) is not None:
+            frame = torch.tensor(tuple(truth.image_size)[::-1] * 2)
+            boxes[i, : len(truth)] = truth.gt_boxes.tensor.cpu() / frame
+            labels[i, : len(truth)] = truth.gt_classes
+    return boxes, labels

@@ -1,0 +1,113 @@
+"""What passes between the stages: padded tensors inside the model, plain objects for users.
+
+Shapes: B images, D detections, R regions, C captions, T words, G guides, P words of a phrase.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+Box = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True)
+class Grounding:
+    """The link from a word of a caption to a box."""
+
+    word: str
+    span: tuple[int, int]
+    """The word is `text[start:end]`."""
+    category: str
+    box: Box
+    """(x0, y0, x1, y1) in pixels of the original, upright image."""
+    instance: int | None
+    """Index into the output's "instances"; None for a guide's box that matches none of them."""
+
+
+@dataclass(frozen=True)
+class Caption:
+    text: str
+    score: float
+    """Log-probability under the head that wrote it."""
+    head: str
+    groundings: list[Grounding] = field(default_factory=list)
+    guide: str | None = None
+    """The word that CGO grew this caption from."""
+    substitutions: dict[str, str] = field(default_factory=dict)
+    """Printed word -> the similar word that the decoder read in its place."""
+    unmet: list[str] = field(default_factory=list)
+    """Requests that this caption does not fulfil."""
+
+
+@dataclass(frozen=True)
+class Guide:
+    """Something that a caption must mention: a word, a box, or a word for a box."""
+
+    word: str | None = None
+    box: Sequence[float] | None = None
+    """(x0, y0, x1, y1) in pixels of the original image."""
+    like: str | None = None
+    """A word from the training captions for the decoder to read in place of `word`."""
+    before: Sequence[str] = ()
+    """CGO's sequence S: objects assumed to come later in the sentence, in reading order."""
+
+
+class Detections(NamedTuple):
+    boxes: Tensor  # (B, D, 4) in pixels of the resized image
+    scores: Tensor  # (B, D)
+    labels: Tensor  # (B, D)
+    mask: Tensor  # (B, D) False at padding
+
+
+class Regions(NamedTuple):
+    """What a head sees of an image. Real regions come first, best score first."""
+
+    features: Tensor  # (B, R, channels), not projected
+    boxes: Tensor  # (B, R, 4) as fractions of the image
+    scores: Tensor  # (B, R)
+    labels: Tensor  # (B, R)
+    mask: Tensor  # (B, R) False at padding
+    detection: Tensor  # (B, R) index into the Detections
+    grid: Tensor  # (B, cells, channels) pooled over the unpadded image
+
+
+class CaptionTargets(NamedTuple):
+    """Captions word by word, with the words that name an object marked."""
+
+    words: Tensor  # (B, C, T) ids, the end token included
+    mask: Tensor  # (B, C, T) False at padding
+    first: Tensor  # (B, C, T) where the word's name starts; its own position for other words
+    categories: Tensor  # (B, C, T) class at the first word of a name, else -1
+    names: Tensor  # (B, C, T) index into the lexicon's names, at the same words
+    plural: Tensor  # (B, C, T) bool, at the same words
+    mentioned: Tensor  # (B, classes) named by any caption of the image, held-out ones too
+    boxes: Tensor  # (B, N, 4) ground truth, as fractions of the image
+    box_labels: Tensor  # (B, N) -1 at padding
+    has_boxes: Tensor  # (B,) False where boxes were never labelled
+    has_captions: Tensor  # (B,)
+
+
+class Guides(NamedTuple):
+    """Each image's `Guide` objects as tensors."""
+
+    mask: Tensor  # (B, G) False at padding
+    words: Tensor  # (B, G, P) ids for the decoder to read, padded with -1
+    labels: Tensor  # (B, G) the label that the word names, or -1
+    boxes: Tensor  # (B, G, 4) as fractions of the image
+    has_box: Tensor  # (B, G)
+    sequence: Tensor  # (B, G, S) ids of the object sequence, padded with -1
+
+
+class Requests(NamedTuple):
+    """What the inputs ask for. L labels: the model's classes, then each image's unknown ones."""
+
+    use_detector: Tensor  # (B,) False where `given` replaces the detections
+    given: Detections
+    allowed: Tensor  # (B, L) labels that may become regions
+    read_as: Tensor  # (B, L) the class that a decoder reads for each label
+    present: Tensor  # (B, L) labels with a ground-truth box, where the input has them
+    guides: Guides  # for CGO
+    required: Guides  # for NBT
+    picked: Regions | None = None  # pooled at `guides.boxes`; filled in by the model

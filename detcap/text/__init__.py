@@ -1,0 +1,1 @@
+"""Words, names and their vectors. Nothing here knows of images."""

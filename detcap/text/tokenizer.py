@@ -1,0 +1,47 @@
+"""From captions to words and back."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+POSSESSIVE = "'s"
+
+
+class _WordCharacters(dict[int, str]):
+    """A `str.translate` table that blanks whatever is no part of a word, in any script."""
+
+    def __missing__(self, code: int) -> str:
+        # Marks count, unlike in the regex class \w: Indic vowels are marks.
+        self[code] = chr(code) if unicodedata.category(chr(code))[0] in "LMN" else " "
+        return self[code]
+
+
+_TABLE = _WordCharacters({ord("'"): "'", 0x2019: "'", ord("-"): "-"})
+_WORD = re.compile(r"(?<=[^ '-])'s(?![^ '-])|[^ '-]+(?:(?:-|'(?!s(?![^ '-])))[^ '-]+)*")
+
+_VOWEL_SOUND = re.compile(
+    r"[aeiou]|hour|heir|honest|hono|8|1[18](?!\d)|[fhlmnrsx](?![a-z])|(?:suv|rv|lcd|hdtv|mp3)\b"
+)
+_CONSONANT_SOUND = re.compile(r"e[uw]|one\b|once\b|uni(?![dmn])|u[bfklrstv][aeiou]|u\b|usb")
+
+
+def tokenize(text: str) -> list[str]:
+    """Lower-case words without punctuation. "'s" is its own word, so "dog's" still names a dog."""
+    return _WORD.findall(unicodedata.normalize("NFC", text).lower().translate(_TABLE))
+
+
+def detokenize(words: Sequence[str]) -> tuple[str, list[tuple[int, int]]]:
+    """Join words into a sentence, and give the character span of each."""
+    text, spans = "", []
+    for word in words:
+        if text and word != POSSESSIVE:
+            text += " "
+        spans.append((len(text), len(text) + len(word)))
+        text += word
+    return text, spans
+
+
+def article(word: str) -> str:
+    """The indefinite article that goes before a word."""
+    word = unicodedata.normalize("NFD", word).lower()
+    return "an" if _VOWEL_SOUND.match(word) and not _CONSONANT_SOUND.match(word) else "a"

@@ -1,0 +1,1 @@
+"""Pictures of grounded captions."""
