@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..modeling.images import trunk_of
+from ..modeling.backbone import trunk_of
 
 PREFIX = "hf://"
 _MEAN, _STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]

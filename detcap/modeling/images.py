@@ -1,13 +1,10 @@
-"""From images of any size to a padded batch, and from there to feature maps."""
+"""From images of any size to a padded batch."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from detectron2.layers import ShapeSpec
-from detectron2.modeling import Backbone, ResNet
 from torch import Tensor
 
 Input = dict[str, Any]
@@ -61,27 +58,3 @@ def normalise(images: Tensor, sizes: Tensor, mean: Tensor, std: Tensor) -> Tenso
     rows = torch.arange(images.shape[2], device=images.device) < sizes[:, :1]
     columns = torch.arange(images.shape[3], device=images.device) < sizes[:, 1:]
     return torch.where(rows[:, None, :, None] & columns[:, None, None], (images - mean) / std, 0)
-
-
-def trunk_of(backbone: Backbone) -> Backbone:
-    """The network under an FPN, or else the backbone itself."""
-    return getattr(backbone, "bottom_up", backbone)
-
-
-def feature_shapes(backbone: Backbone) -> dict[str, ShapeSpec]:
-    return {**trunk_of(backbone).output_shape(), **backbone.output_shape()}
-
-
-def feature_maps(backbone: Backbone, images: Tensor) -> dict[str, Tensor]:
-    """The backbone's outputs and those of the network under its FPN, from one pass."""
-    trunk = trunk_of(backbone)
-    if isinstance(trunk, ResNet):
-        images = images.contiguous(memory_format=torch.channels_last)
-    maps = trunk(images)
-    if trunk is backbone:
-        return maps
-    # An FPN hides its inputs. A shallow copy can be handed them, and unlike a forward hook it
-    # leaves nothing on the module for another thread to trip over.
-    pyramid = copy.copy(backbone)
-    pyramid.__dict__["bottom_up"] = lambda _: maps
-    return {**maps, **pyramid(images)}

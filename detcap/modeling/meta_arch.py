@@ -16,6 +16,7 @@ from ..config import one_of, within
 from ..structures import Detections, Requests
 from ..text.language import Language
 from ..text.substitutes import Substitutes
+from .backbone import BackboneRunner, feature_shapes
 from .detection import fixed, given, stock
 from .graphs import GraphCache, to_device
 from .heads import CaptionHead, build_caption_heads
@@ -23,8 +24,6 @@ from .images import (
     Input,
     Padding,
     Size,
-    feature_maps,
-    feature_shapes,
     image_sizes,
     normalise,
     pad_images,
@@ -106,6 +105,7 @@ class CaptionRCNN(nn.Module):
         self._needs_stock = fixed.unsupported(proposal_generator, roi_heads)
         if detector_path == "fixed" and self._needs_stock:
             raise ValueError(f'MODEL.CAPTION.DETECTOR_PATH cannot be "fixed": {self._needs_stock}')
+        self.run_backbone = BackboneRunner(backbone)
         self.graphs = GraphCache()
         # Inference batches by path: "fixed", "stock", or "fallback" from the one to the other.
         self.path_counts: Counter[str] = Counter()
@@ -167,6 +167,7 @@ class CaptionRCNN(nn.Module):
         return self.caption_language.language
 
     def forward(self, batched_inputs: Sequence[Input]) -> Any:
+        self.run_backbone.refresh(self.device)
         if self.training:
             return self._losses(batched_inputs)
         requests = [self.request_encoder.read(item) for item in batched_inputs]
@@ -197,9 +198,7 @@ class CaptionRCNN(nn.Module):
         )
 
     def _features(self, images: Tensor, sizes: Tensor) -> dict[str, Tensor]:
-        return feature_maps(
-            self.backbone, normalise(images, sizes, self.pixel_mean, self.pixel_std)
-        )
+        return self.run_backbone(normalise(images, sizes, self.pixel_mean, self.pixel_std))
 
     def _search(
         self,

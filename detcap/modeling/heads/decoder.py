@@ -15,6 +15,8 @@ from ..search.beam import State
 
 # Stands for minus infinity under a softmax; finite, so that a fully masked row gives no NaN.
 MASKED = -1e9
+# Spreads a region's place, or the many features beside it would drown it out.
+PLACE_SCALE = 8.0
 
 
 class DecoderSizes(NamedTuple):
@@ -88,6 +90,7 @@ class UpDownDecoder(nn.Module):
     def encode(self, regions: Regions, labels: Tensor | None = None) -> Tensor:
         """(B, R, H) region vectors: features, location with score, and any label vectors."""
         place = torch.cat([regions.boxes, regions.scores[..., None]], -1)
+        place = (place - 0.5) * PLACE_SCALE
         parts = [standardise(regions.features), self.location(place)]
         if labels is not None:
             parts.append(self.dropout(labels.relu()))

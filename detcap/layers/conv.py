@@ -1,0 +1,69 @@
+"""Convolution, residual sum and ReLU in one kernel, where the device has one."""
+
+import functools
+import logging
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+logger = logging.getLogger(__name__)
+
+
+class Geometry(NamedTuple):
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
+    groups: int = 1
+
+
+def conv_relu(
+    x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry, residual: Tensor | None = None
+) -> Tensor:
+    """relu(conv(x) + residual), all of one type. Without gradients it may overwrite `residual`."""
+    tensors = (x, weight) if residual is None else (x, weight, residual)
+    needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    if not needs_grad and type(x) is Tensor and has_fused_kernel(x.device, x.dtype):
+        return _fused(x, weight, bias, geometry, residual)
+    return conv_relu_reference(x, weight, bias, geometry, residual)
+
+
+def conv_relu_reference(
+    x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry, residual: Tensor | None = None
+) -> Tensor:
+    result = F.conv2d(x, weight, bias, *geometry)
+    return (result if residual is None else result.add_(residual)).relu_()
+
+
+@functools.cache
+def has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tries it on a small case, since these kernels depend on the build and the processor."""
+    if device.type not in ("cpu", "cuda") or (device.type, dtype) == ("cuda", torch.bfloat16):
+        return False  # cuDNN's fusion has no bf16
+    values = torch.arange(2 * 8 * 4 * 4, device=device).sin().to(dtype)
+    x, weight, bias = values.view(2, 4, 4, 8), values[:64].view(8, 1, 1, 8), values[:8]
+    args = x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias, Geometry()
+    try:
+        for residual in None, args[0].clone():
+            expected = conv_relu_reference(*args, residual)
+            torch.testing.assert_close(_fused(*args, residual), expected, atol=0.1, rtol=0.05)
+    except (AssertionError, AttributeError, RuntimeError) as error:
+        logger.info("No fused convolution for %s on %s: %s", dtype, device, error)
+        return False
+    return True
+
+
+def _fused(
+    x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry, residual: Tensor | None
+) -> Tensor:
+    if x.is_cuda:
+        if residual is None:
+            return torch.cudnn_convolution_relu(x, weight, bias, *geometry)
+        return torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *geometry)
+    args = weight, bias, geometry.padding, geometry.stride, geometry.dilation, geometry.groups
+    if residual is None:
+        return torch.ops.mkldnn._convolution_pointwise(x, *args, "relu", [], "")
+    return torch.ops.mkldnn._convolution_pointwise_.binary(
+        residual, x, *args, "add", None, "relu", [], None
+    )
