@@ -4,7 +4,10 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  # The Makefile narrows this to the CUDA or the CPU build.
   - detectron2=0.6
+  # Detectron2 imports OpenCV without requiring it.
   - py-opencv=*=headless*
+  # For METEOR and the tokenizer of the caption scores.
   - openjdk=17
   - pip

@@ -68,11 +68,14 @@ def _defaults() -> CN:
     # [class, similar class] pairs: the decoder reads the second and the first is printed.
     caption.SUBSTITUTES = []
 
-    # Detector code at inference: "fixed" (fixed-shape), "stock" (Detectron2's own), or "auto",
-    # which is "fixed" on a GPU where the detector allows it.
+    # Detector code: "fixed" (fixed-shape), "stock" (Detectron2's own), or "auto", which is
+    # "fixed" on a GPU where the detector allows it.
     caption.DETECTOR_PATH = "auto"
-    # Replay the fixed-shape path as a CUDA graph.
+    # Replay the fixed-shape path as a CUDA graph, in training and at inference.
     caption.CUDA_GRAPH = True
+    # "fp32", "bf16", "fp16" (inference only) or "auto". With "auto", a GPU trains in bf16 and
+    # infers in fp16; a CPU trains in fp32, and infers in bf16 if it has instructions for that.
+    caption.PRECISION = "auto"
     # Boxes that enter the fixed-shape final NMS. A batch that needs more reruns on "stock".
     caption.NMS_CANDIDATES = 2048
 
@@ -119,7 +122,7 @@ def _defaults() -> CN:
     # Validation set on which training fits the per-class thresholds. Empty: they stay at 0.5.
     cgo.THRESHOLD_DATASET = ""
 
-    # At inference each side is padded to the padded MIN_SIZE_TEST plus or minus whole steps of
+    # Each side of an image is padded to the padded MIN_SIZE_TEST plus or minus whole steps of
     # this size. 32 pads as Detectron2 does; larger steps mean fewer CUDA graphs.
     cfg.INPUT.PAD_STEP = 32
 
@@ -132,6 +135,10 @@ def _defaults() -> CN:
 
     # "SGD" or "AdamW". Detectron2's other SOLVER keys apply to the detector.
     cfg.SOLVER.DETECTOR_OPTIMIZER = "SGD"
+    # Each process splits its share of IMS_PER_BATCH into this many passes, to save memory.
+    cfg.SOLVER.ACCUMULATION_STEPS = 1
+    # Steps with a non-finite loss or gradient are skipped; this many in a row end the run.
+    cfg.SOLVER.MAX_SKIPPED_STEPS = 10
     solver = cfg.SOLVER.CAPTION = CN()
     # The heads use AdamW, which is the papers' Adam while WEIGHT_DECAY is 0.
     solver.BASE_LR = 5e-4

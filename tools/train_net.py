@@ -4,11 +4,12 @@
 import argparse
 from typing import Any
 
-from detectron2.engine import default_argument_parser, launch
+from detectron2.engine import default_argument_parser
 from detectron2.evaluation import verify_results
 from detectron2.utils import comm
 
 from detcap import CaptionTrainer
+from detcap.engine.launch import launch
 from detcap.engine.setup import setup
 
 
@@ -28,5 +29,4 @@ def main(args: argparse.Namespace) -> Any:
 
 
 if __name__ == "__main__":
-    args = default_argument_parser().parse_args()
-    launch(main, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, args=(args,))
+    launch(main, default_argument_parser().parse_args())

@@ -47,7 +47,7 @@ MODEL:
       HIDDEN_DIM: 384
       ATTENTION_DIM: 192
       LOCATION_DIM: 64
-      DROPOUT: 0.3
+      DROPOUT: 0.2
 DATASETS:
   ROOT: datasets/coco-sample
   DECLARE:

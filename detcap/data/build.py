@@ -40,6 +40,13 @@ def build_train_loader(cfg: CfgNode) -> Iterable[list[Record]]:
     return build_detection_train_loader(cfg, dataset=records, mapper=mapper, sampler=sampler)
 
 
+def largest_training_size(cfg: CfgNode) -> tuple[int, int]:
+    """The shorter and longer side that a training batch can reach."""
+    short, long = max(cfg.INPUT.MIN_SIZE_TRAIN), cfg.INPUT.MAX_SIZE_TRAIN
+    # Without grouping, upright and wide images share a batch.
+    return min(short, long) if short and cfg.DATALOADER.ASPECT_RATIO_GROUPING else long, long
+
+
 def build_test_loader(cfg: CfgNode, name: str) -> DataLoader[list[Record]]:
     records = load_test_records(cfg, name)
     dataset = MapDataset(DatasetFromList(records, copy=False), CaptionMapper(cfg, is_train=False))

@@ -88,13 +88,14 @@ def write_toy_scenes(root: str | Path, train: int = 4000, val: int = 100, test: 
 
 
 def _scene(rng: random.Random) -> tuple[Image.Image, list[str], list[dict[str, Any]]]:
+    colours = rng.sample(list(COLOURS), 2)
     if rng.random() < 0.12:  # two like objects that differ only in colour and place
         kind, hollow = rng.choice(list(KINDS)), rng.random() < 0.5
-        groups = [_Group(kind, hollow, colour, 1) for colour in rng.sample(list(COLOURS), 2)]
+        groups = [_Group(kind, hollow, colour, 1) for colour in colours]
     else:
         groups = [
-            _Group(kind, rng.random() < 0.5, rng.choice(list(COLOURS)), rng.choice([1, 1, 2, 3]))
-            for kind in rng.sample(list(KINDS), 2)
+            _Group(kind, rng.random() < 0.5, colour, rng.choice([1, 1, 2, 3]))
+            for kind, colour in zip(rng.sample(list(KINDS), 2), colours, strict=True)
         ]
     stacked = rng.random() < 0.5
     shade = rng.randint(10, 60)
@@ -118,10 +119,11 @@ def _scene(rng: random.Random) -> tuple[Image.Image, list[str], list[dict[str, A
                 }
             )
     relations = ("above", "below") if stacked else ("left of", "right of")
+    # Most captions start at the top or the left, as people's do. The others say so at once,
+    # or a model would need far longer to learn where to look.
     sentences = [
-        f"{groups[i].phrase(colour)} {relations[i]} {groups[1 - i].phrase(colour)}"
-        for i in range(2)
-        for colour in (True, rng.random() < 0.6)
+        f"{'we see ' * i}{groups[i].phrase(colour)} {relations[i]} {groups[1 - i].phrase(colour)}"
+        for i, colour in ((0, True), (0, rng.random() < 0.7), (1, True))
     ]
     return picture.reduce(_OVERSAMPLE), sentences, objects
 

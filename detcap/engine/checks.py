@@ -5,12 +5,28 @@ import shutil
 
 from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
+from detectron2.utils import comm
 
+from ..config import within
 from ..data.build import load_test_records
 from ..data.mapper import CaptionMapper
 from ..modeling.meta_arch import CaptionRCNN
 
 logger = logging.getLogger(__name__)
+
+
+def check_batch_size(cfg: CfgNode) -> int:
+    """The number of passes per update, once the batch is known to split evenly."""
+    passes = within("SOLVER.ACCUMULATION_STEPS", cfg.SOLVER.ACCUMULATION_STEPS, 1)
+    images, processes = cfg.SOLVER.IMS_PER_BATCH, comm.get_world_size()
+    if images < 1 or images % (passes * processes):
+        raise ValueError(
+            f"SOLVER.IMS_PER_BATCH is {images}; it must be a multiple of the {processes} "
+            f"processes times SOLVER.ACCUMULATION_STEPS ({passes})"
+        )
+    if cfg.SOLVER.AMP.ENABLED:
+        logger.warning("SOLVER.AMP.ENABLED has no effect; MODEL.CAPTION.PRECISION decides.")
+    return passes
 
 
 def check_classes(model: CaptionRCNN, name: str) -> None:

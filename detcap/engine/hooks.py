@@ -30,7 +30,9 @@ class KeepBest(HookBase):
         if score is not None and (self._best is None or score > self._best):
             logger.info("Best %s so far: %.2f, at iteration %d", self._metric, score, done)
             self._best = float(score)
-            self.trainer.checkpointer.save("model_best", resume_from=False, score=self._best)
+            self.trainer.checkpointer.save(
+                "model_best", resume_from=False, iteration=self.trainer.iter, score=self._best
+            )
         comm.synchronize()
 
     def before_train(self) -> None:

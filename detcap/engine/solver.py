@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from detectron2 import solver
 from detectron2.config import CfgNode
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -18,20 +18,41 @@ _HEADS = "caption_heads."
 
 
 class JointOptimizer(Optimizer):
-    """Steps several optimisers as one. A group's "clip_norm" bounds its gradients first."""
+    """Steps several fused optimisers as one. A group's "clip_norm" bounds its gradients first.
+
+    Schedulers and checkpoints see plain learning rates, and the kernels a copy on the device.
+    """
 
     def __init__(self, optimizers: dict[str, Optimizer]) -> None:
         self.optimizers = optimizers
         super().__init__(self._groups(), {})
+        self._rates = torch.zeros(
+            len(self.param_groups), device=self._groups()[0]["params"][0].device
+        )
 
-    def step(self, closure: Any = None) -> Any:
+    def upload_rates(self) -> None:
+        self._rates.copy_(torch.tensor([group["lr"] for group in self.param_groups]))
+
+    def step(self, closure: Any = None, *, skip: Tensor | None = None) -> Any:
+        """With `skip`, a 0 or 1 on the device, this can be captured; call `upload_rates` first."""
         if closure is not None:
             raise ValueError("JointOptimizer takes no closure")
-        for group in self.param_groups:
-            if group.get("clip_norm"):
-                nn.utils.clip_grad_norm_(group["params"], group["clip_norm"], foreach=True)
-        for optimizer in self.optimizers.values():
-            optimizer.step()
+        if skip is None:
+            self.upload_rates()
+        capturing = self._rates.is_cuda and torch.cuda.is_current_stream_capturing()
+        plain = [dict(group) for group in self.param_groups]
+        try:
+            for group, rate in zip(self.param_groups, self._rates, strict=True):
+                group.update(lr=rate, capturable=capturing)
+                if group.get("clip_norm"):
+                    nn.utils.clip_grad_norm_(group["params"], group["clip_norm"], foreach=True)
+            for optimizer in self.optimizers.values():
+                _start_momentum(optimizer)
+                optimizer.found_inf = skip
+                optimizer.step()
+        finally:
+            for group, before in zip(self.param_groups, plain, strict=True):
+                group.update(lr=before["lr"], capturable=False)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
@@ -45,6 +66,14 @@ class JointOptimizer(Optimizer):
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
+
+
+def _start_momentum(optimizer: Optimizer) -> None:
+    """SGD would leave its buffers undefined if its first step were skipped."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group.get("momentum") else ():
+            if parameter not in optimizer.state:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> JointOptimizer:
@@ -103,8 +132,6 @@ def build_lr_scheduler(cfg: CfgNode, optimizer: Optimizer) -> LambdaLR:
 
 def _detector_optimizer(cfg: CfgNode, detector: nn.Module) -> Optimizer:
     kind = one_of("SOLVER.DETECTOR_OPTIMIZER", cfg.SOLVER.DETECTOR_OPTIMIZER, ["SGD", "AdamW"])
-    if kind == "SGD":
-        return solver.build_optimizer(cfg, detector)
     groups = solver.get_default_optimizer_params(
         detector,
         base_lr=cfg.SOLVER.BASE_LR,
@@ -112,8 +139,11 @@ def _detector_optimizer(cfg: CfgNode, detector: nn.Module) -> Optimizer:
         bias_lr_factor=cfg.SOLVER.BIAS_LR_FACTOR,
         weight_decay_bias=cfg.SOLVER.WEIGHT_DECAY_BIAS,
     )
-    adam = solver.build.maybe_add_gradient_clipping(cfg, torch.optim.AdamW)
-    return adam(groups, lr=cfg.SOLVER.BASE_LR, weight_decay=cfg.SOLVER.WEIGHT_DECAY, fused=True)
+    options = {"lr": cfg.SOLVER.BASE_LR, "weight_decay": cfg.SOLVER.WEIGHT_DECAY, "fused": True}
+    if kind == "SGD":
+        options |= {"momentum": cfg.SOLVER.MOMENTUM, "nesterov": cfg.SOLVER.NESTEROV}
+    clipping = solver.build.maybe_add_gradient_clipping(cfg, getattr(torch.optim, kind))
+    return clipping(groups, **options)
 
 
 def _parts(cfg: CfgNode) -> dict[str, dict[str, Any]]:

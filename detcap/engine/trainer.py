@@ -9,29 +9,29 @@ from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
-from detectron2.engine import (
-    AMPTrainer,
-    DefaultTrainer,
-    HookBase,
-    SimpleTrainer,
-    TrainerBase,
-    create_ddp_model,
-    hooks,
-)
+from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
 from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
 from detectron2.modeling import build_model
 from detectron2.utils import comm
 from torch import nn
 
-from ..data.build import build_test_loader, build_train_loader, detection_file
+from ..config import within
+from ..data.build import (
+    build_test_loader,
+    build_train_loader,
+    detection_file,
+    largest_training_size,
+)
 from ..data.coco import Record
 from ..evaluation.boxes import BoxEvaluator
 from ..evaluation.captions import CaptionEvaluator
 from ..modeling.meta_arch import CaptionRCNN
 from . import solver
 from .checkpoint import CaptionCheckpointer
-from .checks import check_classes, check_loaded, check_test_set
+from .checks import check_batch_size, check_classes, check_loaded, check_test_set
 from .hooks import KeepBest
+from .loop import LOG_PERIOD, TrainingLoop, share
+from .step import TrainingStep
 from .thresholds import fit_thresholds
 
 logger = logging.getLogger(__name__)
@@ -47,6 +47,7 @@ class CaptionTrainer(DefaultTrainer):
         self.cfg = cfg = self.auto_scale_workers(cfg, comm.get_world_size())
         self.start_iter, self.max_iter = 0, cfg.SOLVER.MAX_ITER
 
+        passes = check_batch_size(cfg)
         self._model = model = self.build_model(_with_last_checkpoint(cfg) if resume else cfg)
         self.check_evaluation(cfg, model)
         if self._fits_thresholds():
@@ -56,12 +57,15 @@ class CaptionTrainer(DefaultTrainer):
             check_classes(model, name)
 
         optimizer = self.build_optimizer(cfg, model)
-        wrapped = create_ddp_model(model, broadcast_buffers=False)
-        loop = AMPTrainer if cfg.SOLVER.AMP.ENABLED else SimpleTrainer
-        self._trainer = loop(wrapped, loader, optimizer)
+        self._trainer = TrainingLoop(
+            TrainingStep(model, optimizer, passes),
+            loader,
+            passes=passes,
+            max_skipped=within("SOLVER.MAX_SKIPPED_STEPS", cfg.SOLVER.MAX_SKIPPED_STEPS, 1),
+        )
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
         self.checkpointer = CaptionCheckpointer(
-            wrapped, cfg.OUTPUT_DIR, cfg=cfg, trainer=weakref.proxy(self)
+            model, cfg.OUTPUT_DIR, cfg=cfg, trainer=weakref.proxy(self)
         )
         self.register_hooks(self.build_hooks())
 
@@ -82,6 +86,17 @@ class CaptionTrainer(DefaultTrainer):
             for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
 
+    def before_train(self) -> None:
+        # Only a GPU has a limit that a rare large batch could hit days into a run.
+        on_gpu = self._model.device.type == "cuda"
+        self._trainer.start(largest_training_size(self.cfg) if on_gpu else None)
+        super().before_train()
+
+    def run_step(self) -> None:
+        super().run_step()
+        if self.iter + 1 == self.max_iter:
+            self._trainer.read_losses()
+
     def state_dict(self) -> dict[str, Any]:
         # Detectron2 0.6 leaves the optimiser out, and `main` nests it, so the layout is ours.
         return {"iteration": self.iter, "optimizer": self.optimizer.state_dict()}
@@ -99,7 +114,7 @@ class CaptionTrainer(DefaultTrainer):
             result.append(
                 hooks.PeriodicCheckpointer(self.checkpointer, cfg.SOLVER.CHECKPOINT_PERIOD)
             )
-            result.append(hooks.PeriodicWriter(self.build_writers(), period=20))
+            result.append(hooks.PeriodicWriter(self.build_writers(), LOG_PERIOD))
         return result
 
     @classmethod
@@ -168,6 +183,7 @@ class CaptionTrainer(DefaultTrainer):
         return by_classifier and bool(options.CGO.THRESHOLD_DATASET)
 
     def _validate(self) -> dict[str, Any]:
+        share(self._model.buffers())  # batch norms' running means differ between processes
         if self._fits_thresholds():
             name = self.cfg.MODEL.CAPTION.CGO.THRESHOLD_DATASET
             fit_thresholds(self._model, self.build_test_loader(self.cfg, name))

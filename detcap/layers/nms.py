@@ -1,11 +1,10 @@
 """Exact greedy NMS that returns a mask, so that its output has a fixed shape."""
 
-from importlib.util import find_spec
-
 import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
 
+from .backend import has_triton
 from .boxes import pairwise_iou
 
 
@@ -21,7 +20,7 @@ def nms_mask(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: float) -> 
     Returns:
         (B, N) bool.
     """
-    if boxes.is_cuda and find_spec("triton") is not None:
+    if has_triton(boxes.device):
         from .nms_triton import nms_mask_triton
 
         with torch.cuda.device(boxes.device):

@@ -28,7 +28,7 @@ def nms_mask_triton(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: flo
 
 
 @triton.jit
-def _corners(boxes, index, inside):
+def load_corners(boxes, index, inside):
     return (
         tl.load(boxes + index * 4, mask=inside, other=0.0),
         tl.load(boxes + index * 4 + 1, mask=inside, other=0.0),
@@ -38,19 +38,24 @@ def _corners(boxes, index, inside):
 
 
 @triton.jit
+def overlap_of(ax0, ay0, ax1, ay1, bx0, by0, bx1, by1):
+    width = tl.maximum(tl.minimum(ax1, bx1) - tl.maximum(ax0, bx0), 0.0)
+    height = tl.maximum(tl.minimum(ay1, by1) - tl.maximum(ay0, by0), 0.0)
+    shared = width * height
+    union = (ax1 - ax0) * (ay1 - ay0) + (bx1 - bx0) * (by1 - by0) - shared
+    return tl.div_rn(shared, tl.where(shared > 0, union, 1.0))
+
+
+@triton.jit
 def overlap_kernel(boxes, labels, bits, threshold, count, WORDS: tl.constexpr):
     block, word, row = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     if word <= block:
         lane = tl.arange(0, 32)
         i = (block * 32 + lane)[:, None]
         j = (word * 32 + lane)[None, :]
-        ax0, ay0, ax1, ay1 = _corners(boxes, row * count + i, i < count)
-        bx0, by0, bx1, by1 = _corners(boxes, row * count + j, j < count)
-        width = tl.maximum(tl.minimum(ax1, bx1) - tl.maximum(ax0, bx0), 0.0)
-        height = tl.maximum(tl.minimum(ay1, by1) - tl.maximum(ay0, by0), 0.0)
-        shared = width * height
-        union = (ax1 - ax0) * (ay1 - ay0) + (bx1 - bx0) * (by1 - by0) - shared
-        iou = shared / tl.where(shared > 0, union, 1.0)
+        ax0, ay0, ax1, ay1 = load_corners(boxes, row * count + i, i < count)
+        bx0, by0, bx1, by1 = load_corners(boxes, row * count + j, j < count)
+        iou = overlap_of(ax0, ay0, ax1, ay1, bx0, by0, bx1, by1)
         a_label = tl.load(labels + row * count + i, mask=i < count, other=0)
         b_label = tl.load(labels + row * count + j, mask=j < count, other=0)
         hit = (iou > threshold) & (a_label == b_label) & (j < i)

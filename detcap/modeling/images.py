@@ -26,6 +26,10 @@ class Padding:
         height, width = (self.base + round_up(side - self.base, self.step) for side in size)
         return height, width
 
+    def batch_shape(self, inputs: Sequence[Input]) -> Size:
+        heights, widths = zip(*image_sizes(inputs), strict=True)
+        return self.shape((max(heights), max(widths)))
+
     def group(self, inputs: Sequence[Input]) -> dict[Size, list[int]]:
         """Indices of the inputs by padded shape, so that no image's padding depends on another."""
         groups: dict[Size, list[int]] = {}
@@ -43,11 +47,14 @@ def original_size(item: Input) -> Size:
     return item.get("height", height), item.get("width", width)
 
 
-def pad_images(inputs: Sequence[Input], shape: Size, device: torch.device) -> tuple[Tensor, Tensor]:
+def pad_images(
+    inputs: Sequence[Input], shape: Size, device: torch.device | str, pin: bool = False
+) -> tuple[Tensor, Tensor]:
     """(B, 3, H, W) pixels, not yet normalised, and (B, 2) heights and widths."""
     images = [x["image"] for x in inputs]
     dtype = torch.uint8 if all(x.dtype == torch.uint8 for x in images) else torch.float32
-    batch = torch.zeros(len(images), len(images[0]), *shape, dtype=dtype, device=device)
+    size = len(images), len(images[0]), *shape
+    batch = torch.zeros(size, dtype=dtype, device=device, pin_memory=pin)
     for row, image in zip(batch, images, strict=True):
         row[:, : image.shape[1], : image.shape[2]].copy_(image)
     return batch, torch.tensor(image_sizes(inputs), device=device)

@@ -1,47 +1,31 @@
 """Faster R-CNN and caption heads on one backbone pass."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, GeneralizedRCNN
-from detectron2.structures import ImageList, Instances
+from detectron2.structures import ImageList
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ..config import one_of, within
 from ..structures import Detections, Requests
 from ..text.language import Language
 from ..text.substitutes import Substitutes
 from .backbone import BackboneRunner, feature_shapes
-from .detection import fixed, given, stock
+from .batches import TrainingBatch, make_batch
+from .detection import fixed, fixed_losses, given, stock
+from .execution import Execution
 from .graphs import GraphCache, to_device
 from .heads import CaptionHead, build_caption_heads
-from .images import (
-    Input,
-    Padding,
-    Size,
-    image_sizes,
-    normalise,
-    pad_images,
-    round_up,
-)
+from .images import Input, Padding, Size, normalise, round_up
+from .inference import CaptionIds, infer
 from .language import STATE_KEY, StoredLanguage, build_language, language_mismatch
 from .regions import RegionPooler
-from .requests import Request, RequestEncoder
-from .scene import Scene
+from .requests import RequestEncoder
 from .targets import TargetEncoder
-
-logger = logging.getLogger(__name__)
-
-
-class CaptionIds(NamedTuple):
-    regions: Tensor  # (B, R) each region's detection, or -1
-    picked: Tensor  # (B, G) likewise for the guides' boxes
-    heads: dict[str, Any]  # what each head's search returns
 
 
 @META_ARCH_REGISTRY.register()
@@ -71,12 +55,10 @@ class CaptionRCNN(nn.Module):
         target_encoder: TargetEncoder,
         request_encoder: RequestEncoder,
         padding: Padding,
+        execution: Execution,
         input_format: str = "BGR",
         freeze_detector: bool = False,
         top_up_iters: int = 0,
-        detector_path: str = "auto",
-        cuda_graph: bool = True,
-        nms_candidates: int = 2048,
     ) -> None:
         """See `add_detcap_config` for the options."""
         super().__init__()
@@ -98,13 +80,9 @@ class CaptionRCNN(nn.Module):
         self.input_format = input_format
         self.freeze_detector = freeze_detector
         self.top_up_iters = top_up_iters
-        self.detector_path = detector_path
-        self.cuda_graph = cuda_graph
-        self.nms_candidates = nms_candidates
+        self.execution = execution
+        execution.path(self.needs_stock(training=False), graphs=False)  # fails early
 
-        self._needs_stock = fixed.unsupported(proposal_generator, roi_heads)
-        if detector_path == "fixed" and self._needs_stock:
-            raise ValueError(f'MODEL.CAPTION.DETECTOR_PATH cannot be "fixed": {self._needs_stock}')
         self.run_backbone = BackboneRunner(backbone)
         self.graphs = GraphCache()
         # Inference batches by path: "fixed", "stock", or "fallback" from the one to the other.
@@ -151,11 +129,7 @@ class CaptionRCNN(nn.Module):
             ),
             "freeze_detector": options.FREEZE_DETECTOR,
             "top_up_iters": options.GT_TOP_UP_ITERS,
-            "detector_path": one_of(
-                f"{key}.DETECTOR_PATH", options.DETECTOR_PATH, ["auto", "fixed", "stock"]
-            ),
-            "cuda_graph": options.CUDA_GRAPH,
-            "nms_candidates": within(f"{key}.NMS_CANDIDATES", options.NMS_CANDIDATES, 1),
+            "execution": Execution.from_config(cfg),
         }
 
     @property
@@ -167,17 +141,11 @@ class CaptionRCNN(nn.Module):
         return self.caption_language.language
 
     def forward(self, batched_inputs: Sequence[Input]) -> Any:
-        self.run_backbone.refresh(self.device)
-        if self.training:
-            return self._losses(batched_inputs)
-        requests = [self.request_encoder.read(item) for item in batched_inputs]
-        outputs: dict[int, dict[str, Any]] = {}
-        for shape, rows in self.padding.group(batched_inputs).items():
-            results = self._infer(
-                [batched_inputs[i] for i in rows], [requests[i] for i in rows], shape
-            )
-            outputs.update(zip(rows, results, strict=True))
-        return [outputs[i] for i in range(len(outputs))]
+        if not self.training:
+            return infer(self, batched_inputs)
+        use_fixed, _ = self.execution.path(self.needs_stock(training=True), graphs=False)
+        self.refresh_for_training()
+        return self.losses(to_device(self.make_batch(batched_inputs, use_fixed), self.device))
 
     def forward_fixed(
         self, images: Tensor, sizes: Tensor, requests: Requests
@@ -186,21 +154,31 @@ class CaptionRCNN(nn.Module):
 
         The last result flags the images that need the stock path.
         """
-        features = self._features(images, sizes)
+        features = self.features(images, sizes)
         found, overflow = fixed.detect(
-            self.proposal_generator, self.roi_heads, features, sizes, self.nms_candidates
+            self.proposal_generator, self.roi_heads, features, sizes, self.execution.nms_candidates
         )
         found = given.choose(requests.use_detector, found, requests.given)
-        return (
-            found,
-            self._search(features, found, sizes, requests),
-            overflow & requests.use_detector,
-        )
+        ids = self.search(features, found, sizes, requests)
+        return found, ids, overflow & requests.use_detector
 
-    def _features(self, images: Tensor, sizes: Tensor) -> dict[str, Tensor]:
+    def losses(self, batch: TrainingBatch) -> dict[str, Tensor]:
+        """On the fixed-shape path, this too reads nothing back to the host."""
+        with self.execution.autocast(self.device, training=True):
+            features = self.features(batch.images, batch.sizes)
+            losses, found = self._detection_losses(features, batch)
+            found = self._source_for_training(found, batch)
+            regions = self.region_pooler(features, found, batch.sizes, batch.stock is not None)
+            for name, head in self.caption_heads.items():
+                for part, loss in head(regions, batch.targets).items():
+                    losses[f"loss_{name.lower()}_{part}"] = loss
+        self.caption_steps += 1
+        return losses
+
+    def features(self, images: Tensor, sizes: Tensor) -> dict[str, Tensor]:
         return self.run_backbone(normalise(images, sizes, self.pixel_mean, self.pixel_std))
 
-    def _search(
+    def search(
         self,
         features: dict[str, Tensor],
         found: Detections,
@@ -221,103 +199,57 @@ class CaptionRCNN(nn.Module):
             },
         )
 
-    def _losses(self, inputs: Sequence[Input]) -> dict[str, Tensor]:
-        stride, unpadded = max(self.backbone.size_divisibility, 1), image_sizes(inputs)
-        height, width = (round_up(max(sides), stride) for sides in zip(*unpadded, strict=True))
-        images, sizes = pad_images(inputs, (height, width), self.device)
-        targets = to_device(self.target_encoder(inputs), self.device)
-
-        features = self._features(images, sizes)
-        detector = self.proposal_generator, self.roi_heads, ImageList(images, unpadded), features
-        losses: dict[str, Tensor] = {}
-        if self.freeze_detector:
-            instances = stock.detect(*detector)
-        else:
-            boxes = [x["instances"].to(self.device) if "instances" in x else None for x in inputs]
-            losses, instances = stock.train_step(*detector, boxes)
-
-        found, truth = given.from_instances(instances), given.ground_truth(targets, sizes)
-        if self.request_encoder.source == "ground_truth":
-            found = given.choose(targets.has_boxes, truth, found)
-        elif self.request_encoder.source == "none":
-            found = found._replace(mask=torch.zeros_like(found.mask))
-        elif self.top_up_iters > 0:
-            chance = 1 - self.caption_steps / self.top_up_iters
-            found = given.top_up(found, truth, chance, self.region_pooler.score_thresh)
-        self.caption_steps += 1
-
-        regions = self.region_pooler(features, found, sizes, trim=True)
-        for name, head in self.caption_heads.items():
-            for part, loss in head(regions, targets).items():
-                losses[f"loss_{name.lower()}_{part}"] = loss
-        return losses
-
-    @torch.no_grad()
-    def _infer(
-        self, inputs: list[Input], requests: list[Request], shape: Size
-    ) -> list[dict[str, Any]]:
-        use_fixed = self._use_fixed()
-        result = self._infer_fixed(inputs, requests, shape) if use_fixed else None
-        instances, ids = result or self._infer_stock(inputs, requests, shape)
-        self.path_counts["fixed" if result else "fallback" if use_fixed else "stock"] += 1
-
-        ids, outputs = to_device(ids, "cpu"), []
-        for i, request in enumerate(requests):
-            mine = tree_map_only(Tensor, lambda x, i=i: x[i], ids)
-            scene = Scene.build(request, instances[i], mine.regions, mine.picked)
-            outputs.append({"instances": scene.instances, "captions": []})
-            for name, head in self.caption_heads.items():
-                outputs[-1]["captions"] += head.decode(mine.heads[name], scene)
-                outputs[-1] |= head.extras(mine.heads[name])
-        return outputs
-
-    def _infer_fixed(
-        self, inputs: list[Input], requests: list[Request], shape: Size
-    ) -> tuple[list[Instances], CaptionIds] | None:
-        graphed = self._use_graph()
-        # Batches are filled up to a power of two, which bounds the number of graphs.
-        spare = 2 ** (len(inputs) - 1).bit_length() - len(inputs) if graphed else 0
-        images, sizes = pad_images(inputs + inputs[-1:] * spare, shape, self.device)
-        encoded = self.request_encoder.encode(requests + requests[-1:] * spare)
-        args = images, sizes, to_device(encoded, self.device)
-        run = self.forward_fixed
-        found, ids, overflow = self.graphs.run(run, *args) if graphed else run(*args)
-        return None if overflow.any() else (given.to_instances(found, image_sizes(inputs)), ids)
-
-    def _infer_stock(
-        self, inputs: list[Input], requests: list[Request], shape: Size
-    ) -> tuple[list[Instances], CaptionIds]:
-        images, sizes = pad_images(inputs, shape, self.device)
-        features = self._features(images, sizes)
-        instances: list[Any] = [
-            None if r.given is None else r.given.to(self.device) for r in requests
-        ]
-        if any(x is None for x in instances):
-            batch = ImageList(images, image_sizes(inputs))
-            detected = stock.detect(self.proposal_generator, self.roi_heads, batch, features)
-            instances = [b if a is None else a for a, b in zip(instances, detected, strict=True)]
-        encoded = to_device(self.request_encoder.encode(requests), self.device)
-        return instances, self._search(
-            features, given.from_instances(instances), sizes, encoded, True
-        )
-
-    def _use_graph(self) -> bool:
-        return self.cuda_graph and self.device.type == "cuda"
-
-    def _use_fixed(self) -> bool:
-        if self.detector_path != "auto":
-            use, reason = self.detector_path == "fixed", "MODEL.CAPTION.DETECTOR_PATH says so"
-        elif self._needs_stock:
-            use, reason = False, self._needs_stock
-        elif self._use_graph():
-            use, reason = True, "it can be replayed as one CUDA graph"
-        else:
-            use, reason = False, "it is the faster one without CUDA graphs"
-        if not self.path_counts:
-            logger.info(
-                "Inference takes the %s path: %s", "fixed-shape" if use else "stock", reason
+    def needs_stock(self, training: bool) -> str | None:
+        """Why the detector cannot take the fixed-shape path, if it cannot."""
+        detector = self.proposal_generator, self.roi_heads
+        if training:
+            return fixed_losses.unsupported(
+                *detector, self.region_pooler.score_thresh, self.freeze_detector
             )
-        return use
+        return fixed.unsupported(*detector)
+
+    def make_batch(
+        self, inputs: Sequence[Input], use_fixed: bool, shape: Size | None = None
+    ) -> TrainingBatch:
+        """Training inputs as tensors on the host."""
+        stride = max(self.backbone.size_divisibility, 1)
+        padding = self.padding if use_fixed else Padding(stride, stride)
+        shape = shape or padding.batch_shape(inputs)
+        return make_batch(inputs, shape, self.target_encoder, use_fixed, self.device.type == "cuda")
+
+    def refresh_for_training(self) -> None:
+        with self.execution.autocast(self.device, training=True):
+            self.run_backbone.refresh(self.device)
+
+    def _detection_losses(
+        self, features: dict[str, Tensor], batch: TrainingBatch
+    ) -> tuple[dict[str, Tensor], Detections]:
+        detector = self.proposal_generator, self.roi_heads
+        if batch.stock is None:
+            truth = fixed_losses.TrueBoxes(
+                batch.boxes, batch.targets.box_labels, batch.targets.has_boxes
+            )
+            min_score = self.region_pooler.score_thresh
+            return fixed_losses.train_step(
+                *detector, features, batch.sizes, None if self.freeze_detector else truth, min_score
+            )
+        images = ImageList(batch.images, batch.stock.sizes)
+        if self.freeze_detector:
+            return {}, given.from_instances(stock.detect(*detector, images, features))
+        boxes = [None if x is None else x.to(self.device) for x in batch.stock.instances]
+        losses, instances = stock.train_step(*detector, images, features, boxes)
+        return losses, given.from_instances(instances)
+
+    def _source_for_training(self, found: Detections, batch: TrainingBatch) -> Detections:
+        truth = given.ground_truth(batch.boxes, batch.targets.box_labels)
+        if self.request_encoder.source == "ground_truth":
+            return given.choose(batch.targets.has_boxes, truth, found)
+        if self.request_encoder.source == "none":
+            return found._replace(mask=torch.zeros_like(found.mask))
+        if self.top_up_iters > 0:
+            chance = 1 - self.caption_steps / self.top_up_iters
+            return given.top_up(found, truth, chance, self.region_pooler.score_thresh)
+        return found
 
     def train(self, mode: bool = True) -> "CaptionRCNN":
         super().train(mode)

@@ -11,7 +11,7 @@ from ..config import one_of, within
 from ..layers.boxes import extents, nonempty, pairwise_iou, take
 from ..layers.masks import front
 from ..layers.nms import nms_mask
-from ..layers.roi_align import roi_align
+from ..layers.roi_align import dense_roi_align
 from ..structures import Detections, Regions
 
 # Two boxes show the same object above this IoU.
@@ -69,13 +69,13 @@ class RegionPooler(nn.Module):
         frame = extents(sizes)
         whole = torch.cat([torch.zeros_like(frame[..., 2:]), frame[..., 2:]], -1)
         return Regions(
-            features=self._pool(features, boxes, 1).flatten(2),
+            features=self._pool(features, boxes, 1)[:, :, 0],
             boxes=boxes / frame,
             scores=found.scores.gather(1, index).masked_fill(~mask, 0),
             labels=found.labels.gather(1, index) * mask,
             mask=mask,
             detection=index,
-            grid=self._pool(features, whole, self.grid_size)[:, 0].flatten(2).transpose(1, 2),
+            grid=self._pool(features, whole, self.grid_size)[:, 0],
         )
 
     def pick(
@@ -87,7 +87,7 @@ class RegionPooler(nn.Module):
         # One object often has several detections of different classes, so the surest decides.
         scores, index = torch.where(matches, found.scores[:, None], -1).max(-1)
         mask = scores >= 0
-        pooled = self._pool(features, pixels, 1).flatten(2)
+        pooled = self._pool(features, pixels, 1)[:, :, 0]
         labels = found.labels.gather(1, index) * mask
         return Regions(
             pooled, boxes, torch.where(mask, scores, 1), labels, mask, index, pooled[:, :0]
@@ -96,7 +96,7 @@ class RegionPooler(nn.Module):
     def _pool(self, features: dict[str, Tensor], boxes: Tensor, size: int) -> Tensor:
         feature = features[self.in_feature]
         feature = feature if self.grad_scale else feature.detach()
-        pooled = roi_align(feature, boxes, (size, size), 1 / self.shape.stride)
+        pooled = dense_roi_align(feature, boxes, size, 1 / self.shape.stride)
         if pooled.requires_grad:
             return pooled.detach() + self.grad_scale * (pooled - pooled.detach())
         return pooled

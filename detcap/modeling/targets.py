@@ -6,11 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ..layers.boxes import extents
 from ..structures import CaptionTargets
 from ..text.language import Language
 from ..text.tokenizer import tokenize
 from ..text.vocabulary import END
-from .images import Input
+from .images import Input, image_sizes
+
+# Ground-truth boxes per image in a fixed-shape batch. A batch with more doubles it.
+BOX_CAPACITY = 128
 
 
 @dataclass
@@ -20,8 +24,8 @@ class TargetEncoder:
     captions_per_image: int = 5
     held_out: Collection[int] = ()
 
-    def __call__(self, inputs: Sequence[Input]) -> CaptionTargets:
-        """Encode each input's "captions" and "instances", padded to the batch's largest."""
+    def __call__(self, inputs: Sequence[Input], fixed: bool = False) -> CaptionTargets:
+        """Encode "captions" and "instances", padded to fixed sizes or to the batch's largest."""
         lexicon = self.language.lexicon
         mentioned = np.zeros((len(inputs), len(self.language.class_names)), dtype=bool)
         chosen = []
@@ -37,6 +41,8 @@ class TargetEncoder:
 
         longest = max((len(words) for sentences in chosen for words, _ in sentences), default=0)
         shape = len(inputs), max(1, *map(len, chosen)), min(longest, self.max_length) + 1
+        if fixed:
+            shape = len(inputs), self.captions_per_image, self.max_length + 1
         ids, names = np.full(shape, END), np.zeros(shape, dtype=np.int64)
         mask, plural = np.zeros(shape, dtype=bool), np.zeros(shape, dtype=bool)
         first, categories = np.tile(np.arange(shape[2]), (*shape[:2], 1)), np.full(shape, -1)
@@ -53,11 +59,13 @@ class TargetEncoder:
                         at = i, c, m.start
                         categories[at], names[at], plural[at] = m.category, m.name, m.plural
 
+        boxes, labels = padded_boxes(inputs, fixed)
         arrays = ids, mask, first, categories, names, plural, mentioned
         return CaptionTargets._make(
             [
                 *map(torch.from_numpy, arrays),
-                *_boxes(inputs),
+                boxes / extents(torch.tensor(image_sizes(inputs))),
+                labels,
                 torch.tensor(["instances" in item for item in inputs]),
                 torch.tensor([bool(item.get("captions")) for item in inputs]),
             ]
@@ -71,12 +79,14 @@ def _sentences(item: Input) -> list[list[str]]:
     return [words for words in map(tokenize, captions) if words]
 
 
-def _boxes(inputs: Sequence[Input]) -> tuple[torch.Tensor, torch.Tensor]:
+def padded_boxes(inputs: Sequence[Input], fixed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """(B, N, 4) ground truth in pixels, and (B, N) labels with -1 at padding."""
     width = max(1, *(len(item.get("instances", ())) for item in inputs))
+    if fixed:
+        width = max(BOX_CAPACITY, 2 ** (width - 1).bit_length())
     boxes, labels = torch.zeros(len(inputs), width, 4), torch.full((len(inputs), width), -1)
     for i, item in enumerate(inputs):
         if (truth := item.get("instances")) is not None:
-            frame = torch.tensor(tuple(truth.image_size)[::-1] * 2)
-            boxes[i, : len(truth)] = truth.gt_boxes.tensor.cpu() / frame
+            boxes[i, : len(truth)] = truth.gt_boxes.tensor
             labels[i, : len(truth)] = truth.gt_classes
     return boxes, labels

@@ -6,6 +6,7 @@ It runs Detectron2's own modules and settings, and gives the same detections.
 import torch
 from detectron2.layers import ROIAlign
 from detectron2.modeling import FastRCNNOutputLayers, StandardROIHeads
+from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.proposal_generator import RPN
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -22,6 +23,8 @@ def unsupported(rpn: nn.Module, heads: nn.Module) -> str | None:
     # Exact types, since a subclass may override any of the steps re-expressed here.
     if type(rpn) is not RPN or type(heads) is not StandardROIHeads:
         return f"{type(rpn).__name__} with {type(heads).__name__} is not RPN with StandardROIHeads"
+    if type(rpn.anchor_generator) is not DefaultAnchorGenerator:
+        return "the anchors are not DefaultAnchorGenerator's"
     predictor = heads.box_predictor
     if type(predictor) is not FastRCNNOutputLayers or getattr(predictor, "use_sigmoid_ce", False):
         return "the box predictor is not a softmax FastRCNNOutputLayers"
@@ -38,11 +41,26 @@ def detect(
     rpn: RPN, heads: StandardROIHeads, features: dict[str, Tensor], sizes: Tensor, capacity: int
 ) -> tuple[Detections, Tensor]:
     """Detections, and a (B,) flag that `capacity` may have dropped one that stock keeps."""
-    maps = [features[name] for name in rpn.in_features]
-    anchors = [level.tensor for level in rpn.anchor_generator(maps)]
-    proposals, valid = select_proposals(rpn, anchors, *rpn_outputs(rpn, maps), sizes)
+    proposals, valid = propose(rpn, features, sizes)
     logits, deltas = box_outputs(heads, features, proposals)
     return select_detections(heads.box_predictor, logits, deltas, proposals, valid, sizes, capacity)
+
+
+def propose(rpn: RPN, features: dict[str, Tensor], sizes: Tensor) -> tuple[Tensor, Tensor]:
+    maps = [features[name] for name in rpn.in_features]
+    return select_proposals(rpn, grid_anchors(rpn, maps), *rpn_outputs(rpn, maps), sizes)
+
+
+def grid_anchors(rpn: RPN, maps: list[Tensor]) -> list[Tensor]:
+    """Per level, (anchors, 4) boxes. Detectron2's `main` builds them on the host."""
+    generator, levels = rpn.anchor_generator, []
+    for x, stride, cell in zip(maps, generator.strides, generator.cell_anchors, strict=True):
+        ys, xs = (
+            (torch.arange(n, device=x.device) + generator.offset) * stride for n in x.shape[2:]
+        )
+        centres = torch.stack(torch.meshgrid(xs, ys, indexing="xy") * 2, -1)
+        levels.append((centres.view(-1, 1, 4) + cell).view(-1, 4))
+    return levels
 
 
 def rpn_outputs(rpn: RPN, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -85,7 +103,7 @@ def box_outputs(
 ) -> tuple[Tensor, Tensor]:
     """(B, N, classes + 1) logits and (B, N, 4 or 4 * classes) deltas."""
     maps = [features[name] for name in heads.box_in_features]
-    pooled = multilevel_roi_align(heads.box_pooler, maps, proposals).flatten(0, 1)
+    pooled = multilevel_roi_align(heads.box_pooler, maps, proposals)
     logits, deltas = heads.box_predictor(heads.box_head(pooled))
     return logits.unflatten(0, proposals.shape[:2]), deltas.unflatten(0, proposals.shape[:2])
 

@@ -7,8 +7,7 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...layers.boxes import extents
-from ...structures import CaptionTargets, Detections
+from ...structures import Detections
 
 
 def from_instances(instances: Sequence[Instances], width: int | None = None) -> Detections:
@@ -50,10 +49,8 @@ def choose(use_first: Tensor, first: Detections, second: Detections) -> Detectio
     )
 
 
-def ground_truth(targets: CaptionTargets, sizes: Tensor) -> Detections:
-    labels = targets.box_labels
-    scores = torch.ones_like(targets.boxes[..., 0])
-    return Detections(targets.boxes * extents(sizes), scores, labels.clamp(min=0), labels >= 0)
+def ground_truth(boxes: Tensor, labels: Tensor) -> Detections:
+    return Detections(boxes, torch.ones_like(boxes[..., 0]), labels.clamp(min=0), labels >= 0)
 
 
 def top_up(

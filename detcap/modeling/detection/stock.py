@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from detectron2.structures import Boxes, ImageList, Instances
@@ -13,7 +14,7 @@ def detect(
 ) -> list[Instances]:
     with torch.no_grad(), _evaluating(rpn, heads):
         proposals, _ = rpn(images, features)
-        return heads(images, features, proposals)[0]
+        return _roi_heads(heads, images, features, proposals)[0]
 
 
 def train_step(
@@ -29,7 +30,7 @@ def train_step(
         losses, proposals = _losses(rpn, heads, images, features, truth)
         limit = getattr(rpn, "post_nms_topk", {}).get(False)
         with torch.no_grad(), _evaluating(heads):
-            return losses, heads(images, features, [p[:limit] for p in proposals])[0]
+            return losses, _roi_heads(heads, images, features, [p[:limit] for p in proposals])[0]
 
     # With no labelled image, one runs at weight zero: every rank must use every parameter.
     rows = labelled or [0]
@@ -49,8 +50,15 @@ def _losses(
     truth: Sequence[Instances],
 ) -> tuple[dict[str, Tensor], list[Instances]]:
     proposals, rpn_losses = rpn(images, features, truth)
-    _, box_losses = heads(images, features, proposals, truth)
+    _, box_losses = _roi_heads(heads, images, features, proposals, truth)
     return {**box_losses, **rpn_losses}, proposals
+
+
+def _roi_heads(heads: nn.Module, images: ImageList, features: dict[str, Tensor], *args: Any) -> Any:
+    """In half precision, Detectron2's RoIAlign rounds the boxes, and a CPU's softmax the scores."""
+    features = {name: feature.float() for name, feature in features.items()}
+    with torch.autocast("cpu", enabled=False):
+        return heads(images, features, *args)
 
 
 def _no_objects(size: tuple[int, int], device: torch.device) -> Instances:

@@ -17,6 +17,8 @@ from ..search.beam import State
 MASKED = -1e9
 # Spreads a region's place, or the many features beside it would drown it out.
 PLACE_SCALE = 8.0
+# With PyTorch's initial weights little of the image gets through two LSTMs, and learning is slow.
+INIT_GAIN = 3.0
 
 
 class DecoderSizes(NamedTuple):
@@ -86,6 +88,13 @@ class UpDownDecoder(nn.Module):
         self.grid_attention = AdditiveScore(hidden, attention)
         self.language_lstm = nn.LSTMCell(2 * hidden, hidden)
         self.words = nn.Linear(hidden, words)
+        with torch.no_grad():
+            for weight in (
+                self.attention_lstm.weight_ih,
+                self.language_lstm.weight_ih,
+                self.words.weight,
+            ):
+                weight.mul_(INIT_GAIN)
 
     def encode(self, regions: Regions, labels: Tensor | None = None) -> Tensor:
         """(B, R, H) region vectors: features, location with score, and any label vectors."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ...layers.boxes import take
+from ...text.vocabulary import END
 from .beam import Hypotheses, State, Step, beam_search
 
 
@@ -17,21 +18,24 @@ def constrained_search(
     early_stop: bool = False,
     keep_outputs: bool = False,
 ) -> tuple[Hypotheses, Tensor]:
-    """Find the likeliest sentence that holds every phrase, or else as many as fit.
+    """Find the likeliest sentence that holds every phrase, or else the shortest that fit.
 
     Args:
         phrases: (N, Q, P) actions, padded with -1. A phrase of nothing but padding is unused.
-            Phrases never overlap in a sentence.
+            Phrases never overlap in a sentence, and the model must allow them at any step.
 
     Returns:
         The best hypothesis of each sentence (K = 1), and (N, Q) where each phrase starts in it,
         or -1.
     """
+    phrases = _fitting(phrases, max_length)
     rows, count, width = phrases.shape
     subsets = torch.arange(2**count, device=phrases.device)
     bits = 2 ** torch.arange(count, device=phrases.device)
     subset_of_slot = subsets[:, None].expand(-1, beam_size).flatten()  # (K,)
     holds = (subsets[:, None] & bits) != 0  # (subsets, Q)
+    lengths = (phrases >= 0).sum(-1)[:, None]
+    owed = lengths * ~holds[subset_of_slot]  # (N, K, Q) words still to come, by phrase
     padded = torch.cat([phrases, torch.full_like(phrases[..., :1], -1)], -1).flatten(1)
     # The search sees Q more actions than the model has: "start phrase q". They come last.
     own_actions = 0
@@ -48,13 +52,19 @@ def constrained_search(
         own_actions = log_probs.shape[-1]
         first = phrases[:, None, :, 0].expand(-1, last.shape[1], -1)
         starts = log_probs.gather(2, first.clamp(min=0)).masked_fill(first < 0, -torch.inf)
-        log_probs = torch.cat([log_probs, starts], -1)
         due = padded.gather(1, cursor)[..., None]
-        action = torch.arange(own_actions + count, device=last.device)
-        return log_probs.masked_fill((due >= 0) & (action != due), -torch.inf), (
-            *next_state,
-            cursor,
+        action = torch.arange(own_actions, device=last.device)
+        # Dead ends would crowd the beams: running out of room, ending early, or taking an owed
+        # action without counting it, which a model that never repeats it could not undo.
+        uncounted = (action == first.masked_fill(owed != 1, -1)[..., None]).any(2)
+        left = owed.sum(-1, keepdim=True)
+        dead = uncounted | ((left > 0) & ((action == END) | (t + left >= max_length)))
+        banned = torch.where(due >= 0, action != due, dead)
+        choices = (
+            log_probs.masked_fill(banned, -torch.inf),
+            starts.masked_fill(due >= 0, -torch.inf),
         )
+        return torch.cat(choices, -1), (*next_state, cursor)
 
     def select(extended: Tensor) -> tuple[Tensor, Tensor]:
         total = extended.shape[-1]
@@ -87,12 +97,17 @@ def constrained_search(
         first_scores=torch.where(slots == unused[:, None] * beam_size, 0.0, -torch.inf),
     )
 
-    met = torch.where(found.scores.isfinite(), holds.sum(1)[subset_of_slot], -1)
-    fullest = met == met.amax(1, keepdim=True)
-    best = found.scores.masked_fill(~fullest, -torch.inf).argmax(1, keepdim=True)
+    best = slots[None, -beam_size, None].expand(rows, 1)  # the last subset holds all
     actions = take(found.actions, best)  # (N, 1, T)
     begins = actions == own_actions + torch.arange(count, device=phrases.device)[:, None]
     positions = torch.where(begins.any(-1), begins.to(torch.uint8).argmax(-1), -1)
     actions = torch.where(begins.any(1), (begins * phrases[..., :1]).sum(1), actions[:, 0])
     outputs = None if found.outputs is None else take(found.outputs, best)
     return Hypotheses(actions[:, None], found.scores.gather(1, best), outputs), positions
+
+
+def _fitting(phrases: Tensor, max_length: int) -> Tensor:
+    """Drop the longest phrases until the rest fit into a sentence."""
+    lengths, order = (phrases >= 0).sum(-1).sort(stable=True)
+    too_long = (lengths.cumsum(-1) > max_length).gather(1, order.argsort(-1))
+    return phrases.masked_fill(too_long[..., None], -1)

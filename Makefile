@@ -1,0 +1,41 @@
+VENV ?= .venv
+RUN := PATH="$(abspath $(VENV))/bin:$$PATH"
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))) $(MAMBA_EXE) $(CONDA_EXE))
+BUILD ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
+TOY := --config-file configs/toy/nbt.yaml
+TRAINED := MODEL.WEIGHTS output/toy_nbt/model_best.pth DATASETS.TEST '("toy_test",)'
+
+.PHONY: demo test lint env
+
+demo: env
+	$(RUN) python tools/make_toy_data.py
+	$(RUN) python tools/train_net.py $(TOY)
+	$(RUN) python tools/train_net.py $(TOY) --eval-only $(TRAINED)
+	$(RUN) python tools/draw_captions.py $(TOY) $(TRAINED)
+
+test: env
+	$(RUN) python -m pytest $(ARGS)
+
+lint: env
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+
+env: $(VENV)/.installed
+
+$(VENV)/.created: environment.yml
+	@test -n "$(CONDA)" || { \
+	  echo "Building the environment needs micromamba, mamba or conda. Get micromamba from"; \
+	  echo "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"; \
+	  echo "or follow the pip route in README.md."; exit 1; }
+	@test ! -e "$(VENV)" || test -d "$(VENV)/conda-meta" || { \
+	  echo "$(VENV) exists and is not a conda environment; move it, or pass VENV=folder."; exit 1; }
+	rm -rf "$(VENV)"
+	mkdir -p build
+	sed 's/detectron2=0.6$$/&=$(BUILD)*/' environment.yml > build/environment.yml
+	"$(CONDA)" env create --yes --quiet --prefix "$(abspath $(VENV))" --file build/environment.yml
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.created pyproject.toml
+	$(RUN) python -m pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,49 @@
+"""Clocks and memory gauges for either kind of device."""
+
+import contextlib
+import ctypes
+import gc
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def times_ms(function: Callable[[], Any], device: torch.device, repeats: int) -> list[float]:
+    """Wall time of each call, after warming up."""
+    warm_ups, times = 3 if device.type == "cuda" else 1, []
+    for _ in range(warm_ups + repeats):
+        started = time.perf_counter()
+        function()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(1000 * (time.perf_counter() - started))
+    return times[warm_ups:]
+
+
+def median_ms(function: Callable[[], Any], device: torch.device, repeats: int) -> float:
+    return statistics.median(times_ms(function, device, repeats))
+
+
+def reset_peak(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        return
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_mb(device: torch.device) -> float | None:
+    """Reserved GPU memory, which includes graph pools; or resident memory, on Linux only."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device) / 2**20
+    status = Path("/proc/self/status")
+    found = status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text())
+    return int(found[1]) / 2**10 if found else None

@@ -1,0 +1,134 @@
+"""detcap's side of the benchmark: what the config runs by default, whole and stage by stage."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import MapDataset
+from detectron2.structures import ImageList
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from ..data.mapper import CaptionMapper
+from ..engine.solver import build_optimizer
+from ..engine.step import TrainingStep
+from ..modeling.detection import fixed, given, stock
+from ..modeling.graphs import GraphCache, to_device
+from ..modeling.images import Input, image_sizes, pad_images
+from ..modeling.inference import infer_stock
+from ..modeling.meta_arch import CaptionRCNN
+from .timing import median_ms
+from .workload import make_inputs
+
+
+class Tuned:
+    def __init__(self, cfg: CfgNode, weights: dict[str, Tensor]) -> None:
+        self.cfg = cfg
+        self.model = model = CaptionRCNN(cfg).to(cfg.MODEL.DEVICE).eval()
+        model.load_state_dict(weights)
+        self.graphs = model.graphs
+        self._graphed = model.execution.uses_graphs(model.device)
+        self._fixed, _ = model.execution.path(model.needs_stock(training=False), self._graphed)
+        self._step: TrainingStep | None = None
+
+    def inference(self, inputs: list[Input]) -> Callable[[], Any]:
+        model, shape = self.model, self.model.padding.batch_shape(inputs)
+        requests = [model.request_encoder.read(x) for x in inputs]
+        encoded = to_device(model.request_encoder.encode(requests), model.device)
+
+        @torch.no_grad()
+        def run() -> Any:
+            with model.execution.autocast(model.device, training=False):
+                model.run_backbone.refresh(model.device)
+                if not self._fixed:
+                    return infer_stock(model, inputs, requests, shape)
+                args = *pad_images(inputs, shape, model.device), encoded
+                forward = model.forward_fixed
+                return model.graphs.run(forward, *args) if self._graphed else forward(*args)
+
+        return run
+
+    def training(self, inputs: list[Input]) -> Callable[[], Any]:
+        model = self.model.train()
+        step = self._step = self._step or TrainingStep(model, build_optimizer(self.cfg, model))
+        self.graphs = step.graphs
+        batch = to_device(model.make_batch(inputs, step.fixed), model.device)
+
+        def run() -> None:
+            if step([batch], 0)[1].item():
+                raise RuntimeError("a training step was not finite")
+
+        return run
+
+    @torch.no_grad()
+    def inference_stages(self, inputs: list[Input], repeats: int) -> dict[str, float]:
+        model, times = self.model, {}
+        rpn, heads, encoder = model.proposal_generator, model.roi_heads, model.request_encoder
+        images, sizes = pad_images(inputs, model.padding.batch_shape(inputs), model.device)
+        requests = to_device(encoder.encode([encoder.read(x) for x in inputs]), model.device)
+
+        def stage(name: str, function: Callable[[], Any]) -> Any:
+            times[name] = self._time_alone(function, repeats)
+            return function()
+
+        with model.execution.autocast(model.device, training=False):
+            maps = stage("backbone", lambda: model.features(images, sizes))
+            if self._fixed:
+                boxes, valid = stage("proposals", lambda: fixed.propose(rpn, maps, sizes))
+                outputs = stage("box head", lambda: fixed.box_outputs(heads, maps, boxes))
+                args = *outputs, boxes, valid, sizes, model.execution.nms_candidates
+                found, _ = stage(
+                    "final NMS", lambda: fixed.select_detections(heads.box_predictor, *args)
+                )
+            else:
+                batch = ImageList(images, image_sizes(inputs))
+                instances = stage("detector", lambda: stock.detect(rpn, heads, batch, maps))
+                found = given.from_instances(instances)
+            stage("captions", lambda: model.search(maps, found, sizes, requests, not self._fixed))
+        return times
+
+    def training_stages(self, inputs: list[Input], repeats: int) -> dict[str, float]:
+        assert self._step is not None
+        model = self.model
+        batch = to_device(model.make_batch(inputs, self._step.fixed), model.device)
+
+        def forward() -> Tensor:
+            return torch.stack([loss.float() for loss in model.losses(batch).values()]).sum()
+
+        alone = self._time_alone(lambda: forward().detach(), repeats)
+        both = self._time_alone(lambda: forward().backward(), repeats)
+        skip = torch.zeros((), device=model.device)
+        update = self._time_alone(lambda: self._step.optimizer.step(skip=skip), repeats)
+        return {"forward": alone, "backward": both - alone, "update": update}
+
+    def photos_per_second(self, batch: int, count: int) -> float:
+        """From 640x427 JPEG files to `Caption` objects, with the config's loader workers."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "photo.jpg")
+            image = make_inputs(1, (427, 640), torch.device("cpu"))[0]["image"]
+            Image.fromarray(image.permute(1, 2, 0).numpy()).save(path, quality=90)
+            records = [{"file_name": str(path)}] * batch * (count + 1)
+            loader = DataLoader(
+                MapDataset(records, CaptionMapper(self.cfg, is_train=False)),
+                batch,
+                num_workers=self.cfg.DATALOADER.NUM_WORKERS if self._graphed else 0,
+                collate_fn=list,
+            )
+            marks = [time.perf_counter() for inputs in loader if self.model(inputs)]
+        return batch * count / (marks[-1] - marks[0])  # the first batch warms up
+
+    def _time_alone(self, function: Callable[[], Any], repeats: int) -> float:
+        if not self._graphed:
+            return median_ms(function, self.model.device, repeats)
+        graphs, nothing = GraphCache(), torch.zeros(1, device=self.model.device)
+
+        def stage(_: Tensor) -> None:
+            function()
+
+        graphs.capture(stage, nothing)
+        return median_ms(lambda: graphs.replay(stage, nothing), self.model.device, repeats)

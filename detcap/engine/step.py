@@ -1,0 +1,147 @@
+"""One weight update: forward, backward, the sum over processes, and the optimiser."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from detectron2.layers import NaiveSyncBatchNorm
+from detectron2.utils import comm
+from torch import Tensor, distributed, nn
+from torch.optim import Optimizer
+
+from ..modeling.batches import TrainingBatch
+from ..modeling.graphs import GraphCache
+from ..modeling.images import round_up
+from ..modeling.meta_arch import CaptionRCNN
+from .solver import JointOptimizer
+
+logger = logging.getLogger(__name__)
+
+MAX_LOSSES = 64
+
+
+class TrainingStep:
+    """On one GPU and without accumulation, all of it is one graph replay.
+
+    Otherwise each pass is a replay and so is the update. The all-reduce between them stays
+    outside, because processes replay different shapes and NCCL needs them to replay alike.
+    """
+
+    def __init__(self, model: CaptionRCNN, optimizer: Optimizer, passes: int = 1) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.graphs = GraphCache()
+        self.loss_names: list[str] = []
+        self._world = comm.get_world_size()
+        self._weight = 1 / (passes * self._world)
+        self._capturable_update = isinstance(optimizer, JointOptimizer)
+        self._whole = self._capturable_update and passes == self._world == 1
+
+        graphs = model.execution.uses_graphs(model.device)
+        self.fixed, reason = model.execution.path(model.needs_stock(training=True), graphs)
+        self.graphed = graphs and self.fixed
+        norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        if self._world > 1 and any(
+            isinstance(m, nn.SyncBatchNorm | NaiveSyncBatchNorm) for m in norms
+        ):
+            self.graphed, reason = False, "SyncBN makes processes talk within a pass"
+        logger.info(
+            "Training takes the %s path in %s, %s CUDA graphs: %s",
+            *("fixed-shape" if self.fixed else "stock", model.execution.dtype(model.device, True)),
+            *("with" if self.graphed else "without", reason),
+        )
+        self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
+
+        # Gradients and losses share one buffer: one address for all graphs, one all-reduce,
+        # and one test for finiteness on which all processes agree.
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        sizes = [round_up(p.numel(), 64) for p in self._parameters]
+        self._sums = torch.zeros(sum(sizes) + MAX_LOSSES, device=model.device)
+        *parts, self._losses = self._sums.split([*sizes, MAX_LOSSES])
+        self._grads = [
+            part[: p.numel()].as_strided(p.shape, p.stride())
+            for p, part in zip(self._parameters, parts, strict=True)
+        ]
+        self._rehearsal = torch.zeros((), device=model.device)
+        self._before: list[Tensor] = []
+
+    def __call__(self, batches: Sequence[TrainingBatch], iteration: int) -> tuple[Tensor, Tensor]:
+        """Enqueue an update. Returns the losses, and 1 if it was skipped; both on the device."""
+        self._prepare()
+        if self.graphed:
+            self._capture(batches)
+        self.model.caption_steps.fill_(iteration)
+        if self._whole:
+            return self.graphs.replay(self._whole_step, batches[0])
+        for batch in batches:
+            self.graphs.replay(self._pass, batch)
+        if self._world > 1:
+            distributed.all_reduce(self._sums)
+        return self.graphs.replay(self._update, self._rehearsal[None])
+
+    def undo_statistics(self) -> None:
+        """Take the last step out of the running means of batch norms."""
+        if self._statistics:
+            torch._foreach_copy_(self._statistics, self._before)
+
+    def rehearse(self, batch: TrainingBatch) -> None:
+        """Run a batch, and capture its shape, without changing the model."""
+        self._prepare()
+        if self.graphed:
+            self._capture([batch])
+        if not self.graphs:
+            with self._rehearsing():
+                self._whole_step(batch)
+
+    def _prepare(self) -> None:
+        self.model.refresh_for_training()
+        self._before = [buffer.clone() for buffer in self._statistics]
+        if isinstance(self.optimizer, JointOptimizer):
+            self.optimizer.upload_rates()
+
+    def _capture(self, batches: Sequence[TrainingBatch]) -> None:
+        jobs: list[tuple] = [(self._whole_step if self._whole else self._pass, b) for b in batches]
+        if self._capturable_update and not self._whole:
+            jobs.append((self._update, torch.ones_like(self._rehearsal[None])))
+        for job in jobs:
+            if self.graphs.lacks(*job):
+                with self._rehearsing():
+                    self.graphs.capture(*job)
+
+    @contextmanager
+    def _rehearsing(self) -> Iterator[None]:
+        self._rehearsal.fill_(1)
+        try:
+            yield
+        finally:
+            self._rehearsal.zero_()
+            self._sums.zero_()
+            self.undo_statistics()
+
+    def _whole_step(self, batch: TrainingBatch) -> tuple[Tensor, Tensor]:
+        self._pass(batch)
+        return self._update(self._rehearsal[None])
+
+    def _pass(self, batch: TrainingBatch) -> None:
+        for parameter, grad in zip(self._parameters, self._grads, strict=True):
+            parameter.grad = grad
+        try:
+            losses = self.model.losses(batch)
+        except FloatingPointError:  # how Detectron2's RPN reports non-finite proposals
+            self._losses.fill_(torch.nan)
+            return
+        self.loss_names = list(losses)
+        values = torch.stack([loss.float() for loss in losses.values()]) * self._weight
+        values.sum().backward()
+        self._losses[: len(values)] += values.detach()
+
+    def _update(self, rehearsal: Tensor) -> tuple[Tensor, Tensor]:
+        skip = torch.maximum(rehearsal[0], (~self._sums.sum().isfinite()).float())
+        losses = self._losses.clone()
+        if isinstance(self.optimizer, JointOptimizer):
+            self.optimizer.step(skip=skip)
+        elif not skip:
+            self.optimizer.step()
+        self._sums.zero_()
+        return losses, skip

@@ -1,0 +1,62 @@
+"""Matching anchors or proposals to ground truth, and drawing a balanced sample of them."""
+
+import torch
+from torch import Tensor
+
+from .backend import has_triton
+from .boxes import pairwise_iou
+from .masks import front
+
+Matches = tuple[Tensor, Tensor, Tensor]
+
+
+@torch.library.custom_op("detcap::match_boxes", mutates_args=())
+def match_boxes(boxes: Tensor, truth: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Compare (B, A, 4) boxes with (B, N, 4) ground truth, whose (B, N) valid entries come first.
+
+    Returns:
+        (B, A) each box's highest IoU, 0 without ground truth; the first entry that has it; and
+        whether some entry overlaps no other box more.
+    """
+    if has_triton(boxes.device):
+        from .matching_triton import match_boxes_triton
+
+        return match_boxes_triton(boxes, truth, valid)
+    # On a CPU the padding is cheap to cut off.
+    counts = valid.sum(1).clamp(min=1).tolist() if boxes.is_cpu else [valid.shape[1]] * len(valid)
+    images = [
+        match_boxes_reference(boxes[i, None], truth[i, None, :count], valid[i, None, :count])
+        for i, count in enumerate(counts)
+    ]
+    overlap, index, closest = (torch.cat(parts) for parts in zip(*images, strict=True))
+    return overlap, index, closest
+
+
+def match_boxes_reference(boxes: Tensor, truth: Tensor, valid: Tensor) -> Matches:
+    overlaps = pairwise_iou(truth, boxes) * valid[..., None]
+    closest = (overlaps == overlaps.amax(2, keepdim=True)) & valid[..., None]
+    overlap, index = overlaps.max(1)
+    return overlap, index, closest.any(1)
+
+
+@match_boxes.register_fake
+def _match_boxes_fake(boxes: Tensor, truth: Tensor, valid: Tensor) -> Matches:
+    shape = boxes.shape[:2]
+    return boxes.new_empty(shape), boxes.new_empty(shape, dtype=torch.long), valid.new_empty(shape)
+
+
+def sample(positive: Tensor, negative: Tensor, count: int, share: float) -> tuple[Tensor, Tensor]:
+    """Detectron2's `subsample_labels` on (B, A) masks: (B, count) indices and their mask.
+
+    Draws up to `share` of `count` from the positives, and the rest from the negatives.
+    """
+    size, keys = positive.shape[1], sampling_keys(positive)
+    first = keys.masked_fill(~positive, -1).topk(min(int(count * share), size))
+    second = keys.masked_fill(~negative, -1).topk(min(count, size))
+    drawn = torch.cat([first.values, second.values], 1) >= 0
+    order = front(drawn)[:, :count]
+    return torch.cat([first.indices, second.indices], 1).gather(1, order), drawn.gather(1, order)
+
+
+def sampling_keys(mask: Tensor) -> Tensor:
+    return torch.rand(mask.shape, device=mask.device)

@@ -1,0 +1,63 @@
+"""How a model runs: which detector code, in which precision, and whether as a CUDA graph."""
+
+import contextlib
+from dataclasses import dataclass
+
+import torch
+from detectron2.config import CfgNode
+
+from ..config import one_of, within
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Execution:
+    """See `add_detcap_config` for the options."""
+
+    detector_path: str = "auto"
+    cuda_graph: bool = True
+    precision: str = "auto"
+    nms_candidates: int = 2048
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> "Execution":
+        options, key = cfg.MODEL.CAPTION, "MODEL.CAPTION"
+        return cls(
+            one_of(f"{key}.DETECTOR_PATH", options.DETECTOR_PATH, ["auto", "fixed", "stock"]),
+            options.CUDA_GRAPH,
+            one_of(f"{key}.PRECISION", options.PRECISION, ["auto", *_DTYPES]),
+            within(f"{key}.NMS_CANDIDATES", options.NMS_CANDIDATES, 1),
+        )
+
+    def uses_graphs(self, device: torch.device) -> bool:
+        return self.cuda_graph and device.type == "cuda"
+
+    def path(self, needs_stock: str | None, graphs: bool) -> tuple[bool, str]:
+        """Whether to take the fixed-shape path, and why."""
+        if self.detector_path == "fixed" and needs_stock:
+            raise ValueError(f'MODEL.CAPTION.DETECTOR_PATH cannot be "fixed": {needs_stock}')
+        if self.detector_path != "auto":
+            return self.detector_path == "fixed", "MODEL.CAPTION.DETECTOR_PATH says so"
+        if needs_stock:
+            return False, needs_stock
+        if graphs:
+            return True, "it can be replayed as one CUDA graph"
+        return False, "it is the faster one without CUDA graphs"
+
+    def dtype(self, device: torch.device, training: bool) -> torch.dtype:
+        # Training in fp16 would need loss scaling.
+        if self.precision != "auto" and not (training and self.precision == "fp16"):
+            return _DTYPES[self.precision]
+        if device.type == "cuda":
+            has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+            return (torch.bfloat16 if has_bf16 else torch.float32) if training else torch.float16
+        has_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        return torch.bfloat16 if has_bf16 and not training else torch.float32
+
+    def autocast(self, device: torch.device, training: bool) -> contextlib.AbstractContextManager:
+        """The caller's own autocast, if one is active, takes precedence."""
+        dtype = self.dtype(device, training)
+        if dtype == torch.float32 or torch.is_autocast_enabled(device.type):
+            return contextlib.nullcontext()
+        return torch.autocast(device.type, dtype)

@@ -1,0 +1,44 @@
+"""Finding what a CUDA graph cannot hold, without trying a capture."""
+
+import traceback
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+_INDEXING = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_
+
+
+class HostReads(TorchDispatchMode):
+    """Notes the first operation that makes the host wait for the device, or copies between them.
+
+    A capture that fails halfway can leave CUDA's random generator unusable, so this runs first.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._kind = device.type
+        self.first: str | None = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if self.first is None and self._blocks(op, args, result):
+            stack = traceback.extract_stack()[:-1]
+            caller = next(
+                f for f in reversed(stack) if "/torch/" not in f.filename or f is stack[0]
+            )
+            self.first = f"{op} at {caller.filename}:{caller.lineno} waits for the device"
+        return result
+
+    def _blocks(self, op: Any, args: Any, result: Any) -> bool:
+        if op.overloadpacket in (aten._to_copy, aten.copy_):
+            return result.device.type != args[op.overloadpacket is aten.copy_].device.type
+        if not any(isinstance(x, Tensor) and x.device.type == self._kind for x in args):
+            return False
+        if op.overloadpacket in _INDEXING:
+            return any(index is not None and index.dtype == torch.bool for index in args[1])
+        if op.overloadpacket is aten.lift_fresh:  # `torch.tensor(values, device=...)`
+            return True
+        return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})

@@ -1,0 +1,135 @@
+import json
+import re
+
+import numpy as np
+import pytest
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data.datasets import load_coco_json
+from PIL import Image
+
+from detcap import CaptionMapper, CaptionTrainer, register_coco_captions
+from detcap.data.coco import load_coco, load_detections
+from tests.helpers import tiny_config
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Image 1 has a box, 2 has none, and 3 was never labelled."""
+    images = [{"id": i, "file_name": f"{i}.png", "width": 96, "height": 96} for i in (1, 2, 3)]
+    for image in images:
+        pixels = np.arange(96, dtype=np.uint8)[None, :, None].repeat(96, 0).repeat(3, 2)
+        Image.fromarray(pixels).save(tmp_path / image["file_name"])
+    documents = {
+        "captions": {
+            "images": images,
+            "annotations": [{"id": i, "image_id": i, "caption": "a dog"} for i in (1, 2, 3)],
+        },
+        "instances": {
+            "images": [dict(image) for image in images[:2]],
+            "categories": [{"id": 9, "name": "dog"}, {"id": 2, "name": "car"}],
+            "annotations": [{"id": 7, "image_id": 1, "category_id": 9, "bbox": [1, 2, 30, 40]}],
+        },
+    }
+
+    def write(change=lambda captions, instances: None):
+        change(**documents)
+        for name, document in documents.items():
+            (tmp_path / f"{name}.json").write_text(json.dumps(document))
+        return str(tmp_path / "captions.json"), str(tmp_path), str(tmp_path / "instances.json")
+
+    return write
+
+
+def test_records_equal_detectron2s(shared):
+    folder = shared / "coco-native"
+    captions, boxes = (
+        str(folder / "annotations" / f"{x}_train2017.json") for x in ("captions", "instances")
+    )
+    register_coco_captions("native", captions, folder / "train2017", boxes)
+    ours = {record["image_id"]: record for record in DatasetCatalog.get("native")}
+    for stock in load_coco_json(boxes, str(folder / "train2017"), "native_stock"):
+        record = ours.pop(stock["image_id"])
+        assert len(record.pop("captions")) >= 5 and record == stock
+    assert not ours
+    assert (
+        MetadataCatalog.get("native").thing_classes
+        == MetadataCatalog.get("native_stock").thing_classes
+    )
+
+
+def test_coco_is_built_in():
+    sources = MetadataCatalog.get("coco_2014_val_captions").caption_sources
+    assert sources[0].endswith("coco/annotations/captions_val2014.json")
+    assert "coco_2017_train_captions" in DatasetCatalog
+
+
+def test_no_objects_differs_from_not_labelled_and_both_train(files, request):
+    register_coco_captions(request.node.name, *files())
+    cfg = tiny_config("DATASETS.TRAIN", (request.node.name,), "SOLVER.IMS_PER_BATCH", 3)
+    batch = sorted(next(iter(CaptionTrainer.build_train_loader(cfg))), key=lambda x: x["image_id"])
+    labels = [x["instances"].gt_classes.tolist() if "instances" in x else None for x in batch]
+    assert labels == [[1], [], None]
+
+
+def edit(name, key, **values):
+    return lambda **documents: documents[name][key][0].update(values)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        (
+            edit("captions", "annotations", image_id=9),
+            'captions.json: annotation 1 refers to image 9, which "images"',
+        ),
+        (edit("captions", "annotations", caption=None), 'annotation 1 has None as "caption"'),
+        (edit("captions", "images", id=2), "image 2 is listed twice"),
+        (edit("instances", "annotations", bbox=[1, 2, -3, 4]), 'annotation 7 has "bbox"'),
+        (edit("instances", "annotations", category_id=1), "annotation 7 has category 1"),
+        (edit("instances", "images", width=50), "image 1 has width 96"),
+        (lambda captions, instances: captions.update(instances), 'has no "caption"'),
+        (lambda captions, instances: instances.pop("categories"), 'no list of "categories"'),
+    ],
+)
+def test_bad_files_are_named(files, change, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        load_coco(*files(change))
+
+
+def test_a_name_cannot_be_reused_for_other_files(files):
+    register_coco_captions("twice", *files())
+    register_coco_captions("twice", *files())
+    with pytest.raises(ValueError, match="already registered"):
+        register_coco_captions("twice", *files()[:2])
+
+
+def test_results_files(tmp_path):
+    entry = {"image_id": 1, "bbox": [1, 2, 3, 4], "score": 0.5}
+    path = tmp_path / "found.json"
+    path.write_text(
+        json.dumps([entry | {"category_id": 9}, entry | {"label": "Mr. Ted", "like": "dog"}])
+    )
+    found = load_detections(str(path), {9: "dog"})[1]
+    assert [(x["box"], x["label"], x["like"]) for x in found] == [
+        ((1, 2, 4, 6), "dog", None),
+        ((1, 2, 4, 6), "Mr. Ted", "dog"),
+    ]
+    with pytest.raises(ValueError, match=r"found\.json.*category 9"):
+        load_detections(str(path), {})
+
+
+@pytest.mark.parametrize(
+    "captions, flips, crops",
+    [
+        (["a dog"], True, False),
+        (["a dog", "on the Left-hand side"], False, False),
+        ([], True, True),
+    ],
+)
+def test_augmentation_keeps_captions_true(files, captions, flips, crops):
+    np.random.seed(0)
+    mapper = CaptionMapper(tiny_config("INPUT.CROP.ENABLED", True, "INPUT.CROP.SIZE", [0.5, 0.5]))
+    record = load_coco(*files()).records[0] | {"captions": captions}
+    rows = [mapper(record)["image"][0, 0].int() for _ in range(12)]
+    assert any(row[0] > row[-1] for row in rows) == flips
+    assert any(abs(row[0] - row[-1]) < 95 for row in rows) == crops

@@ -1,0 +1,223 @@
+"""The training step, eager and as a graph."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from detectron2 import solver as stock_solver
+from detectron2.utils.events import EventStorage
+from torch import nn
+
+from detcap.engine import solver
+from detcap.engine.loop import TrainingLoop
+from detcap.engine.step import TrainingStep
+from detcap.layers import matching
+from detcap.modeling.graphs import to_device
+from detcap.modeling.heads import UpDown
+from tests.helpers import FIXED, HEADS, assert_same_captions, picture, tiny_config, tiny_model
+
+SGD = "SOLVER.DETECTOR_OPTIMIZER", "SGD", "SOLVER.WARMUP_ITERS", 3, "SOLVER.BASE_LR", 0.002
+EAGER = *FIXED, "MODEL.CAPTION.CUDA_GRAPH", False
+BATCHES = [
+    [picture(i, size), picture(i + 9, size, boxes=i)]
+    for i, size in enumerate([(64, 96), (96, 64)] * 2)
+]
+
+
+@pytest.fixture(autouse=True)
+def storage():
+    with EventStorage() as storage:
+        yield storage
+
+
+@pytest.fixture
+def no_chance(monkeypatch):
+    """Capturing draws random numbers, so only a run without them can equal an eager one."""
+    monkeypatch.setattr(matching, "sampling_keys", lambda x: torch.ones_like(x).cumsum(1).float())
+    return HEADS, ["NBT", "UpDown"]
+
+
+class Run:
+    def __init__(self, *options, batches=BATCHES, passes=1):
+        cfg, self.model = tiny_config(*options), tiny_model(*options).train()
+        self.optimizer = solver.build_optimizer(cfg, self.model)
+        self.scheduler = solver.build_lr_scheduler(cfg, self.optimizer)
+        self.step = TrainingStep(self.model, self.optimizer, passes)
+        self.loop = TrainingLoop(self.step, itertools.cycle(batches), passes=passes, max_skipped=3)
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.loop.run_step()
+            self.scheduler.step()
+            self.loop.iter += 1
+        return self
+
+    def state(self):
+        weights = {k: v for k, v in self.model.state_dict().items() if k != "caption_steps"}
+        return copy.deepcopy(
+            (weights, [o.state_dict()["state"] for o in self.optimizer.optimizers.values()])
+        )
+
+
+def assert_same_weights(first, second):
+    """Adam turns rounding noise in a near-zero gradient into whole steps, in a few weights."""
+    for (name, a), b in zip(
+        first.model.state_dict().items(), second.model.state_dict().values(), strict=True
+    ):
+        if name != "caption_steps":
+            assert (a.float() - b.float()).abs().mean() < 1e-4, name
+
+
+@pytest.mark.parametrize(
+    "options, passes, graphs",
+    [
+        ((), 1, 2),
+        (("MODEL.RESNETS.NORM", "BN", "SOLVER.CLIP_GRADIENTS.ENABLED", True), 2, 3),
+        (("MODEL.CAPTION.FREEZE_DETECTOR", True), 1, 2),
+    ],
+)
+def test_graphs_train_as_eager_code_does(graph_device, no_chance, options, passes, graphs):
+    options = *graph_device, *no_chance, *SGD, *options
+    graphed, eager = (Run(*options, *extra, passes=passes).train(4) for extra in ((), EAGER))
+    assert (len(graphed.step.graphs), len(eager.step.graphs)) == (graphs, 0)
+    assert_same_weights(graphed, eager)
+    with pytest.raises(AssertionError):
+        assert_same_weights(graphed, Run(*options))
+
+
+def test_the_step_equals_detectron2s_optimiser_and_plain_adam(no_chance):
+    options = *no_chance, *SGD, *FIXED
+    ours, plain, cfg = Run(*options).train(3), Run(*options), tiny_config(*options)
+    model = plain.model
+    detector = nn.ModuleList([model.backbone, model.proposal_generator, model.roi_heads])
+    heads = torch.optim.Adam(model.caption_heads.parameters(), cfg.SOLVER.CAPTION.BASE_LR)
+    optimizers = stock_solver.build_optimizer(cfg, detector), heads
+    schedulers = [stock_solver.build_lr_scheduler(cfg, optimizer) for optimizer in optimizers]
+    for batch in BATCHES[:3]:
+        model.zero_grad()
+        sum(model(batch).values()).backward()
+        for head in model.caption_heads.values():
+            nn.utils.clip_grad_norm_(head.parameters(), cfg.SOLVER.CAPTION.CLIP_NORM)
+        for part in *optimizers, *schedulers:
+            part.step()
+    assert_same_weights(ours, plain)
+
+
+def test_accumulation_equals_one_larger_batch(no_chance):
+    batches = [[picture(0)] * 2]
+    runs = [Run(*no_chance, *SGD, *FIXED, batches=batches, passes=n).train(3) for n in (1, 2)]
+    assert_same_weights(*runs)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_rates_dropout_and_samples_change_across_replays(graph_device, precision):
+    run = Run(
+        *graph_device, "MODEL.CAPTION.DECODER.DROPOUT", 0.5, "MODEL.CAPTION.PRECISION", precision
+    )
+    batch = to_device(run.model.make_batch(BATCHES[2], use_fixed=True), run.model.device)
+
+    def step(rate):
+        for group in run.optimizer.param_groups:
+            group["lr"] = rate
+        before = run.state()[0]
+        values = run.step([batch], 0)[0].tolist()
+        losses = dict(zip(run.step.loss_names, values, strict=False))
+        return losses, any(not torch.equal(before[k], v) for k, v in run.state()[0].items())
+
+    (first, moved), (second, moved_again), (_, moved_at_last) = step(0.0), step(0.0), step(0.01)
+    assert (moved, moved_again, moved_at_last) == (False, False, True)
+    assert all(first[key] != second[key] for key in ("loss_rpn_cls", "loss_updown_words"))
+    assert len(run.step.graphs) == 1
+
+
+@pytest.mark.parametrize("extra", [(), ("MODEL.CAPTION.DETECTOR_PATH", "stock")])
+def test_non_finite_steps_are_skipped_and_then_end_the_run(graph_device, extra, caplog):
+    good = [picture(0, image=picture()["image"].float())]
+    bad = [picture(0, image=torch.full((3, 64, 96), torch.nan))]
+    options = *graph_device, *SGD, "MODEL.RESNETS.NORM", "BN", *extra
+    run = Run(*options, batches=[bad, good, bad, bad, bad]).train(2)
+    after_good = run.state()
+    assert all(x.isfinite().all() for x in after_good[0].values())
+    with pytest.raises(FloatingPointError, match="3 steps in a row"):
+        run.train(3)
+    torch.testing.assert_close(run.state(), after_good, atol=0, rtol=0)
+    assert run.loop.skipped == caplog.text.count("Skipped iteration") == 4
+
+
+def test_losses_are_read_when_logged(storage):
+    run = Run(HEADS, ["UpDown"], "MODEL.CAPTION.FREEZE_DETECTOR", True)
+    for storage.iter in range(20):
+        assert "total_loss" not in storage.histories()
+        run.train(1)
+    assert [i for _, i in storage.history("loss_updown_words").values()] == list(range(20))
+
+
+def test_evaluation_between_steps_uses_the_current_weights(graph_device):
+    run = Run(*graph_device, *SGD)
+    for _ in range(2):
+        run.model.train()
+        run.train(2)
+        fresh = tiny_model(*graph_device, *EAGER, seed=1)
+        fresh.load_state_dict(run.model.state_dict())
+        ours, theirs = (model.eval()([picture()])[0] for model in (run.model, fresh))
+        assert_same_captions(ours["captions"], theirs["captions"])
+        torch.testing.assert_close(ours["instances"].scores, theirs["instances"].scores)
+
+
+@pytest.mark.parametrize("extra", [(), EAGER])
+def test_the_largest_shape_is_tried_without_training(graph_device, extra):
+    run, shapes = Run(*graph_device, "MODEL.RESNETS.NORM", "BN", *extra), set()
+    run.model.backbone.bottom_up.register_forward_hook(lambda _, x, __: shapes.add(x[0].shape))
+    before = run.state()[0]
+    run.loop.start((100, 150))
+    assert shapes == {(2, 3, 128, 160)}
+    torch.testing.assert_close(run.state()[0], before, atol=0, rtol=0)
+
+
+def test_too_little_memory_names_the_way_out(monkeypatch):
+    def fail(batch):
+        raise torch.OutOfMemoryError
+
+    run = Run()
+    monkeypatch.setattr(run.model, "losses", fail)
+    with pytest.raises(torch.OutOfMemoryError, match=r"128x160.*ACCUMULATION_STEPS"):
+        run.loop.start((100, 150))
+
+
+def test_a_head_that_cannot_be_captured_trains_eagerly(
+    graph_device, no_chance, monkeypatch, caplog
+):
+    forward = UpDown.forward
+    monkeypatch.setattr(
+        UpDown, "forward", lambda self, r, t: (r.scores[r.mask], forward(self, r, t))[1]
+    )
+    runs = [Run(*graph_device, *no_chance, *SGD, *extra).train(2) for extra in ((), EAGER)]
+    assert_same_weights(*runs)
+    assert len(runs[0].step.graphs) == 0 and "test_step.py" in caplog.text
+
+
+def test_parts_follow_and_end_their_own_schedules():
+    parts = [
+        {"NAME": "CGO.left", "BASE_LR": 0.01, "DECAY_PERIOD": 2, "GAMMA": 0.1},
+        {"NAME": "CGO.right", "STOP_ITER": 1},
+    ]
+    run = Run(HEADS, ["CGO"], "SOLVER.CAPTION.PARTS", parts, "SOLVER.WARMUP_ITERS", 0).train(1)
+    before = run.state()[0]
+    after = run.train(1).state()[0]
+    moved = {k.split(".")[2] for k in after if "CGO" in k and not torch.equal(before[k], after[k])}
+    assert moved == {"left", "classifier"}
+    rates = {group.get("part"): group["lr"] for group in run.optimizer.param_groups}
+    assert (rates["CGO.left"], rates["CGO.right"]) == (pytest.approx(0.001), 0)
+    with pytest.raises(ValueError, match=r"no part 'CGO\.middle'"):
+        Run("SOLVER.CAPTION.PARTS", [{"NAME": "CGO.middle"}])
+
+
+@pytest.mark.gpu
+def test_one_graph_launch_per_step():
+    run = Run("MODEL.DEVICE", "cuda", "MODEL.CAPTION.PRECISION", "auto", *SGD).train(2)
+    with torch.profiler.profile() as profile:
+        run.train(1)
+    names = [event.name for event in profile.events()]
+    assert sum("cudaGraphLaunch" in name for name in names) == 1
+    assert not any("convolution" in name or "_fused_" in name for name in names if "aten::" in name)

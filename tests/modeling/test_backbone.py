@@ -1,0 +1,59 @@
+import pytest
+import torch
+from detectron2.layers import FrozenBatchNorm2d
+from detectron2.modeling import build_backbone
+
+from detcap.modeling.backbone import BackboneRunner
+from tests.helpers import config
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def backbone():
+    small = "MODEL.RESNETS.DEPTH", 50, "MODEL.RESNETS.RES2_OUT_CHANNELS", 16
+    cfg = config("nbt_R101.yaml", *small, "MODEL.RESNETS.WIDTH_PER_GROUP", 4)
+    backbone = build_backbone(cfg).eval()
+    for module in backbone.modules():
+        if isinstance(module, FrozenBatchNorm2d):
+            module.weight.uniform_(0.2, 0.7), module.running_var.uniform_(0.5, 2)
+            module.bias.normal_(0, 0.2), module.running_mean.normal_(0, 0.2)
+    return backbone
+
+
+def assert_equals_stock(runner, images):
+    stock = runner.backbone.bottom_up(images) | runner.backbone(images)
+    torch.testing.assert_close(runner(images), stock, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_folding_equals_stock_and_never_goes_stale(backbone, monkeypatch):
+    runner, images = BackboneRunner(backbone), torch.randn(2, 3, 64, 96)
+    runner.refresh(CPU)
+    with monkeypatch.context() as patch:
+        patch.delattr(FrozenBatchNorm2d, "forward")
+        runner(images)
+    assert_equals_stock(runner, images)
+    backbone.bottom_up.res4[1].conv2.weight.mul_(3)
+    backbone.bottom_up.stem.conv1.norm.bias.add_(1)
+    assert_equals_stock(runner, images)
+    runner.refresh(CPU)
+    assert_equals_stock(runner, images)
+
+
+def test_gradients_equal_stock(backbone):
+    runner, images = BackboneRunner(backbone.train()), torch.randn(1, 3, 64, 64)
+    runner.refresh(CPU)
+    trained = [p for p in backbone.bottom_up.parameters() if p.requires_grad]
+    grads = [
+        torch.autograd.grad(f(images)["p2"].square().mean(), trained) for f in (runner, backbone)
+    ]
+    torch.testing.assert_close(*grads, atol=1e-5, rtol=1e-3)
+
+
+def test_hooks_on_the_backbone_still_fire(backbone):
+    runner, seen = BackboneRunner(backbone), []
+    backbone.bottom_up.res3[0].conv1.register_forward_hook(lambda *_: seen.append(1))
+    runner.refresh(CPU)
+    runner(torch.randn(1, 3, 32, 32))
+    assert seen == [1]
