@@ -10,10 +10,7 @@ from tests.helpers import ROOT, SHARED, config, train_net
 
 
 def pytest_collection_modifyitems(items):
-    # The quick tests run while the toy models train.
-    items.sort(
-        key=lambda item: ("held_out_cfg" in item.fixturenames, "toy_runs" in item.fixturenames)
-    )
+    items.sort(key=lambda item: "toy_runs" in item.fixturenames)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -78,16 +75,22 @@ def toy_runs(toy_root, tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def head_start(request):
-    """The longer toy run trains on one core while the other tests use the other."""
-    used = {name for item in request.session.items for name in item.fixturenames}
-    if "held_out_cfg" in used:
-        request.getfixturevalue("toy_runs").start("held_out")
+    """The toy models train while the other tests run."""
+    items = [item for item in request.session.items if not item.get_closest_marker("skip")]
+    for name in "cgo", "held_out", "nbt":
+        if any(f"{name}_cfg" in item.fixturenames for item in items):
+            request.getfixturevalue("toy_runs").start(name)
     torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
 def nbt_cfg(toy_runs):
     return _trained_cfg(toy_runs, "nbt")
+
+
+@pytest.fixture(scope="session")
+def cgo_cfg(toy_runs):
+    return _trained_cfg(toy_runs, "cgo")
 
 
 @pytest.fixture(scope="session")

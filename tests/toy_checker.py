@@ -53,6 +53,16 @@ def slot_is_right(caption, grounding, groups):
     )
 
 
+def by_class(text, groups):
+    """The text and groups with each fine-grained name replaced by its class's."""
+    names = list(PLURALS)
+    for own, other in zip(names[::2], names[1::2], strict=True):
+        for old, new in (PLURALS[other], PLURALS[own]), (other, own):
+            text = re.sub(rf"\ban? {old}\b", f"a {new}", text).replace(old, new)
+            groups = [g | {"form": new} if g["form"] == old else g for g in groups]
+    return text, groups
+
+
 def is_true(text, groups):
     """Grammatical, and true in counts, colours, names and relation."""
     match = SENTENCE.fullmatch(text)

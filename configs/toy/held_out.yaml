@@ -9,4 +9,9 @@ MODEL:
       CONSTRAINT_MODE: novel
     CGO:
       THRESHOLD_DATASET: toy_val
+SOLVER:
+  MAX_ITER: 550
+  CAPTION:
+    PARTS:
+      - {NAME: CGO.classifier, BASE_LR: 0.015}
 OUTPUT_DIR: output/toy_held_out

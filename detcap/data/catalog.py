@@ -56,7 +56,9 @@ def register_declared(cfg: CfgNode) -> None:
             if entry.get(key) is not None
         ]
         register_coco_captions(entry["NAME"], *paths)
-    for name in (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST):
+    options = cfg.MODEL.CAPTION
+    fitting = options.CGO.THRESHOLD_DATASET if "CGO" in options.HEADS else ""
+    for name in filter(None, (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST, fitting)):
         if name not in DatasetCatalog:
             raise ValueError(
                 f"data set {name!r} is not registered; list its files under DATASETS.DECLARE, "

@@ -25,11 +25,11 @@ def arguments(model, inputs):
 
 
 def crowded(cfg, count):
-    """Nine scenes tiled into each image."""
+    """Nine scenes tiled into each image, at sizes that Detectron2 pads as we do."""
     loader = CaptionTrainer.build_test_loader(cfg, "toy_test")
     scenes = [item["image"] for batch in loader for item in batch][: 9 * count]
     tiles = torch.stack(scenes).view(count, 3, 3, 3, 96, 96).permute(0, 3, 1, 4, 2, 5)
-    return [{"image": x.reshape(3, 288, 288)[:, : 288 - 7 * i]} for i, x in enumerate(tiles)]
+    return [{"image": x.reshape(3, 288, 288)[:, : 288 - 5 * i]} for i, x in enumerate(tiles)]
 
 
 def assert_same_outputs(first, second):

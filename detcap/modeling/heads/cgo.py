@@ -18,11 +18,11 @@ from ...layers.masks import compact, masked_mean, one_hot
 from ...structures import Caption, CaptionTargets, Guides, Regions, Requests
 from ...text.language import Language
 from ...text.vocabulary import END
-from ..requests import Phrase, phrase_width
+from ..requests import Phrase
 from ..scene import Located, Scene, compose
 from ..search.beam import Hypotheses, State, beam_search
 from .base import CAPTION_HEADS_REGISTRY, CaptionHead, common_arguments
-from .cgo_targets import draw, guide_span, leftwards
+from .cgo_targets import draw, guide_span, leftwards, name_table
 from .decoder import DecoderSizes, Memory, UpDownDecoder
 from .objects import SOURCES, ObjectChooser, top_labels
 from .visual_words import regions_of
@@ -64,6 +64,7 @@ class GuidedDecoder(UpDownDecoder):
 class CGO(CaptionHead):
     accepts = ("guides",)
     class_words: Tensor
+    plural_words: Tensor
 
     @configurable
     def __init__(
@@ -86,19 +87,14 @@ class CGO(CaptionHead):
         self.variants = variants
         self.needs_truth = guide_source == "ground_truth"
 
-        names = [language.trained_name(c) or "" for c in range(len(language.class_names))]
-        table = torch.full((len(names), phrase_width(language)), -1)
-        for row, name in zip(table, names, strict=True):
-            ids = language.vocabulary.encode(name.split())
-            within(f"MODEL.CAPTION.MAX_LENGTH, which must hold {name!r},", max_length, len(ids))
-            row[: len(ids)] = torch.tensor(ids)
-        self.register_buffer("class_words", table, persistent=False)
+        for key, plural in ("class_words", None), ("plural_words", True):
+            self.register_buffer(key, name_table(language, plural, max_length), persistent=False)
 
         self.left = GuidedDecoder(sizes, len(language.vocabulary))
         self.right = GuidedDecoder(sizes, len(language.vocabulary))
         self.classifier = ObjectChooser(
             sizes,
-            [not name for name in names],
+            [language.is_novel(c) for c in range(len(language.class_names))],
             source=guide_source,
             top_k=top_k,
             p_o=p_o,
@@ -154,8 +150,7 @@ class CGO(CaptionHead):
         self, regions: Regions, requests: Requests, early_stop: bool = False
     ) -> GuidedSentences:
         objects = self.classifier.scores(regions, requests)
-        label_words = self.class_words[requests.read_as]  # (B, labels, P)
-        guides, slot = self._guides(objects * (label_words[..., 0] >= 0), label_words, requests)
+        guides, slot = self._guides(objects, regions, requests)
         of_label = (guides.labels[..., None] == regions.labels[:, None]) & regions.mask[:, None]
         region = torch.where(of_label.any(-1), of_label.to(torch.uint8).argmax(-1), -1)
 
@@ -192,9 +187,11 @@ class CGO(CaptionHead):
         )
 
     def _guides(
-        self, scores: Tensor, label_words: Tensor, requests: Requests
+        self, scores: Tensor, regions: Regions, requests: Requests
     ) -> tuple[Guides, Tensor]:
         """The input's guides or else chosen ones, in all variants, and each one's input slot."""
+        label_words = self.class_words[requests.read_as]  # (B, labels, P)
+        scores = scores * (label_words[..., 0] >= 0)
         asked, picked = requests.guides, requests.picked
         assert picked is not None
         chosen = self.classifier.choose(scores)
@@ -211,6 +208,11 @@ class CGO(CaptionHead):
         under_box = picked.labels.masked_fill(~picked.mask, -1).gather(1, slot)
         labels = torch.where(by_user, torch.where(has_word, asked.labels, under_box), labels)
         words = torch.where(has_word[..., None], asked.words, _words_of(label_words, labels))
+        # A chosen guide takes its number from the detections: "two dogs", never "two dog".
+        seen = ((labels[..., None] == regions.labels[:, None]) & regions.mask[:, None]).sum(-1)
+        plural = ~by_user & (seen > 1) & (labels < len(self.class_words))
+        plurals = _words_of(self.plural_words[requests.read_as], labels)
+        words = torch.where(plural[..., None], plurals, words)
         guided = words[..., 0] >= 0
 
         others = self.classifier.likely(scores)[:, None] * ~one_hot(labels, scores.shape[1])

@@ -163,24 +163,26 @@ def guides_of(model, **keys):
 def test_guide_sources():
     top = *ONLY, f"{CGO}.TOP_K", 4
     by_detector = tiny_model(*top, f"{CGO}.GUIDE_SOURCE", "detector")
-    assert guides_of(by_detector, detections=DETECTIONS) == ["dog", "car", "hot dog"]
+    assert guides_of(by_detector, detections=DETECTIONS) == ["dogs", "car", "hot dog"]
     assert guides_of(by_detector, detections=[]) == [None]
     assert guides_of(tiny_model(*top, f"{CGO}.GUIDE_SOURCE", "none")) == [None]
 
     by_truth = tiny_model(*top, f"{CGO}.GUIDE_SOURCE", "ground_truth")
-    assert guides_of(by_truth) == [CLASSES[c] for c in picture()["instances"].gt_classes.unique()]
+    assert guides_of(by_truth, detections=[]) == [
+        CLASSES[c] for c in picture()["instances"].gt_classes.unique()
+    ]
     with pytest.raises(ValueError, match=r'0\.jpg.*no "instances"'):
         guides_of(by_truth, boxes=None)
 
     by_classifier = tiny_model(*top)
-    ranking = by_classifier([picture()])[0]["object_scores"].argsort(descending=True)
-    assert guides_of(by_classifier) == [CLASSES[c] for c in ranking[:4]]
+    ranking = by_classifier([picture(detections=[])])[0]["object_scores"].argsort(descending=True)
+    assert guides_of(by_classifier, detections=[]) == [CLASSES[c] for c in ranking[:4]]
 
 
 def test_variants_add_the_other_objects_to_s():
     options = *ONLY, f"{CGO}.GUIDE_SOURCE", "detector"
     varied = tiny_model(*options, f"{CGO}.VARIANTS", 4)([picture(detections=DETECTIONS)])[0]
-    guides = [Guide("dog", before=s) for s in ([], ["car"], ["car", "hot dog"])]
+    guides = [Guide("dogs", before=s) for s in ([], ["car"], ["car", "hot dog"])]
     asked = tiny_model(*options)([picture(detections=DETECTIONS, guides=guides)])[0]
     assert [c.text for c in varied["captions"]] == [c.text for c in asked["captions"]]
 

@@ -1,0 +1,306 @@
+"""Training, resuming and evaluating, as tools/train_net.py does them."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from detcap import CaptionTrainer
+from detcap.benchmark import workload
+from detcap.data.toy import write_toy_scenes
+from detcap.engine.thresholds import best_thresholds
+from tests.helpers import HEADS, config, run, train_net
+
+SMALL = (
+    *("MODEL.CAPTION.DECODER.HIDDEN_DIM", 16, "MODEL.CAPTION.MIN_WORD_COUNT", 1),
+    *("SOLVER.IMS_PER_BATCH", 2, "SOLVER.MAX_ITER", 4, "SOLVER.WARMUP_ITERS", 2),
+)
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    root = tmp_path_factory.mktemp("few")
+    write_toy_scenes(root, train=12, val=7, test=1)
+    return root
+
+
+@pytest.fixture
+def make_cfg(scenes, tmp_path):
+    """Each test's data sets have their own names, since the catalog outlives a test."""
+
+    def make(*options, val=None):
+        names = [f"{tmp_path.name}_{split}" for split in ("train", "val")]
+        declared = [
+            {
+                "NAME": name,
+                "IMAGES": "images",
+                "CAPTIONS": f"captions_{split}.json",
+                "INSTANCES": f"instances_{split}.json",
+            }
+            for name, split in zip(names, ("train", "val"), strict=True)
+        ]
+        declared[1] |= val or {}
+        return config(
+            "toy/nbt.yaml",
+            *(
+                *SMALL,
+                "DATASETS.ROOT",
+                scenes,
+                "DATASETS.DECLARE",
+                declared,
+                "OUTPUT_DIR",
+                tmp_path,
+            ),
+            *(
+                "DATASETS.TRAIN",
+                names[:1],
+                "DATASETS.TEST",
+                names[1:],
+                "MODEL.CAPTION.LEXICON",
+                scenes / "lexicon.txt",
+            ),
+            *options,
+        )
+
+    return make
+
+
+def start(cfg, resume=False):
+    trainer = CaptionTrainer(cfg, resume=resume)
+    trainer.resume_or_load(resume)
+    return trainer
+
+
+def test_resuming_restores_optimiser_schedule_and_vocabulary(make_cfg, tmp_path):
+    first = start(make_cfg("SOLVER.CHECKPOINT_PERIOD", 2))
+    first.train()
+    (tmp_path / "last_checkpoint").write_text("model_0000001.pth")
+    second = start(make_cfg("MODEL.CAPTION.MIN_WORD_COUNT", 5), resume=True)
+    assert second.start_iter == 2
+    assert second.model.language.vocabulary.words == first.model.language.vocabulary.words
+    assert second.optimizer.param_groups[-1]["lr"] == pytest.approx(
+        first.storage.history("lr").values()[2][0]
+    )
+    steps = {
+        x["step"].item() for o in second.optimizer.optimizers.values() for x in o.state.values()
+    }
+    assert steps == {2}
+
+
+def test_the_best_checkpoint_survives_worse_scores_and_a_resume(make_cfg, tmp_path, monkeypatch):
+    scores = iter([10.0, 30.0, 20.0, 25.0])
+    monkeypatch.setattr(CaptionTrainer, "test", lambda *_: {"caption": {"CIDEr": next(scores)}})
+    for steps in 3, 4:
+        start(make_cfg("TEST.EVAL_PERIOD", 1, "SOLVER.MAX_ITER", steps), resume=True).train()
+    best = torch.load(tmp_path / "model_best.pth", weights_only=True)
+    assert (best["score"], best["iteration"], next(scores, None)) == (30, 1, None)
+
+
+@pytest.mark.parametrize(
+    "options, val, message",
+    [
+        ((), {"CAPTIONS": "nowhere.json"}, "nowhere.json does not exist"),
+        ((), {"IMAGES": "elsewhere"}, "7 of 7 images are missing"),
+        (("DATASETS.DETECTION_FILES_TEST", ("none.json",)), None, "none.json does not exist"),
+        (("TEST.CAPTION_METRICS", ["SPICE"]), None, "CAPTION_METRICS"),
+        (("MODEL.WEIGHTS", "lost.pth"), None, "lost.pth"),
+        (("MODEL.CAPTION.WORD_VECTORS", "lost.txt"), None, "lost.txt"),
+        (("MODEL.ROI_HEADS.NUM_CLASSES", 80), None, "has 5 classes"),
+        ((HEADS, ["nbt"]), None, "HEADS is 'nbt'"),
+        (("MODEL.CAPTION.FREEZE_DETECTOR", True), None, "weights of the detector"),
+        (("SOLVER.ACCUMULATION_STEPS", 3), None, "IMS_PER_BATCH is 2"),
+        ((HEADS, ["CGO"], "MODEL.CAPTION.CGO.THRESHOLD_DATASET", "nameless"), None, "nameless"),
+    ],
+)
+def test_bad_inputs_fail_before_the_first_step(make_cfg, options, val, message):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        start(make_cfg(*options, val=val))
+
+
+def test_a_frozen_detector_stays_as_it_was_and_thresholds_are_stored(make_cfg, tmp_path):
+    start(make_cfg("SOLVER.MAX_ITER", 1, "DATASETS.TEST", ())).train()
+    before = torch.load(tmp_path / "model_final.pth", weights_only=True)["model"]
+    cfg = make_cfg(HEADS, ["CGO"], "MODEL.CAPTION.FREEZE_DETECTOR", True)
+    cfg.MODEL.WEIGHTS, cfg.OUTPUT_DIR = str(tmp_path / "model_final.pth"), str(tmp_path / "cgo")
+    cfg.MODEL.CAPTION.CGO.THRESHOLD_DATASET = cfg.DATASETS.TEST[0]
+    start(cfg).train()
+    after = CaptionTrainer.load_trained(cfg, resume=True).state_dict()
+    assert all(torch.equal(after[k], v) for k, v in before.items() if not k.startswith("caption"))
+    assert (after["caption_heads.CGO.classifier.thresholds"] != 0.5).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_thresholds_maximise_f1(seed):
+    torch.manual_seed(seed)
+    scores = torch.rand(80, 3).round(decimals=1) + 0.01
+    truth = torch.rand(80, 3) < scores * torch.tensor([1, 0.08, 0.08])
+
+    def f1(columns, threshold):
+        said, right = scores[:, columns] > threshold, truth[:, columns]
+        return 2 * (said & right).sum() / (said.sum() + right.sum())
+
+    found = best_thresholds(scores.numpy(), truth.numpy())
+    assert found[1] == found[2]  # too few mentions for their own
+    for columns in [0], [1, 2]:
+        assert f1(columns, found[columns[0]]) == max(f1(columns, t / 10 - 0.05) for t in range(12))
+
+
+def test_a_results_file_replaces_the_detector(make_cfg, tmp_path):
+    entry = {
+        "image_id": 2,
+        "bbox": [5, 5, 20, 20],
+        "score": 0.9,
+        "label": "Mr. Ted",
+        "like": "ring",
+    }
+    (tmp_path / "found.json").write_text(json.dumps([entry]))
+    files = "DATASETS.DETECTION_FILES_TEST", (str(tmp_path / "found.json"),)
+    cfg = make_cfg(*files, "MODEL.CAPTION.NBT.CONSTRAINTS", 1)
+    results = CaptionTrainer.test(cfg, CaptionTrainer.build_model(cfg))
+    written = json.loads(next(tmp_path.rglob("caption_results.json")).read_text())
+    assert [x["image_id"] for x in written if "Mr. Ted" in x["caption"]] == [2]
+    assert list(results) == ["caption"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher, path", [("flags", "stock"), ("torchrun", "fixed")])
+def test_two_processes(scenes, tmp_path, launcher, path):
+    options = (
+        *(*SMALL, "DATASETS.ROOT", scenes, "OUTPUT_DIR", tmp_path, "MODEL.DEVICE", "cpu"),
+        *(
+            "MODEL.CAPTION.DETECTOR_PATH",
+            path,
+            "MODEL.CAPTION.PRECISION",
+            "fp32",
+            "SOLVER.MAX_ITER",
+            6,
+        ),
+        *(
+            "MODEL.CAPTION.LEXICON",
+            scenes / "lexicon.txt",
+            "MODEL.ROI_HEADS.SCORE_THRESH_TEST",
+            0.01,
+        ),
+    )
+    python, _, *arguments = train_net(
+        "toy/nbt.yaml", *(["--num-gpus", 2] * (launcher == "flags")), *options
+    )
+    prefix = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"] * (
+        launcher == "torchrun"
+    )
+    log = run(
+        [python, *prefix, "tests/engine/uneven_ranks.py", *arguments], CUDA_VISIBLE_DEVICES=""
+    )
+    first, second = (torch.load(tmp_path / f"rank{rank}.pth") for rank in range(2))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert first["skipped"] == 1 and "Skipped iteration 2" in log
+
+    def predictions():
+        names = "grounded_captions.json", "coco_instances_results.json"
+        captions, boxes = (
+            json.loads((tmp_path / "inference/toy_val" / n).read_text()) for n in names
+        )
+        return [(x["image_id"], x["captions"][0]["text"]) for x in captions], [
+            x["score"] for x in boxes
+        ]
+
+    sharded = predictions()
+    run(train_net("toy/nbt.yaml", "--eval-only", "--resume", *options))
+    assert len(sharded[0]) == 7 and sharded[0] == predictions()[0]
+    assert sharded[1] and sharded[1] == pytest.approx(predictions()[1], abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["nbt_R101.yaml", "nbt_cgo_R101.yaml"])
+def test_the_r101_configs_on_real_photos(shared, tmp_path, name):
+    """Overrides data, weights, device and sizes only. `nbt_cgo` takes in all of `cgo_R101`."""
+    native, coco = shared / "coco-native", tmp_path / "coco"
+    (coco / "annotations").mkdir(parents=True)
+    keep = [
+        x["id"]
+        for x in json.loads((native / "annotations/captions_train2017.json").read_text())["images"][
+            :3
+        ]
+    ]
+    for split in "train", "val":
+        (coco / f"{split}2017").symlink_to(native / "train2017")
+        for kind in "captions", "instances":
+            document = json.loads((native / f"annotations/{kind}_train2017.json").read_text())
+            if split == "val":
+                document["images"] = [x for x in document["images"] if x["id"] in keep]
+                document["annotations"] = [
+                    x for x in document["annotations"] if x["image_id"] in keep
+                ]
+            (coco / f"annotations/{kind}_{split}2017.json").write_text(json.dumps(document))
+
+    cfg = workload.configure(config(name, "MODEL.RPN.POST_NMS_TOPK_TEST", 50, HEADS, ["UpDown"]))
+    weights = workload.make_weights(cfg, (96, 128))
+    torch.save(
+        {"model": {k: v for k, v in weights.items() if not k.startswith("caption")}},
+        tmp_path / "start.pth",
+    )
+    options = (
+        *(
+            "MODEL.DEVICE",
+            "cpu",
+            "OUTPUT_DIR",
+            tmp_path / "out",
+            "MODEL.WEIGHTS",
+            tmp_path / "start.pth",
+        ),
+        *(
+            "MODEL.CAPTION.WORD_VECTORS",
+            shared / "glove.6B.300d.subset.txt",
+            "SOLVER.IMS_PER_BATCH",
+            1,
+        ),
+        *(
+            "INPUT.MIN_SIZE_TRAIN",
+            (96,),
+            "INPUT.MIN_SIZE_TEST",
+            96,
+            "MODEL.RPN.POST_NMS_TOPK_TEST",
+            50,
+        ),
+        *("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 32, "MODEL.CAPTION.DECODER.HIDDEN_DIM", 64),
+        *("TEST.CAPTION_METRICS", ["CIDEr"]),
+    )
+    env = {"DETECTRON2_DATASETS": str(tmp_path)}
+    log = run(train_net(name, *options, "SOLVER.MAX_ITER", 2), **env)
+    assert "has vectors for" in log and "Task: bbox" in log and "Task: caption" in log
+    if name == "nbt_R101.yaml":
+        log = run(train_net(name, "--resume", *options, "SOLVER.MAX_ITER", 3), **env)
+        assert "Starting training from iteration 2" in log and "Traceback" not in log
+        again = run(train_net(name, "--eval-only", "--resume", *options), **env)
+        scores = [
+            [x.split("copypaste")[1] for x in y.splitlines() if "copypaste" in x]
+            for y in (log, again)
+        ]
+        assert len(scores[0]) == 6 and scores[0] == scores[1]
+    else:
+        assert "Task: caption_CGO" in log
+    assert list((tmp_path / "out").glob("events.out.tfevents*"))
+    for path in tmp_path.rglob("*.pth"):
+        path.unlink()  # half a gigabyte each
+
+
+@pytest.mark.slow
+def test_drawing(nbt_cfg, toy_root, tmp_path):
+    options = (
+        "DATASETS.ROOT",
+        toy_root,
+        "OUTPUT_DIR",
+        tmp_path,
+        "MODEL.WEIGHTS",
+        nbt_cfg().MODEL.WEIGHTS,
+    )
+    _, _, *arguments = train_net("toy/nbt.yaml", "--count", 2, *options)
+    run([sys.executable, "tools/draw_captions.py", *arguments])
+    pages = [np.asarray(Image.open(path)) for path in (tmp_path / "drawn").iterdir()]
+    assert len(pages) == 2
+    for page in pages:  # the first box's colour, in the picture and in the text below it
+        inked = (page == (0xD8, 0x1B, 0x60)).all(-1)
+        assert inked[:512].any() and inked[512:].any()
