@@ -69,7 +69,7 @@ def _defaults() -> CN:
     caption.SUBSTITUTES = []
 
     # Detector code: "fixed" (fixed-shape), "stock" (Detectron2's own), or "auto", which is
-    # "fixed" on a GPU where the detector allows it.
+    # "fixed" where the detector allows it, except in training without CUDA graphs.
     caption.DETECTOR_PATH = "auto"
     # Replay the fixed-shape path as a CUDA graph, in training and at inference.
     caption.CUDA_GRAPH = True
@@ -122,8 +122,8 @@ def _defaults() -> CN:
     # Validation set on which training fits the per-class thresholds. Empty: they stay at 0.5.
     cgo.THRESHOLD_DATASET = ""
 
-    # Each side of an image is padded to the padded MIN_SIZE_TEST plus or minus whole steps of
-    # this size. 32 pads as Detectron2 does; larger steps mean fewer CUDA graphs.
+    # Image sides are padded in steps of this size. 32 pads as Detectron2 does for an FPN; larger
+    # steps mean fewer CUDA graphs.
     cfg.INPUT.PAD_STEP = 32
 
     # Data sets in COCO format: {NAME, CAPTIONS, IMAGES, INSTANCES (optional)} each.

@@ -177,7 +177,7 @@ def test_graph_training_and_half_precision_keep_the_scores(toy_root, tmp_path):
     def score(graph, precision):
         weights = "MODEL.WEIGHTS", tmp_path / str(graph) / "model_final.pth"
         trained = Trained(config("toy/nbt.yaml", *options(graph, precision), *weights), toy_root)
-        assert set(trained.model.path_counts) == {"fixed" if graph else "stock"}
+        assert set(trained.model.path_counts) == {"fixed"} and bool(trained.model.graphs) == graph
         return share(f"graph {graph}, {precision}", trained.right_slots())
 
     for graph, precision in (True, "auto"), (False, "fp32"):

@@ -10,8 +10,5 @@ MODEL:
     CGO:
       THRESHOLD_DATASET: toy_val
 SOLVER:
-  MAX_ITER: 550
-  CAPTION:
-    PARTS:
-      - {NAME: CGO.classifier, BASE_LR: 0.015}
+  MAX_ITER: 400
 OUTPUT_DIR: output/toy_held_out

@@ -9,18 +9,17 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import MapDataset
-from detectron2.structures import ImageList
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..data.mapper import CaptionMapper
-from ..engine.solver import build_optimizer
+from ..engine.solver import JointOptimizer, build_optimizer
 from ..engine.step import TrainingStep
-from ..modeling.detection import fixed, given, stock
+from ..modeling.detection import fixed
 from ..modeling.graphs import GraphCache, to_device
-from ..modeling.images import Input, image_sizes, pad_images
-from ..modeling.inference import infer_stock
+from ..modeling.images import Input, pad_images
+from ..modeling.inference import run_fixed
 from ..modeling.meta_arch import CaptionRCNN
 from .timing import median_ms
 from .workload import make_inputs
@@ -33,7 +32,9 @@ class Tuned:
         model.load_state_dict(weights)
         self.graphs = model.graphs
         self._graphed = model.execution.uses_graphs(model.device)
-        self._fixed, _ = model.execution.path(model.needs_stock(training=False), self._graphed)
+        use_fixed, reason = model.choose_path(training=False, graphs=self._graphed)
+        if not use_fixed:
+            raise ValueError(f"the benchmark times the fixed-shape path, but {reason}")
         self._step: TrainingStep | None = None
 
     def inference(self, inputs: list[Input]) -> Callable[[], Any]:
@@ -45,11 +46,7 @@ class Tuned:
         def run() -> Any:
             with model.execution.autocast(model.device, training=False):
                 model.run_backbone.refresh(model.device)
-                if not self._fixed:
-                    return infer_stock(model, inputs, requests, shape)
-                args = *pad_images(inputs, shape, model.device), encoded
-                forward = model.forward_fixed
-                return model.graphs.run(forward, *args) if self._graphed else forward(*args)
+                return run_fixed(model, *pad_images(inputs, shape, model.device), encoded)
 
         return run
 
@@ -78,24 +75,26 @@ class Tuned:
 
         with model.execution.autocast(model.device, training=False):
             maps = stage("backbone", lambda: model.features(images, sizes))
-            if self._fixed:
-                boxes, valid = stage("proposals", lambda: fixed.propose(rpn, maps, sizes))
-                outputs = stage("box head", lambda: fixed.box_outputs(heads, maps, boxes))
-                args = *outputs, boxes, valid, sizes, model.execution.nms_candidates
-                found, _ = stage(
-                    "final NMS", lambda: fixed.select_detections(heads.box_predictor, *args)
-                )
-            else:
-                batch = ImageList(images, image_sizes(inputs))
-                instances = stage("detector", lambda: stock.detect(rpn, heads, batch, maps))
-                found = given.from_instances(instances)
-            stage("captions", lambda: model.search(maps, found, sizes, requests, not self._fixed))
+            boxes, valid = stage("proposals", lambda: fixed.propose(rpn, maps, sizes))
+            outputs = stage("box head", lambda: fixed.box_outputs(heads, maps, boxes))
+            args: Any = (
+                heads.box_predictor,
+                *outputs,
+                boxes,
+                valid,
+                sizes,
+                model.execution.nms_candidates,
+            )
+            found, _ = stage("final NMS", lambda: fixed.select_detections(*args))
+            eager = model.execution.stops_early(model.device)
+            stage("captions", lambda: model.search(maps, found, sizes, requests, eager))
         return times
 
     def training_stages(self, inputs: list[Input], repeats: int) -> dict[str, float]:
-        assert self._step is not None
-        model = self.model
-        batch = to_device(model.make_batch(inputs, self._step.fixed), model.device)
+        model, step = self.model, self._step
+        assert step is not None and isinstance(step.optimizer, JointOptimizer)
+        optimizer = step.optimizer
+        batch = to_device(model.make_batch(inputs, step.fixed), model.device)
 
         def forward() -> Tensor:
             return torch.stack([loss.float() for loss in model.losses(batch).values()]).sum()
@@ -103,7 +102,7 @@ class Tuned:
         alone = self._time_alone(lambda: forward().detach(), repeats)
         both = self._time_alone(lambda: forward().backward(), repeats)
         skip = torch.zeros((), device=model.device)
-        update = self._time_alone(lambda: self._step.optimizer.step(skip=skip), repeats)
+        update = self._time_alone(lambda: optimizer.step(skip=skip), repeats)
         return {"forward": alone, "backward": both - alone, "update": update}
 
     def photos_per_second(self, batch: int, count: int) -> float:

@@ -1,12 +1,13 @@
 """Backbone weights from a ResNet with torchvision's layout, as timm and DETR publish them."""
 
 import re
+from typing import Any
 
 import torch
 from detectron2.modeling import ResNet
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..modeling.backbone import trunk_of
 
@@ -28,7 +29,7 @@ def download(reference: str) -> str:
         ) from error
 
 
-def resnet_weights(path: str, model: nn.Module) -> dict[str, Tensor]:
+def resnet_weights(path: str, model: Any) -> dict[str, Tensor]:
     """The file's ResNet under the names of `model`'s, which must be set up to match it."""
     trunk = trunk_of(model.backbone)
     try:
@@ -74,7 +75,7 @@ def _rename(key: str) -> str:
     return key if key.startswith("res") else f"stem.{key}"
 
 
-def _check_conventions(path: str, model: nn.Module) -> None:
+def _check_conventions(path: str, model: Any) -> None:
     """Wrong settings would load without complaint and give poor features."""
 
     def differs(values: Tensor, expected: list[float]) -> bool:

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from ..config import one_of
 from ..modeling.heads import CAPTION_HEADS_REGISTRY
+from ..modeling.meta_arch import CaptionRCNN
 
 _HEADS = "caption_heads."
 
@@ -48,7 +49,7 @@ class JointOptimizer(Optimizer):
                     nn.utils.clip_grad_norm_(group["params"], group["clip_norm"], foreach=True)
             for optimizer in self.optimizers.values():
                 _start_momentum(optimizer)
-                optimizer.found_inf = skip
+                vars(optimizer)["found_inf"] = skip  # what GradScaler hands to fused kernels
                 optimizer.step()
         finally:
             for group, before in zip(self.param_groups, plain, strict=True):
@@ -76,7 +77,7 @@ def _start_momentum(optimizer: Optimizer) -> None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
-def build_optimizer(cfg: CfgNode, model: nn.Module) -> JointOptimizer:
+def build_optimizer(cfg: CfgNode, model: CaptionRCNN) -> JointOptimizer:
     optimizers: dict[str, Optimizer] = {}
     detector = nn.ModuleList(m for name, m in model.named_children() if f"{name}." != _HEADS)
     if any(parameter.requires_grad for parameter in detector.parameters()):

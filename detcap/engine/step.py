@@ -39,7 +39,7 @@ class TrainingStep:
         self._whole = self._capturable_update and passes == self._world == 1
 
         graphs = model.execution.uses_graphs(model.device)
-        self.fixed, reason = model.execution.path(model.needs_stock(training=True), graphs)
+        self.fixed, reason = model.choose_path(training=True, graphs=graphs)
         self.graphed = graphs and self.fixed
         norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
         if self._world > 1 and any(
@@ -82,8 +82,8 @@ class TrainingStep:
 
     def undo_statistics(self) -> None:
         """Take the last step out of the running means of batch norms."""
-        if self._statistics:
-            torch._foreach_copy_(self._statistics, self._before)
+        for buffer, before in zip(self._statistics, self._before, strict=True):
+            buffer.copy_(before)
 
     def rehearse(self, batch: TrainingBatch) -> None:
         """Run a batch, and capture its shape, without changing the model."""

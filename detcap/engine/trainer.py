@@ -124,7 +124,7 @@ class CaptionTrainer(DefaultTrainer):
         return build_model(cfg)
 
     @classmethod
-    def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> solver.JointOptimizer:
+    def build_optimizer(cls, cfg: CfgNode, model: CaptionRCNN) -> solver.JointOptimizer:
         return solver.build_optimizer(cfg, model)
 
     @classmethod
@@ -169,7 +169,7 @@ class CaptionTrainer(DefaultTrainer):
         return model.eval()
 
     @classmethod
-    def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> dict[str, Any]:
+    def test(cls, cfg: CfgNode, model: Any, evaluators: Any = None) -> dict[str, Any]:
         counts = getattr(model, "module", model).path_counts
         counts.clear()
         results = super().test(cfg, model, evaluators)

@@ -63,7 +63,7 @@ def score_captions(
         {image: [next(lines) for _ in references[image]] for image in candidates},
         {image: [text] for image, text in zip(candidates, written, strict=True)},
     )
-    scores = {}
+    scores: dict[str, float] = {}
     for metric in metrics:
         try:
             scores |= {key: 100 * float(value) for key, value in METRICS[metric](*corpora).items()}

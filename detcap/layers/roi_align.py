@@ -8,6 +8,7 @@ import torchvision
 from detectron2.modeling.poolers import ROIPooler
 from torch import Tensor
 
+from . import roi_align_cpu
 from .backend import has_triton
 from .boxes import area
 
@@ -47,7 +48,8 @@ def multilevel_roi_align(pooler: ROIPooler, features: Sequence[Tensor], boxes: T
     specs = pooler.level_poolers
     scales = [spec.spatial_scale for spec in specs]
     options = scales, list(pooler.output_size), specs[0].sampling_ratio, specs[0].aligned
-    if has_triton(boxes.device):
+    needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in features)
+    if has_triton(boxes.device) or (boxes.is_cpu and not needs_grad):
         return pyramid_pool(list(features), boxes, levels, *options).permute(0, 3, 1, 2)
     return pyramid_pool_reference(features, boxes, levels, *options)
 
@@ -87,12 +89,16 @@ def pyramid_pool(
     sampling_ratio: int,
     aligned: bool,
 ) -> Tensor:
-    """`pyramid_pool_reference` in Triton, channels last: (B * N, *size, C)."""
-    from .roi_align_triton import transfer
-
+    """`pyramid_pool_reference` but fast, and channels last: (B * N, *size, C)."""
     maps = [feature.permute(0, 2, 3, 1).contiguous() for feature in features]
     pooled = maps[0].new_empty(levels.numel(), *size, maps[0].shape[-1])
-    transfer(maps, pooled, boxes, levels, scales, sampling_ratio, aligned, backward=False)
+    args = maps, pooled, boxes, levels, scales, sampling_ratio, aligned
+    if has_triton(boxes.device):
+        from .roi_align_triton import transfer
+
+        transfer(*args, backward=False)
+    else:
+        roi_align_cpu.fill(*args)
     return pooled
 
 

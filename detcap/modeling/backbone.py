@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 
 import torch
-from detectron2.layers import FrozenBatchNorm2d, ShapeSpec
+from detectron2.layers import Conv2d, FrozenBatchNorm2d, ShapeSpec
 from detectron2.modeling import Backbone, ResNet
 from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, BottleneckBlock
 from torch import Tensor, nn
@@ -102,7 +102,7 @@ class BackboneRunner:
 
 
 class _FoldedConv:
-    def __init__(self, conv: nn.Module) -> None:
+    def __init__(self, conv: Conv2d) -> None:
         self._conv = conv
         self._geometry = Geometry(conv.stride, conv.padding, conv.dilation, conv.groups)
         self._copies: dict[torch.dtype, list[Tensor]] = {}
@@ -114,7 +114,8 @@ class _FoldedConv:
         scale = scale.view(-1, 1, 1, 1)
         fresh = [self._fold(scale, dtype), bias.to(dtype), scale]
         if dtype in self._copies and self._copies[dtype][0].device == scale.device:
-            torch._foreach_copy_(self._copies[dtype], fresh)
+            for old, new in zip(self._copies[dtype], fresh, strict=True):
+                old.copy_(new)
         else:
             self._copies[dtype] = fresh
 

@@ -33,7 +33,7 @@ class Execution:
     def uses_graphs(self, device: torch.device) -> bool:
         return self.cuda_graph and device.type == "cuda"
 
-    def path(self, needs_stock: str | None, graphs: bool) -> tuple[bool, str]:
+    def path(self, needs_stock: str | None, graphs: bool, training: bool) -> tuple[bool, str]:
         """Whether to take the fixed-shape path, and why."""
         if self.detector_path == "fixed" and needs_stock:
             raise ValueError(f'MODEL.CAPTION.DETECTOR_PATH cannot be "fixed": {needs_stock}')
@@ -43,7 +43,11 @@ class Execution:
             return False, needs_stock
         if graphs:
             return True, "it can be replayed as one CUDA graph"
-        return False, "it is the faster one without CUDA graphs"
+        return not training, "it is the faster one without CUDA graphs"
+
+    def stops_early(self, device: torch.device) -> bool:
+        """Whether the fixed-shape path may drop padded regions and end its search early."""
+        return self.detector_path == "auto" and not self.uses_graphs(device)
 
     def dtype(self, device: torch.device, training: bool) -> torch.dtype:
         # Training in fp16 would need loss scaling.

@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +48,7 @@ class GraphCache:
 
     def clear(self) -> None:
         """Forget all graphs. Needed whenever weights move."""
-        self._recordings: dict[Hashable, _Recording] = {}
+        self._recordings: dict[tuple, _Recording] = {}
         self._storage: dict[Hashable, Tensor] = {}
         self._pool: Any = None
         self._stream: Any = None
@@ -86,19 +87,21 @@ class GraphCache:
             finally:
                 torch.clear_autocast_cache()
 
-        call()  # creates lazy state, and lets an ordinary error surface as itself
-        with HostReads(inputs[0].device) as reads:
-            call()
+        device, key = inputs[0].device, _key(function, args)
+        with self._warming_up(device, again=any(k[:2] == key[:2] for k in self._recordings)):
+            call()  # creates lazy state, and lets an ordinary error surface as itself
+            with HostReads(device) as reads:
+                call()
         self.failure = reads.first
         if self.failure is None:
             try:
-                recording = _Recording(inputs, *self._record(call, inputs[0].device))
+                recording = _Recording(inputs, *self._record(call, device))
             except RuntimeError as error:
                 self.failure = str(error)
         if self.failure is not None:
             logger.warning("No CUDA graph; running eagerly, because %s", self.failure)
             return
-        self._recordings[_key(function, args)] = recording
+        self._recordings[key] = recording
         self.capture_seconds += time.perf_counter() - started
         logger.info("Captured CUDA graph %d, for %s", len(self), tuple(inputs[0].shape))
         if len(self) == MAX_GRAPHS:
@@ -109,7 +112,8 @@ class GraphCache:
         recording = self._recordings.get(_key(function, args))
         if recording is None:
             return function(*args)
-        torch._foreach_copy_(recording.inputs, _tensors(args))
+        for static, value in zip(recording.inputs, _tensors(args), strict=True):
+            static.copy_(value)
         recording.replay()
         # The next replay of any graph in the pool overwrites these.
         return tree_map_only(Tensor, torch.clone, recording.outputs)
@@ -121,23 +125,39 @@ class GraphCache:
             self._storage[key] = value.new_empty(2 ** (value.numel() - 1).bit_length())
         return self._storage[key][: value.numel()].view(value.shape).copy_(value)
 
+    @contextmanager
+    def _warming_up(self, device: torch.device, again: bool) -> Iterator[None]:
+        """On the capture's stream, since cuBLAS keeps a workspace for each.
+
+        A function's first warm-up makes lasting state, which must stay out of the pool. Later
+        ones borrow the pool's idle memory, or they would double the peak.
+        """
+        if device.type != "cuda":
+            yield
+            return
+        if self._pool is None:
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        torch.cuda.synchronize(device)
+        begin = getattr(torch._C, "_cuda_beginAllocateCurrentThreadToPool", None)
+        with ExitStack() as stack:
+            stack.callback(torch.cuda.synchronize, device)
+            stack.enter_context(torch.cuda.stream(self._stream))
+            if again and begin is not None and not torch.backends.cudnn.benchmark:
+                # What `torch.cuda.use_mem_pool` does, for a pool that belongs to graphs.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                begin(device.index, self._pool)
+                stack.callback(torch._C._cuda_releasePool, device.index, self._pool)
+                stack.callback(torch._C._cuda_endAllocateToPool, device.index, self._pool)
+            yield
+
     def _record(
         self, call: Callable[[], Any], device: torch.device
     ) -> tuple[Any, Callable[[], None]]:
-        with torch.cuda.device(device):
-            if self._pool is None:
-                self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-            # Blocks that the warm-up cached are of no use on another stream.
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
+        # The outer contexts restore the caller's stream even if the capture fails.
+        with torch.cuda.device(device), torch.cuda.stream(self._stream):
             graph = torch.cuda.CUDAGraph()
-            # The outer context restores the caller's stream even if the capture fails.
-            with torch.cuda.stream(self._stream):
-                call()  # cuBLAS keeps a workspace per stream
-                with torch.cuda.graph(
-                    graph, self._pool, self._stream, capture_error_mode="thread_local"
-                ):
-                    outputs = call()
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                outputs = call()
         return outputs, graph.replay
 
 
@@ -145,7 +165,7 @@ def _tensors(args: Any) -> list[Tensor]:
     return [x for x in tree_flatten(args)[0] if isinstance(x, Tensor)]
 
 
-def _key(function: Callable[..., Any], args: Any) -> Hashable:
+def _key(function: Callable[..., Any], args: Any) -> tuple:
     tensors = _tensors(args)
     shapes = tuple((x.shape, x.dtype) for x in tensors)
     return function.__name__, compute_dtype(tensors[0].device), shapes

@@ -17,13 +17,21 @@ def round_up(value: int, step: int) -> int:
 
 @dataclass(frozen=True)
 class Padding:
-    """Pads each side to `base` plus or minus whole steps, which bounds the number of shapes."""
+    """Bounds the number of shapes: whole steps down from `base`, and above it their multiples.
+
+    With `base` the usual shorter side, that side needs no padding.
+    """
 
     base: int = 32
     step: int = 32
 
     def shape(self, size: Size) -> Size:
-        height, width = (self.base + round_up(side - self.base, self.step) for side in size)
+        height, width = (
+            round_up(side, self.step)
+            if side > self.base
+            else self.base - (self.base - side) // self.step * self.step
+            for side in size
+        )
         return height, width
 
     def batch_shape(self, inputs: Sequence[Input]) -> Size:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from detectron2.structures import ImageList, Instances
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..structures import Detections, Requests
 from .detection import given, stock
 from .graphs import to_device
 from .images import Input, Size, image_sizes, pad_images
@@ -31,7 +33,7 @@ class CaptionIds(NamedTuple):
 def infer(model: "CaptionRCNN", inputs: Sequence[Input]) -> list[dict[str, Any]]:
     requests = [model.request_encoder.read(item) for item in inputs]
     graphs = model.execution.uses_graphs(model.device)
-    fixed, reason = model.execution.path(model.needs_stock(training=False), graphs)
+    fixed, reason = model.choose_path(training=False, graphs=graphs)
     if not model.path_counts:
         logger.info("Inference takes the %s path: %s", "fixed-shape" if fixed else "stock", reason)
 
@@ -41,13 +43,22 @@ def infer(model: "CaptionRCNN", inputs: Sequence[Input]) -> list[dict[str, Any]]
         with model.execution.autocast(model.device, training=False):
             model.run_backbone.refresh(model.device)
             result = _fixed(model, *batch, graphs) if fixed else None
-            instances, ids = result or infer_stock(model, *batch)
+            instances, ids = result or _stock(model, *batch)
         model.path_counts["fixed" if result else "fallback" if fixed else "stock"] += 1
         ids = to_device(ids, "cpu")
         for i, row in enumerate(rows):
-            mine = tree_map_only(Tensor, lambda x, i=i: x[i], ids)
+            mine = tree_map_only(Tensor, itemgetter(i), ids)
             outputs[row] = _decode(model, requests[row], instances[i], mine)
     return [outputs[i] for i in range(len(inputs))]
+
+
+def run_fixed(
+    model: "CaptionRCNN", images: Tensor, sizes: Tensor, requests: Requests
+) -> tuple[Detections, CaptionIds, Tensor]:
+    """`model.forward_fixed` in the fastest way that the device has."""
+    if model.execution.uses_graphs(model.device):
+        return model.graphs.run(model.forward_fixed, images, sizes, requests)
+    return model.forward_fixed(images, sizes, requests, model.execution.stops_early(model.device))
 
 
 def _fixed(
@@ -57,13 +68,11 @@ def _fixed(
     spare = 2 ** (len(inputs) - 1).bit_length() - len(inputs) if graphs else 0
     images, sizes = pad_images(inputs + inputs[-1:] * spare, shape, model.device)
     encoded = model.request_encoder.encode(requests + requests[-1:] * spare)
-    args = images, sizes, to_device(encoded, model.device)
-    run = model.forward_fixed
-    found, ids, overflow = model.graphs.run(run, *args) if graphs else run(*args)
+    found, ids, overflow = run_fixed(model, images, sizes, to_device(encoded, model.device))
     return None if overflow.any() else (given.to_instances(found, image_sizes(inputs)), ids)
 
 
-def infer_stock(
+def _stock(
     model: "CaptionRCNN", inputs: list[Input], requests: list[Request], shape: Size
 ) -> tuple[list[Instances], CaptionIds]:
     images, sizes = pad_images(inputs, shape, model.device)

@@ -64,7 +64,7 @@ class CaptionRCNN(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.proposal_generator = proposal_generator
-        self.roi_heads = roi_heads
+        self.roi_heads: Any = roi_heads
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std).view(-1, 1, 1), False)
         if freeze_detector:
@@ -81,7 +81,7 @@ class CaptionRCNN(nn.Module):
         self.freeze_detector = freeze_detector
         self.top_up_iters = top_up_iters
         self.execution = execution
-        execution.path(self.needs_stock(training=False), graphs=False)  # fails early
+        self.choose_path(training=False, graphs=False)  # fails early
 
         self.run_backbone = BackboneRunner(backbone)
         self.graphs = GraphCache()
@@ -143,23 +143,24 @@ class CaptionRCNN(nn.Module):
     def forward(self, batched_inputs: Sequence[Input]) -> Any:
         if not self.training:
             return infer(self, batched_inputs)
-        use_fixed, _ = self.execution.path(self.needs_stock(training=True), graphs=False)
+        use_fixed, _ = self.choose_path(training=True, graphs=False)
         self.refresh_for_training()
         return self.losses(to_device(self.make_batch(batched_inputs, use_fixed), self.device))
 
     def forward_fixed(
-        self, images: Tensor, sizes: Tensor, requests: Requests
+        self, images: Tensor, sizes: Tensor, requests: Requests, eager: bool = False
     ) -> tuple[Detections, CaptionIds, Tensor]:
         """The function that one CUDA graph holds: padded pixels to detections and caption ids.
 
-        The last result flags the images that need the stock path.
+        The last result flags the images that need the stock path. `eager` gives the same
+        captions with less work, but reads from the device.
         """
         features = self.features(images, sizes)
         found, overflow = fixed.detect(
             self.proposal_generator, self.roi_heads, features, sizes, self.execution.nms_candidates
         )
         found = given.choose(requests.use_detector, found, requests.given)
-        ids = self.search(features, found, sizes, requests)
+        ids = self.search(features, found, sizes, requests, eager)
         return found, ids, overflow & requests.use_detector
 
     def losses(self, batch: TrainingBatch) -> dict[str, Tensor]:
@@ -199,14 +200,17 @@ class CaptionRCNN(nn.Module):
             },
         )
 
-    def needs_stock(self, training: bool) -> str | None:
-        """Why the detector cannot take the fixed-shape path, if it cannot."""
-        detector = self.proposal_generator, self.roi_heads
+    def choose_path(self, *, training: bool, graphs: bool) -> tuple[bool, str]:
+        """Whether the detector takes the fixed-shape path, and why."""
+        detector, min_score = (
+            (self.proposal_generator, self.roi_heads),
+            self.region_pooler.score_thresh,
+        )
         if training:
-            return fixed_losses.unsupported(
-                *detector, self.region_pooler.score_thresh, self.freeze_detector
-            )
-        return fixed.unsupported(*detector)
+            needs_stock = fixed_losses.unsupported(*detector, min_score, self.freeze_detector)
+        else:
+            needs_stock = fixed.unsupported(*detector)
+        return self.execution.path(needs_stock, graphs, training)
 
     def make_batch(
         self, inputs: Sequence[Input], use_fixed: bool, shape: Size | None = None

@@ -6,7 +6,7 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
 from detectron2.modeling import GeneralizedRCNN, build_model
-from safetensors.torch import load_file
+from torchvision.transforms.functional import normalize
 
 from detcap import CaptionCheckpointer, CaptionTrainer, add_detcap_config
 from detcap.modeling.images import pad_images
@@ -91,24 +91,24 @@ def hub_model(*options):
 @pytest.mark.parametrize("repo", ["timm/resnet50.a1_in1k", "facebook/detr-resnet-50"])
 @torch.no_grad()
 def test_hub_backbones_give_their_sources_feature_maps(repo):
-    timm, path = pytest.importorskip("timm"), hub_file(repo)
-    model, source = hub_model(), timm.create_model("resnet50", features_only=True).eval()
-    CaptionCheckpointer(model).load(f"hf://{repo}")
-    # DETR's backbone is this timm model under a prefix.
-    weights = {
-        key.split("conv_encoder.model.")[-1]: value for key, value in load_file(path).items()
-    }
-    missing = source.load_state_dict(weights, strict=False).missing_keys
-    assert all("num_batches" in key for key in missing)
-
+    hub_file(repo)
+    if repo.startswith("timm"):
+        source = pytest.importorskip("timm").create_model(f"hf_hub:{repo}", pretrained=True)
+    else:
+        source = pytest.importorskip("transformers").DetrForObjectDetection.from_pretrained(repo)
+    expected = []
+    for name, module in source.eval().named_modules():
+        if name.endswith(("layer2", "layer3", "layer4")):
+            module.register_forward_hook(lambda _, __, output: expected.append(output))
     images, sizes = pad_images([picture()], (64, 96), "cpu")
-    mean, std = (torch.tensor(source.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    source(normalize(images / 255, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+
+    model = hub_model()
+    CaptionCheckpointer(model).load(f"hf://{repo}")
     model.run_backbone.refresh(model.device)
     maps = model.features(images, sizes)
-    for name, expected in zip(
-        ["res3", "res4", "res5"], source((images / 255 - mean) / std)[2:], strict=True
-    ):
-        torch.testing.assert_close(maps[name], expected, atol=1e-4 * expected.max().item(), rtol=0)
+    for name, theirs in zip(["res3", "res4", "res5"], expected, strict=True):
+        torch.testing.assert_close(maps[name], theirs, atol=1e-4 * theirs.max().item(), rtol=0)
 
 
 @pytest.mark.parametrize(

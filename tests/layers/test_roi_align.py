@@ -41,6 +41,15 @@ def test_triton_equals_detectron2(triton_device, monkeypatch, kind, ratio):
     assert_equals_stock(*pyramid(kind, ratio, triton_device))
 
 
+@pytest.mark.parametrize("kind, ratio", POOLERS)
+@torch.no_grad()
+def test_the_cpu_kernel_equals_detectron2(monkeypatch, kind, ratio):
+    monkeypatch.delattr(roi_align, "pyramid_pool_reference")
+    pooler, maps, boxes = pyramid(kind, ratio)
+    ours = roi_align.multilevel_roi_align(pooler, maps, boxes)
+    torch.testing.assert_close(ours, pooler(maps, [Boxes(x) for x in boxes]), atol=1e-4, rtol=1e-4)
+
+
 def test_half_precision_does_not_round_boxes():
     feature = (torch.arange(1100.0) - 1000).clamp(-99).expand(1, 1, 4, -1).bfloat16()
     pooler = ROIPooler(1, (1.0,), 1, "ROIAlignV2")

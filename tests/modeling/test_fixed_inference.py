@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from detcap import CaptionTrainer, Guide
 from detcap.modeling.heads import UpDown
 from detcap.modeling.images import Padding, pad_images
-from tests.helpers import FIXED, HEADS, assert_same_captions, picture, tiny_model
+from tests.helpers import FIXED, HEADS, STOCK, assert_same_captions, picture, tiny_model
 
 WISHES = {"guides": ["dog", Guide(box=[8, 8, 40, 40])], "required": ["car", "sunny"]}
 
@@ -110,14 +110,16 @@ def test_both_paths_agree_on_a_pyramid(agnostic):
         *("MODEL.ANCHOR_GENERATOR.SIZES", [[24], [250]], "MODEL.ANCHOR_GENERATOR.OFFSET", 0.5),
     )
     inputs = [picture(0, (250, 260), **WISHES), picture(1, (40, 50), height=80, width=100)]
-    fixed, stock = tiny_model(*options, *FIXED), tiny_model(*options)
+    fixed, stock = tiny_model(*options, *FIXED), tiny_model(*options, *STOCK)
+    assert_same_outputs(fixed(inputs[1:]), tiny_model(*options)(inputs[1:]))
+    fixed.path_counts.clear()
     assert_same_outputs(fixed(inputs), stock(inputs))
     assert (fixed.path_counts, stock.path_counts) == ({"fixed": 2}, {"stock": 2})
 
 
 def test_too_many_candidates_fall_back_to_stock():
     model = tiny_model(*FIXED, "MODEL.CAPTION.NMS_CANDIDATES", 4)
-    assert_same_outputs(model([picture()]), tiny_model()([picture()]))
+    assert_same_outputs(model([picture()]), tiny_model(*STOCK)([picture()]))
     assert model.path_counts == {"fallback": 1}
 
 
@@ -130,12 +132,12 @@ def test_other_roi_heads_take_the_stock_path():
 
 def test_padded_shapes_are_few():
     shapes = {Padding(800, 64).shape((800, width)) for width in range(800, 1334)}
-    assert len(shapes) == 10 and min(shapes) == (800, 800) and max(shapes) == (800, 1376)
+    assert len(shapes) == 10 and min(shapes) == (800, 800) and max(shapes) == (800, 1344)
 
 
 def test_graph_equals_eager_and_requests_share_it(graph_device):
     model = tiny_model(*graph_device)
-    eager = tiny_model(*graph_device, "MODEL.CAPTION.CUDA_GRAPH", False)
+    eager = tiny_model(*graph_device, "MODEL.CAPTION.CUDA_GRAPH", False, *FIXED)
     guides = [None, "dog", "hot dog", Guide("bus", before=["dog"]), Guide(box=[8, 8, 40, 40])]
     batches = [[picture(i, (60 + i, 90), guides=guide)] for i, guide in enumerate(guides)]
     outputs = [model(batch) for batch in batches]  # a later replay must not change earlier ones

@@ -9,6 +9,7 @@ from tests.helpers import (
     CLASSES,
     FIXED,
     HEADS,
+    STOCK,
     assert_same_captions,
     captions_of,
     picture,
@@ -30,7 +31,7 @@ def model():
     return tiny_model()
 
 
-@pytest.mark.parametrize("path", [(), FIXED])
+@pytest.mark.parametrize("path", [(), FIXED, STOCK])
 def test_results_do_not_depend_on_the_batch(path):
     model = tiny_model(*path)
     for item, output in zip(MIXED, model(MIXED), strict=True):

@@ -3,12 +3,14 @@
 It runs Detectron2's own modules and settings, and gives the same detections.
 """
 
+from typing import Any
+
 import torch
 from detectron2.layers import ROIAlign
 from detectron2.modeling import FastRCNNOutputLayers, StandardROIHeads
 from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.proposal_generator import RPN
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from ...layers.boxes import clip, nonempty, take
@@ -18,7 +20,7 @@ from ...layers.roi_align import multilevel_roi_align
 from ...structures import Detections
 
 
-def unsupported(rpn: nn.Module, heads: nn.Module) -> str | None:
+def unsupported(rpn: Any, heads: Any) -> str | None:
     """Why this detector needs the stock path, if it does."""
     # Exact types, since a subclass may override any of the steps re-expressed here.
     if type(rpn) is not RPN or type(heads) is not StandardROIHeads:

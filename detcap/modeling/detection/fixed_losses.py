@@ -1,9 +1,9 @@
 """Faster R-CNN's losses with fixed shapes. Given the same sample, they equal Detectron2's."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from detectron2.modeling import StandardROIHeads
+from detectron2.modeling import FastRCNNOutputLayers, StandardROIHeads
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.proposal_generator import RPN
 from torch import Tensor, nn
@@ -25,7 +25,7 @@ class TrueBoxes(NamedTuple):
     labelled: Tensor  # (B,) False where boxes were never labelled
 
 
-def unsupported(rpn: nn.Module, heads: nn.Module, min_score: float, frozen: bool) -> str | None:
+def unsupported(rpn: Any, heads: Any, min_score: float, frozen: bool) -> str | None:
     """Why training on this detector needs the stock path, if it does."""
     if reason := fixed.unsupported(rpn, heads):
         return reason
@@ -153,7 +153,11 @@ def _match_and_sample(
 
 
 def _regression_loss(
-    stage: nn.Module, deltas: Tensor, boxes: Tensor, targets: Tensor, positive: Tensor
+    stage: RPN | FastRCNNOutputLayers,
+    deltas: Tensor,
+    boxes: Tensor,
+    targets: Tensor,
+    positive: Tensor,
 ) -> Tensor:
     """Summed over the positives. Detectron2's `get_deltas` checks its input on the host."""
     sides, target_sides = (x[..., 2:] - x[..., :2] for x in (boxes, targets))

@@ -35,6 +35,8 @@ class ObjectChooser(nn.Module):
         self.hidden = projection(2 * sizes.channels, sizes.hidden, sizes.dropout)
         self.logits = nn.Linear(sizes.hidden, len(is_novel))
         nn.init.constant_(self.logits.bias, -3.0)  # most classes are absent from most images
+        # The detector's own verdict counts too; relearning it from pooled features is slow.
+        self.trust = nn.Parameter(torch.full((len(is_novel),), 4.0))
         self.register_buffer("thresholds", torch.full((len(is_novel),), 0.5))
         self.register_buffer("is_novel", torch.tensor(is_novel), persistent=False)
 
@@ -42,9 +44,8 @@ class ObjectChooser(nn.Module):
         """(B, classes) logits. Regions are max-pooled, so that a small object is not diluted."""
         features = standardise(regions.features).masked_fill(~regions.mask[..., None], -torch.inf)
         pooled = features.amax(1).masked_fill(~regions.mask.any(1, keepdim=True), 0)
-        return self.logits(
-            self.hidden(torch.cat([pooled, standardise(regions.grid.mean(1))], -1))
-        ).float()
+        hidden = self.hidden(torch.cat([pooled, standardise(regions.grid.mean(1))], -1))
+        return self.logits(hidden).float() + self.trust * _best_scores(regions, len(self.trust))
 
     def loss(self, regions: Regions, targets: CaptionTargets) -> Tensor:
         if self.labels == "boxes":
@@ -56,8 +57,7 @@ class ObjectChooser(nn.Module):
 
     def scores(self, regions: Regions, requests: Requests) -> Tensor:
         """(B, labels) the chance that each label is in the image."""
-        count = requests.allowed.shape[1]
-        detected = (one_hot(regions.labels, count) * regions.scores[..., None]).amax(1)
+        detected = _best_scores(regions, requests.allowed.shape[1])
         if self.source == "classifier":
             # Labels that came with the input are beyond the classifier, so they keep their score.
             scores = torch.cat([self(regions).sigmoid(), detected[:, len(self.is_novel) :]], 1)
@@ -83,6 +83,11 @@ class ObjectChooser(nn.Module):
     def likely(self, scores: Tensor) -> Tensor:
         """The scores of the objects that are taken to be there; zero for the rest."""
         return scores * (scores > 0.5) if self.source == "classifier" else scores
+
+
+def _best_scores(regions: Regions, count: int) -> Tensor:
+    """(B, count) the score of each label's best region."""
+    return (one_hot(regions.labels, count) * regions.scores[..., None]).amax(1)
 
 
 def top_labels(scores: Tensor, count: int) -> Tensor:
