@@ -95,6 +95,8 @@ def _field(where: str, entry: dict[str, Any], key: str, kinds: Any) -> Any:
         raise ValueError(f'{where} has no "{key}"; is it the right file, in COCO format?')
     if not isinstance(entry[key], kinds) or isinstance(entry[key], bool):
         raise ValueError(f'{where} has {entry[key]!r} as "{key}", which is of the wrong type')
+    if isinstance(entry[key], float) and not math.isfinite(entry[key]):
+        raise ValueError(f'{where} has {entry[key]} as "{key}"; it must be a finite number')
     return entry[key]
 
 

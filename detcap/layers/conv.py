@@ -24,7 +24,9 @@ def conv_relu(
     """relu(conv(x) + residual), all of one type. Without gradients it may overwrite `residual`."""
     tensors = (x, weight) if residual is None else (x, weight, residual)
     needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-    if not needs_grad and type(x) is Tensor and has_fused_kernel(x.device, x.dtype):
+    # cuDNN's fused engines want plain convolutions over aligned channels.
+    fits = x.is_cpu or (geometry.groups == 1 and weight.shape[0] % 8 == weight.shape[1] % 8 == 0)
+    if fits and not needs_grad and type(x) is Tensor and has_fused_kernel(x.device, x.dtype):
         return _fused(x, weight, bias, geometry, residual)
     return conv_relu_reference(x, weight, bias, geometry, residual)
 

@@ -40,7 +40,13 @@ class BackboneRunner:
         blocks = [m for m in trunk.modules() if _can_fold(m)] if type(trunk) is ResNet else []
         self._convs = {conv: _FoldedConv(conv) for block in blocks for conv in block.children()}
         self._modules = [module for block in blocks for module in block.modules()]
+        self._parents = list(backbone.modules())
+        self._built_for = self._structure()
         self._stamps: dict[torch.dtype, int] = {}
+
+    def serves(self, backbone: Backbone) -> bool:
+        """False once the backbone, or any module in it, has been replaced."""
+        return backbone is self.backbone and self._structure() == self._built_for
 
     def refresh(self, device: torch.device) -> None:
         """Bring the folded weights up to date, in place, since CUDA graphs point at them."""
@@ -66,6 +72,9 @@ class BackboneRunner:
         if self._trunk is self.backbone:
             return maps
         return {**maps, **_replaced(self.backbone, bottom_up=lambda _: maps)(images)}
+
+    def _structure(self) -> list[nn.Module | None]:
+        return [child for parent in self._parents for child in parent._modules.values()]
 
     def _stamp(self) -> int:
         """Changes with the mode, and with any tensor of which a copy is in use."""

@@ -83,7 +83,7 @@ class CaptionRCNN(nn.Module):
         self.execution = execution
         self.choose_path(training=False, graphs=False)  # fails early
 
-        self.run_backbone = BackboneRunner(backbone)
+        self._runner = BackboneRunner(backbone)
         self.graphs = GraphCache()
         # Inference batches by path: "fixed", "stock", or "fallback" from the one to the other.
         self.path_counts: Counter[str] = Counter()
@@ -135,6 +135,13 @@ class CaptionRCNN(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.pixel_mean.device
+
+    @property
+    def run_backbone(self) -> BackboneRunner:
+        if not self._runner.serves(self.backbone):
+            self._runner = BackboneRunner(self.backbone)
+            self.graphs.clear()
+        return self._runner
 
     @property
     def language(self) -> Language:

@@ -144,4 +144,4 @@ def _inflect(name: str, plural: str | None) -> tuple[str, str]:
         name.endswith("s") and not name.endswith(("ss", "us", "as")) and name[-3:] != "sis"
     )
     singular = engine.singular_noun(name) if looks_plural else False
-    return (singular, name) if singular else (name, engine.plural_noun(name))
+    return (singular, name) if singular else (name, engine.plural_noun(name).lower())

@@ -83,6 +83,7 @@ def edit(name, key, **values):
             'captions.json: annotation 1 refers to image 9, which "images"',
         ),
         (edit("captions", "annotations", caption=None), 'annotation 1 has None as "caption"'),
+        (edit("captions", "images", width=float("inf")), 'image 1 has inf as "width"'),
         (edit("captions", "images", id=2), "image 2 is listed twice"),
         (edit("instances", "annotations", bbox=[1, 2, -3, 4]), 'annotation 7 has "bbox"'),
         (edit("instances", "annotations", category_id=1), "annotation 7 has category 1"),

@@ -4,7 +4,7 @@ from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import build_backbone
 
 from detcap.modeling.backbone import BackboneRunner
-from tests.helpers import config
+from tests.helpers import config, picture, tiny_model
 
 CPU = torch.device("cpu")
 
@@ -49,6 +49,19 @@ def test_gradients_equal_stock(backbone):
         torch.autograd.grad(f(images)["p2"].square().mean(), trained) for f in (runner, backbone)
     ]
     torch.testing.assert_close(*grads, atol=1e-5, rtol=1e-3)
+
+
+def test_a_replaced_module_is_used():
+    model, other = tiny_model(), tiny_model()
+    before = model([picture()])[0]["instances"].scores
+    for each in model, other:
+        each.backbone.bottom_up.res3[0].conv1.norm = torch.nn.Identity()
+    model.backbone.bottom_up.res3[0].conv1.weight.data.mul_(2)
+    other.load_state_dict(model.state_dict())
+    other.backbone.bottom_up.stem.register_forward_hook(lambda *_: None)  # so it runs unfolded
+    after, expected = (x([picture()])[0]["instances"].scores[:5] for x in (model, other))
+    torch.testing.assert_close(after, expected)
+    assert not torch.allclose(after, before[:5])
 
 
 def test_hooks_on_the_backbone_still_fire(backbone):

@@ -70,11 +70,12 @@ def test_every_class_and_name_is_found_as_itself(lexicon):
 
 
 def test_other_classes_get_a_lexicon_of_their_own():
-    names = build_lexicon(["pallet_jack", "Goose", "shelves"]).names
+    names = build_lexicon(["pallet_jack", "Goose", "shelves", "Boeing 747"]).names
     assert [name[1:] for name in names] == [
         ("pallet jack", "pallet jacks"),
         ("goose", "geese"),
         ("shelf", "shelves"),
+        ("boeing 747", "boeing 747s"),
     ]
 
 
