@@ -1,5 +1,6 @@
 """detcap's config keys and their defaults."""
 
+import logging
 from collections.abc import Collection
 
 from detectron2.config import CfgNode as CN
@@ -8,6 +9,8 @@ from detectron2.config import CfgNode as CN
 def add_detcap_config(cfg: CN) -> None:
     """Add detcap's keys to a Detectron2 config. Keys that it already has keep their values."""
     _add_missing(cfg, _defaults())
+    # iopath 0.1.9 logs a harmless traceback when the config's file is opened next.
+    logging.getLogger("iopath.common.file_io").addFilter(_is_not_telemetry)
 
 
 def one_of(key: str, value: str, choices: Collection[str]) -> str:
@@ -23,6 +26,10 @@ def within(key: str, value: int, low: int, high: int | None = None) -> int:
         wanted = f"at least {low}" if high is None else f"from {low} to {high}"
         raise ValueError(f"{key} is {value}; it must be {wanted}")
     return value
+
+
+def _is_not_telemetry(record: logging.LogRecord) -> bool:
+    return "telemetry" not in record.getMessage()
 
 
 def _add_missing(cfg: CN, defaults: CN) -> None:

@@ -8,6 +8,7 @@ from detectron2.config import get_cfg
 
 import detcap
 from tests.helpers import ROOT, config, run
+from tests.toy_checker import SENTENCE
 
 
 def test_the_config_helper_can_be_called_twice():
@@ -28,6 +29,15 @@ def test_the_r101_configs_have_the_papers_sizes():
 def test_without_detectron2_the_import_says_how_to_get_it():
     output = run([sys.executable, "-S", "-c", "import detcap"], succeeds=False, PYTHONPATH="")
     assert "conda install -c conda-forge detectron2" in output
+
+
+@pytest.mark.slow
+def test_the_readmes_example(nbt_cfg, toy_root):
+    code = (ROOT / "README.md").read_text().split("```python")[1].split("```")[0]
+    code = code.replace("output/toy_nbt/model_best.pth", nbt_cfg().MODEL.WEIGHTS)
+    output = run([sys.executable, "-c", code.replace("datasets/toy", str(toy_root))])
+    (line,) = output.splitlines()
+    assert SENTENCE.fullmatch(line.split(" [(")[0])
 
 
 @pytest.mark.slow

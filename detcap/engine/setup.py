@@ -47,10 +47,6 @@ def setup(args: argparse.Namespace) -> CfgNode:
 
 
 def silence_known_noise() -> None:
-    # iopath 0.1.9 logs a traceback from its own telemetry.
-    logging.getLogger("iopath.common.file_io").addFilter(
-        lambda record: "telemetry" not in record.getMessage()
-    )
     for message in "torch.meshgrid", "pkg_resources is deprecated":
         warnings.filterwarnings("ignore", message)
 
