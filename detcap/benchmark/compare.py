@@ -1,7 +1,8 @@
 """Timing both sides on the same weights and inputs."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,15 +28,7 @@ def compare(
     weights = workload.make_weights(cfg, size)
     with EventStorage():
         for work, batch in jobs:
-            row: Row = {"work": work, "batch": batch, "size": list(size)}
-            row |= _tuned(cfg, weights, work, batch, size, repeats, all_shapes)
-            half = Execution().dtype(torch.device(cfg.MODEL.DEVICE), work == "training")
-            baselines = [
-                _baseline(cfg, weights, dtype, work, batch, size, repeats, row["shapes"])
-                for dtype in dict.fromkeys([torch.float32, half])
-            ]
-            row |= min(baselines, key=lambda baseline: baseline["baseline_ms"])
-            yield row | {"speedup": row["baseline_ms"] / row["tuned_ms"]}
+            yield _Job(cfg, weights, work, batch, size, repeats, all_shapes).run()
 
 
 def describe(row: Row) -> str:
@@ -44,7 +37,7 @@ def describe(row: Row) -> str:
         low, high = row[f"{side}_range_ms"]
         lines.append(
             f"  {side:8} {row[f'{side}_ms']:9.1f} ms ({low:.1f} to {high:.1f}) in "
-            f"{row[f'{side}_dtype']}, peak memory {row[f'{side}_peak_mb'] or 0:.0f} MB"
+            f"{row[f'{side}_dtype']}, peak memory {row[f'{side}_peak_mb']:.0f} MB"
         )
     lines.append("  stages: " + ", ".join(f"{k} {ms:.1f} ms" for k, ms in row["stages_ms"].items()))
     lines.append(f"  {row['graphs']} graphs, captured in {row['capture_s']:.1f} s")
@@ -54,62 +47,68 @@ def describe(row: Row) -> str:
     return "\n".join(lines)
 
 
-def _tuned(
-    cfg: CfgNode,
-    weights: dict[str, Tensor],
-    work: str,
-    batch: int,
-    size: Size,
-    repeats: int,
-    all_shapes: bool,
-) -> Row:
-    side = Tuned(cfg, weights)
-    model, device = side.model, side.model.device
-    inputs = workload.make_inputs(batch, size, device)
-    row: Row = {"checked": workload.check_work(model, inputs)}
-    row["shapes"] = _shapes(cfg, model.padding, work) if all_shapes else []
-    row |= _measure("tuned", side, device, work, batch, size, repeats, row["shapes"])
-    if side.graphs.failure:
-        raise RuntimeError(f"no CUDA graph, because {side.graphs.failure}")
-    row |= {
-        "tuned_dtype": _name(model.execution.dtype(device, work == "training")),
-        "graphs": len(side.graphs),
-        "capture_s": side.graphs.capture_seconds,
-    }
-    side.graphs.clear()
-    few = max(1, repeats // 3)
-    row["stages_ms"] = getattr(side, f"{work}_stages")(inputs, few)
-    if work == "inference":
-        row["photos_per_s"] = side.photos_per_second(batch, repeats)
-    return row
+@dataclass
+class _Job:
+    cfg: CfgNode
+    weights: dict[str, Tensor]
+    work: str
+    batch: int
+    size: Size
+    repeats: int
+    all_shapes: bool
 
+    def run(self) -> Row:
+        self.device = torch.device(self.cfg.MODEL.DEVICE)
+        self.shapes: list[Size] = []
+        self.waiting: list[tuple[Callable[[], Any], list[float]]] = []
+        row: Row = {"work": self.work, "batch": self.batch, "size": list(self.size)}
+        half = Execution().dtype(self.device, self.work == "training")
+        tuned = self._tuned(row)
+        baselines = [
+            self._measure(Baseline(self.cfg, self.weights, dtype), dtype)
+            for dtype in dict.fromkeys([torch.float32, half])
+        ]
+        for _ in range(self.repeats):
+            for function, times in self.waiting:
+                times += times_ms(function, self.device, 1, warm_ups=0)
 
-def _baseline(cfg: CfgNode, weights: dict[str, Tensor], dtype: torch.dtype, *job: Any) -> Row:
-    side = Baseline(cfg, weights, dtype)
-    return _measure("baseline", side, side.device, *job) | {"baseline_dtype": _name(dtype)}
+        baseline = min(baselines, key=lambda side: statistics.median(side["times"]))
+        for name, side in ("baseline", baseline), ("tuned", tuned):
+            times = side.pop("times")
+            side |= {"ms": statistics.median(times), "range_ms": [min(times), max(times)]}
+            row |= {f"{name}_{key}": value for key, value in side.items()}
+        return row | {"speedup": row["baseline_ms"] / row["tuned_ms"]}
 
+    def _tuned(self, row: Row) -> Row:
+        side = Tuned(self.cfg, self.weights)
+        model, inputs = side.model, workload.make_inputs(self.batch, self.size, self.device)
+        row["checked"] = workload.check_work(model, inputs)
+        self.shapes = _shapes(self.cfg, model.padding, self.work) if self.all_shapes else []
+        result = self._measure(side, model.execution.dtype(self.device, self.work == "training"))
+        if side.graphs.failure:
+            raise RuntimeError(f"no CUDA graph, because {side.graphs.failure}")
+        row |= {"graphs": len(side.graphs), "capture_s": side.graphs.capture_seconds}
+        side.graphs.clear()
+        row["stages_ms"] = getattr(side, f"{self.work}_stages")(inputs, max(1, self.repeats // 3))
+        if self.work == "inference":
+            row["photos_per_s"] = side.photos_per_second(self.batch, self.repeats)
+        return result
 
-def _measure(
-    name: str,
-    side: Tuned | Baseline,
-    device: torch.device,
-    work: str,
-    batch: int,
-    size: Size,
-    repeats: int,
-    shapes: list[Size],
-) -> Row:
-    reset_peak(device)
-    for shape in shapes:
-        getattr(side, work)(workload.make_inputs(batch, shape, device))()
-    times = times_ms(
-        getattr(side, work)(workload.make_inputs(batch, size, device)), device, repeats
-    )
-    return {
-        f"{name}_ms": statistics.median(times),
-        f"{name}_range_ms": [min(times), max(times)],
-        f"{name}_peak_mb": peak_mb(device),
-    }
+    def _measure(self, side: Tuned | Baseline, dtype: torch.dtype) -> Row:
+        """A GPU has room for one side at a time. A CPU's speed drifts, so there they take turns."""
+        reset_peak(self.device)
+        before = peak_mb(self.device)
+        for shape in *self.shapes, self.size:
+            function = getattr(side, self.work)(
+                workload.make_inputs(self.batch, shape, self.device)
+            )
+            function()
+        times: list[float] = []
+        if self.device.type == "cuda":
+            times, before = times_ms(function, self.device, self.repeats), 0
+        else:
+            self.waiting.append((function, times))
+        return {"times": times, "dtype": _name(dtype), "peak_mb": peak_mb(self.device) - before}
 
 
 def _shapes(cfg: CfgNode, padding: Padding, work: str) -> list[Size]:

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 
 
-def times_ms(function: Callable[[], Any], device: torch.device, repeats: int) -> list[float]:
+def times_ms(
+    function: Callable[[], Any], device: torch.device, repeats: int, warm_ups: int = 2
+) -> list[float]:
     """Wall time of each call, after warming up."""
-    warm_ups, times = 3 if device.type == "cuda" else 1, []
+    times = []
     for _ in range(warm_ups + repeats):
         started = time.perf_counter()
         function()
@@ -26,7 +28,7 @@ def times_ms(function: Callable[[], Any], device: torch.device, repeats: int) ->
 
 
 def median_ms(function: Callable[[], Any], device: torch.device, repeats: int) -> float:
-    return statistics.median(times_ms(function, device, repeats))
+    return statistics.median(times_ms(function, device, repeats, 2 * (device.type == "cuda")))
 
 
 def reset_peak(device: torch.device) -> None:
@@ -40,10 +42,10 @@ def reset_peak(device: torch.device) -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def peak_mb(device: torch.device) -> float | None:
-    """Reserved GPU memory, which includes graph pools; or resident memory, on Linux only."""
+def peak_mb(device: torch.device) -> float:
+    """Reserved GPU memory, which includes graph pools; or resident memory (Linux; else 0)."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device) / 2**20
     status = Path("/proc/self/status")
     found = status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text())
-    return int(found[1]) / 2**10 if found else None
+    return int(found[1]) / 2**10 if found else 0

@@ -73,7 +73,10 @@ class Tuned:
             times[name] = self._time_alone(function, repeats)
             return function()
 
-        with model.execution.autocast(model.device, training=False):
+        with (
+            model.execution.autocast(model.device, training=False),
+            model.execution.kernels(model.device),
+        ):
             maps = stage("backbone", lambda: model.features(images, sizes))
             boxes, valid = stage("proposals", lambda: fixed.propose(rpn, maps, sizes))
             outputs = stage("box head", lambda: fixed.box_outputs(heads, maps, boxes))

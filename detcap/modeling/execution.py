@@ -7,6 +7,7 @@ import torch
 from detectron2.config import CfgNode
 
 from ..config import one_of, within
+from ..layers.cpu_kernels import CpuKernels
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -48,6 +49,11 @@ class Execution:
     def stops_early(self, device: torch.device) -> bool:
         """Whether the fixed-shape path may drop padded regions and end its search early."""
         return self.detector_path == "auto" and not self.uses_graphs(device)
+
+    def kernels(self, device: torch.device) -> contextlib.AbstractContextManager:
+        """Special kernels for inference. A forced DETECTOR_PATH keeps PyTorch's own."""
+        plain = device.type != "cpu" or torch.is_autocast_enabled("cpu")
+        return CpuKernels() if self.stops_early(device) and not plain else contextlib.nullcontext()
 
     def dtype(self, device: torch.device, training: bool) -> torch.dtype:
         # Training in fp16 would need loss scaling.

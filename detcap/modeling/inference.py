@@ -58,7 +58,10 @@ def run_fixed(
     """`model.forward_fixed` in the fastest way that the device has."""
     if model.execution.uses_graphs(model.device):
         return model.graphs.run(model.forward_fixed, images, sizes, requests)
-    return model.forward_fixed(images, sizes, requests, model.execution.stops_early(model.device))
+    with model.execution.kernels(model.device):
+        return model.forward_fixed(
+            images, sizes, requests, model.execution.stops_early(model.device)
+        )
 
 
 def _fixed(
