@@ -4,5 +4,5 @@ MODEL:
   CAPTION:
     HEADS: [CGO]
 SOLVER:
-  MAX_ITER: 1400
+  MAX_ITER: 1700
 OUTPUT_DIR: output/toy_cgo
