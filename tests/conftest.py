@@ -45,6 +45,7 @@ class ToyRuns:
     def start(self, name):
         if name not in self.jobs:
             options = ["DATASETS.ROOT", self.data, "OUTPUT_DIR", self.folder / name]
+            options += ["MODEL.CAPTION.LEXICON", self.data / "lexicon.txt"]
             with open(self.folder / f"{name}.log", "w") as log:
                 self.jobs[name] = subprocess.Popen(
                     train_net(f"toy/{name}.yaml", "--resume", *options),

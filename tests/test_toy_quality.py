@@ -172,6 +172,7 @@ def test_graph_training_and_half_precision_keep_the_scores(toy_root, tmp_path):
         return (
             *("DATASETS.ROOT", toy_root, "OUTPUT_DIR", folder, "MODEL.DEVICE", "cuda"),
             *("MODEL.CAPTION.CUDA_GRAPH", graph, "MODEL.CAPTION.PRECISION", precision),
+            *("MODEL.CAPTION.LEXICON", toy_root / "lexicon.txt"),
         )
 
     def score(graph, precision):
