@@ -33,7 +33,6 @@ class TrainingLoop(TrainerBase):
         step: TrainingStep,
         data_loader: Iterable[list[Record]],
         *,
-        passes: int = 1,
         max_skipped: int = 10,
     ) -> None:
         super().__init__()
@@ -41,7 +40,6 @@ class TrainingLoop(TrainerBase):
         self.model, self.optimizer = step.model, step.optimizer
         self.data_loader = data_loader
         self.skipped = 0
-        self._passes = passes
         self._max_skipped = max_skipped
         self._in_a_row = 0
         self._batches: Iterator[list[Record]] | None = None
@@ -117,8 +115,8 @@ class TrainingLoop(TrainerBase):
     def _load(self) -> None:
         assert self._batches is not None
         inputs = next(self._batches)
-        size = len(inputs) // self._passes
-        self._next = [inputs[i * size : (i + 1) * size] for i in range(self._passes)]
+        size = len(inputs) // self.step.passes
+        self._next = [inputs[i * size : (i + 1) * size] for i in range(self.step.passes)]
         self._loaded = [self._upload(part) for part in self._next]
 
     def _upload(self, inputs: list[Record], shape: Size | None = None) -> TrainingBatch:

@@ -41,7 +41,7 @@ class JointOptimizer(Optimizer):
         if skip is None:
             self.upload_rates()
         capturing = self._rates.is_cuda and torch.cuda.is_current_stream_capturing()
-        plain = [dict(group) for group in self.param_groups]
+        plain = [group["lr"] for group in self.param_groups]
         try:
             for group, rate in zip(self.param_groups, self._rates, strict=True):
                 group.update(lr=rate, capturable=capturing)
@@ -53,7 +53,7 @@ class JointOptimizer(Optimizer):
                 optimizer.step()
         finally:
             for group, before in zip(self.param_groups, plain, strict=True):
-                group.update(lr=before["lr"], capturable=False)
+                group.update(lr=before, capturable=False)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}

@@ -31,6 +31,7 @@ class TrainingStep:
     def __init__(self, model: CaptionRCNN, optimizer: Optimizer, passes: int = 1) -> None:
         self.model = model
         self.optimizer = optimizer
+        self.passes = passes
         self.graphs = GraphCache()
         self.loss_names: list[str] = []
         self._world = comm.get_world_size()

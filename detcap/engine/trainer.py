@@ -60,7 +60,6 @@ class CaptionTrainer(DefaultTrainer):
         self._trainer = TrainingLoop(
             TrainingStep(model, optimizer, passes),
             loader,
-            passes=passes,
             max_skipped=within("SOLVER.MAX_SKIPPED_STEPS", cfg.SOLVER.MAX_SKIPPED_STEPS, 1),
         )
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)

@@ -42,7 +42,7 @@ class BackboneRunner:
         self._modules = [module for block in blocks for module in block.modules()]
         self._parents = list(backbone.modules())
         self._built_for = self._structure()
-        self._stamps: dict[torch.dtype, int] = {}
+        self._fresh_for: tuple[torch.dtype, int] | None = None
 
     def serves(self, backbone: Backbone) -> bool:
         """False once the backbone, or any module in it, has been replaced."""
@@ -51,19 +51,19 @@ class BackboneRunner:
     def refresh(self, device: torch.device) -> None:
         """Bring the folded weights up to date, in place, since CUDA graphs point at them."""
         dtype, stamp = compute_dtype(device), self._stamp()
-        if self._stamps.get(dtype) != stamp:
+        if self._fresh_for != (dtype, stamp):
             with torch.inference_mode(False), torch.no_grad():
                 for conv in self._convs.values():
                     conv.refresh(dtype)
             # The other types' copies may have missed updates that leave no trace.
-            self._stamps = {dtype: stamp}
+            self._fresh_for = dtype, stamp
 
     def __call__(self, images: Tensor) -> dict[str, Tensor]:
         if isinstance(self._trunk, ResNet):
             images = images.contiguous(memory_format=torch.channels_last)
         dtype = compute_dtype(images.device)
         hooked = any(m._forward_hooks or m._forward_pre_hooks for m in self._modules)
-        if self._convs and not hooked and self._stamps.get(dtype) == self._stamp():
+        if self._convs and not hooked and self._fresh_for == (dtype, self._stamp()):
             stages = [functools.partial(self._stage, stage, dtype) for stage in self._trunk.stages]
             stem = functools.partial(self._block, self._trunk.stem, dtype, False)
             maps = _replaced(self._trunk, stem=stem, stages=stages)(images)

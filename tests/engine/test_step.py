@@ -44,7 +44,7 @@ class Run:
         self.optimizer = solver.build_optimizer(cfg, self.model)
         self.scheduler = solver.build_lr_scheduler(cfg, self.optimizer)
         self.step = TrainingStep(self.model, self.optimizer, passes)
-        self.loop = TrainingLoop(self.step, itertools.cycle(batches), passes=passes, max_skipped=3)
+        self.loop = TrainingLoop(self.step, itertools.cycle(batches), max_skipped=3)
 
     def train(self, steps):
         for _ in range(steps):
