@@ -15,6 +15,7 @@ from .data.mapper import CaptionMapper
 from .engine.checkpoint import CaptionCheckpointer
 from .engine.trainer import CaptionTrainer
 from .evaluation.captions import CaptionEvaluator
+from .modeling.attached import CaptionedDetector
 from .modeling.heads import CAPTION_HEADS_REGISTRY
 from .modeling.meta_arch import CaptionRCNN
 from .structures import Caption, Grounding, Guide

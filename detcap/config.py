@@ -1,7 +1,8 @@
 """detcap's config keys and their defaults."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from detectron2.config import CfgNode as CN
 
@@ -28,6 +29,27 @@ def within(key: str, value: int, low: int, high: int | None = None) -> int:
     return value
 
 
+def overridden(cfg: CN, options: Sequence[Any]) -> CN:
+    """A copy with `KEY VALUE ...` overrides, whether or not the config is frozen."""
+    cfg = cfg.clone()
+    cfg.defrost()
+    try:
+        cfg.merge_from_list(list(options))
+    except (AssertionError, KeyError) as error:  # how yacs reports a bad key
+        raise ValueError(f"bad config or override: {error}") from None
+    return cfg
+
+
+def merge_options(node: CN, options: Mapping[str, Any], name: str) -> None:
+    """Set the keys of a node from nested mappings, such as LazyConfig's."""
+    for key, value in options.items():
+        one_of(f"a key of {name}", key, node)
+        if isinstance(node[key], CN):
+            merge_options(node[key], value, f"{name}.{key}")
+        else:
+            node[key] = list(value) if isinstance(node[key], list) else value
+
+
 def _is_not_telemetry(record: logging.LogRecord) -> bool:
     return "telemetry" not in record.getMessage()
 
@@ -41,7 +63,7 @@ def _add_missing(cfg: CN, defaults: CN) -> None:
 
 
 def _defaults() -> CN:
-    cfg = CN({key: {} for key in ("MODEL", "INPUT", "DATASETS", "SOLVER", "TEST")})
+    cfg = CN({key: {} for key in ("MODEL", "INPUT", "DATASETS", "DATALOADER", "SOLVER", "TEST")})
 
     caption = cfg.MODEL.CAPTION = CN()
     # Names in CAPTION_HEADS_REGISTRY: "NBT", "CGO", "UpDown". The first picks the best checkpoint.
@@ -50,6 +72,11 @@ def _defaults() -> CN:
     caption.SOURCE = "detector"
     # Train the heads alone, as both papers do.
     caption.FREEZE_DETECTOR = False
+    # Folder in which a frozen detector's output is kept, so that it sees each photo once.
+    caption.FEATURE_CACHE = ""
+    # What the meta-architecture "CaptionedDetector" wraps: another one, such as "RetinaNet", or a
+    # DETR as "hf://owner/name" or as the folder of its files.
+    caption.DETECTOR = ""
     # Factor on the caption gradients that enter the backbone.
     caption.GRAD_SCALE = 0.1
     # Ground-truth boxes join an image's detections with a chance that falls from 1 to 0 over
@@ -61,7 +88,11 @@ def _defaults() -> CN:
     caption.CAPTIONS_PER_IMAGE = 5
     # 1 is greedy search.
     caption.BEAM_SIZE = 3
+    # Captions per image from UpDown, or from any other SequenceHead: the best of its beams.
+    caption.TOP_BEAMS = 1
 
+    # A name in TOKENIZER_REGISTRY: "words", or "characters" for Chinese and Japanese.
+    caption.TOKENIZER = "words"
     # A word enters the vocabulary when the training captions use it this often.
     caption.MIN_WORD_COUNT = 6
     # File of fine-grained names, one category a line. Empty: derive it from the class names.
@@ -116,7 +147,8 @@ def _defaults() -> CN:
     nbt.CONSTRAINT_THRESH = 0.8
 
     cgo = caption.CGO = CN()
-    # Guides for inputs that bring none: "classifier", "detector", "ground_truth" or "none".
+    # Guides for inputs that bring none: "classifier", "detector", "none", or for experiments the
+    # classes of the "ground_truth" boxes or of the reference "captions".
     cgo.GUIDE_SOURCE = "classifier"
     # k: one caption for each of the k likeliest objects. 0: one caption, by the rule with p_o.
     cgo.TOP_K = 0
@@ -133,12 +165,15 @@ def _defaults() -> CN:
     # steps mean fewer CUDA graphs.
     cfg.INPUT.PAD_STEP = 32
 
-    # Data sets in COCO format: {NAME, CAPTIONS, IMAGES, INSTANCES (optional)} each.
+    # Data sets: {NAME, CAPTIONS, IMAGES, INSTANCES (optional), ...} each; see docs/data.md.
     cfg.DATASETS.DECLARE = []
     # Folder for the relative paths in DECLARE.
     cfg.DATASETS.ROOT = ""
     # One COCO results file per entry of DATASETS.TEST; its boxes replace the detector's.
     cfg.DATASETS.DETECTION_FILES_TEST = ()
+
+    # Training images that may be skipped because they cannot be read. One more ends the run.
+    cfg.DATALOADER.MAX_UNREADABLE = 100
 
     # "SGD" or "AdamW". Detectron2's other SOLVER keys apply to the detector.
     cfg.SOLVER.DETECTOR_OPTIMIZER = "SGD"
@@ -146,6 +181,8 @@ def _defaults() -> CN:
     cfg.SOLVER.ACCUMULATION_STEPS = 1
     # Steps with a non-finite loss or gradient are skipped; this many in a row end the run.
     cfg.SOLVER.MAX_SKIPPED_STEPS = 10
+    # Training ends once this many evaluations in a row bring no better CIDEr. 0: never.
+    cfg.SOLVER.PATIENCE = 0
     solver = cfg.SOLVER.CAPTION = CN()
     # The heads use AdamW, which is the papers' Adam while WEIGHT_DECAY is 0.
     solver.BASE_LR = 5e-4
@@ -160,5 +197,15 @@ def _defaults() -> CN:
     solver.PARTS = []
 
     cfg.TEST.IMS_PER_BATCH = 1
+    # "SPICE" may be added; it needs Java 8 and CoreNLP.
     cfg.TEST.CAPTION_METRICS = ["BLEU", "METEOR", "ROUGE-L", "CIDEr"]
+    # The names by which CHAIR and the other object metrics find classes. Empty: the model's.
+    cfg.TEST.LEXICON = ""
+    # Write gallery.html with this many images, the worst by CIDEr first.
+    cfg.TEST.GALLERY = 0
+    # The rows of a table, each an evaluation of the best checkpoint after training:
+    # {NAME, and optionally SET: [KEY, VALUE, ...]} each.
+    cfg.TEST.ROWS = []
+    # The data set that the rows are evaluated on.
+    cfg.TEST.ROWS_DATASET = ""
     return cfg

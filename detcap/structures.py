@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from detectron2.structures import Instances
 from torch import Tensor
 
 Box = tuple[float, float, float, float]
@@ -61,6 +62,13 @@ class Detections(NamedTuple):
     mask: Tensor  # (B, D) False at padding
 
 
+class Detected(NamedTuple):
+    """All that the heads need of a frozen detector, for one image."""
+
+    feature: Tensor  # (channels, height, width), the map that regions are pooled from
+    instances: Instances  # in pixels of the resized image
+
+
 class Regions(NamedTuple):
     """What a head sees of an image. Real regions come first, best score first."""
 
@@ -87,6 +95,7 @@ class CaptionTargets(NamedTuple):
     box_labels: Tensor  # (B, N) -1 at padding
     has_boxes: Tensor  # (B,) False where boxes were never labelled
     has_captions: Tensor  # (B,)
+    word_boxes: Tensor | None = None  # (B, C, T, 4) the box of a name's own phrase, or zeros
 
 
 class Guides(NamedTuple):

@@ -13,8 +13,8 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import Boxes, Instances
 
 from detcap import CaptionRCNN
-from detcap.engine import hub
 from detcap.engine.setup import load_config
+from detcap.modeling import hub
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.getenv("DETCAP_TEST_DATA", ROOT.parent / "shared" / "data"))

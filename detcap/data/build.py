@@ -1,7 +1,12 @@
 """Data loaders that keep captioned images without boxes."""
 
-from collections.abc import Iterable, Sequence
+import logging
+import os
+import signal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+import torch
 from detectron2.config import CfgNode
 from detectron2.data import (
     DatasetCatalog,
@@ -13,20 +18,27 @@ from detectron2.data import (
 from detectron2.data.build import trivial_batch_collator
 from detectron2.data.samplers import InferenceSampler, RepeatFactorTrainingSampler
 from detectron2.utils.file_io import PathManager
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from ..config import within
+from .cache import FeatureCache
 from .catalog import register_declared
 from .coco import Record, load_detections
-from .mapper import CaptionMapper
+from .mapper import CachedMapper, CaptionMapper
+from .photos import UnreadablePhoto
+from ..reading import id_key
+
+logger = logging.getLogger(__name__)
 
 
-def build_train_loader(cfg: CfgNode) -> Iterable[list[Record]]:
+def build_train_loader(cfg: CfgNode, cache: FeatureCache | None = None) -> Iterable[list[Record]]:
     # Detectron2's own gathering of records drops images without boxes, and in release 0.6 it
     # fails under NumPy 2.
     records = [record for name in cfg.DATASETS.TRAIN for record in load_records(cfg, name)]
-    keep_empty = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
+    keep_empty, count = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS, len(records)
     records = [r for r in records if keep_empty or r.get("captions") or _has_object(r)]
+    if len(records) < count:
+        logger.info("Skipping %d images with neither captions nor boxes", count - len(records))
     if not any(record.get("captions") for record in records):
         raise ValueError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no captions")
     sampler = None
@@ -36,8 +48,56 @@ def build_train_loader(cfg: CfgNode) -> Iterable[list[Record]]:
             boxes, cfg.DATALOADER.REPEAT_THRESHOLD
         )
         sampler = RepeatFactorTrainingSampler(factors)
-    mapper = CaptionMapper(cfg, is_train=True)
-    return build_detection_train_loader(cfg, dataset=records, mapper=mapper, sampler=sampler)
+    photos = _TrainingPhotos(records, _mapper(cfg, True, cache), cfg.DATALOADER.MAX_UNREADABLE)
+    return build_detection_train_loader(cfg, dataset=photos, mapper=_as_it_is, sampler=sampler)
+
+
+class _TrainingPhotos(torch.utils.data.Dataset[Record]):
+    """Gives the next readable image in place of one that cannot be read, up to a limit."""
+
+    def __init__(self, records: list[Record], mapper: Callable[[Record], Record], limit: int):
+        # One buffer, not Python objects, which each worker would come to copy.
+        self._records = DatasetFromList(records, copy=False)
+        self._mapper = mapper
+        self._limit = min(limit, len(records) - 1)
+        self._unreadable = torch.zeros(len(records), dtype=torch.bool).share_memory_()
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int) -> Record:
+        if get_worker_info() is not None:
+            # Schedulers signal every process. A worker that died of it would make PyTorch raise
+            # in the trainer, which is about to save.
+            signal.signal(signal.SIGTERM, _leave_quietly)
+        while True:
+            try:
+                return self._mapper(self._records[index])
+            except UnreadablePhoto as error:
+                self._count(index, error)
+            index = (index + 1) % len(self)
+
+    def _count(self, index: int, error: UnreadablePhoto) -> None:
+        if not self._unreadable[index]:
+            self._unreadable[index] = True
+            logger.warning("Skipping an image (%d so far): %s", self._unreadable.sum(), error)
+        if self._unreadable.sum() > self._limit:
+            raise OSError(
+                f"more than {self._limit} training images are unreadable; the last: {error}. "
+                "`detcap check` lists them; mend them, or raise DATALOADER.MAX_UNREADABLE."
+            )
+
+
+def _leave_quietly(*_: Any) -> None:
+    os._exit(0)
+
+
+def _as_it_is(record: Record) -> Record:
+    return record
+
+
+def _mapper(cfg: CfgNode, is_train: bool, cache: FeatureCache | None) -> CaptionMapper:
+    return CaptionMapper(cfg, is_train) if cache is None else CachedMapper(cfg, is_train, cache)
 
 
 def largest_training_size(cfg: CfgNode) -> tuple[int, int]:
@@ -47,11 +107,12 @@ def largest_training_size(cfg: CfgNode) -> tuple[int, int]:
     return min(short, long) if short and cfg.DATALOADER.ASPECT_RATIO_GROUPING else long, long
 
 
-def build_test_loader(cfg: CfgNode, name: str) -> DataLoader[list[Record]]:
+def build_test_loader(
+    cfg: CfgNode, name: str, cache: FeatureCache | None = None
+) -> DataLoader[list[Record]]:
     records = load_test_records(cfg, name)
-    dataset = MapDataset(DatasetFromList(records, copy=False), CaptionMapper(cfg, is_train=False))
     return DataLoader(
-        dataset,
+        MapDataset(DatasetFromList(records, copy=False), _mapper(cfg, False, cache)),
         batch_size=within("TEST.IMS_PER_BATCH", cfg.TEST.IMS_PER_BATCH, 1),
         sampler=InferenceSampler(len(records)),
         num_workers=cfg.DATALOADER.NUM_WORKERS,
@@ -82,9 +143,9 @@ def load_test_records(cfg: CfgNode, name: str) -> list[Record]:
     metadata = MetadataCatalog.get(name)
     labels = metadata.get("thing_dataset_id_to_contiguous_id", {})
     found = load_detections(path, {i: metadata.thing_classes[c] for i, c in labels.items()})
-    if found and not any(record["image_id"] in found for record in records):
+    if found and not any(id_key(record["image_id"]) in found for record in records):
         raise ValueError(f"{path} has no image id of data set {name!r}")
-    return [{**record, "detections": found.get(record["image_id"], [])} for record in records]
+    return [{**r, "detections": found.get(id_key(r["image_id"]), [])} for r in records]
 
 
 def detection_file(cfg: CfgNode, name: str) -> str:

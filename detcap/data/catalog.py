@@ -1,61 +1,125 @@
 """Registering caption data sets with Detectron2's catalogs."""
 
+import functools
+import logging
 import os
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
-from .coco import Record, load_coco
+from ..config import one_of
+from ..files import StrPath
+from . import flickr
+from .coco import CocoSet, Record
+from ..reading import id_key, without_collector
+from .sources import load_dataset
+from .splits import PARTS, Split, read_split, set_aside
 
-StrPath = str | os.PathLike[str]
+logger = logging.getLogger(__name__)
+
+_PATHS = ("IMAGES", "CAPTIONS", "INSTANCES", "ENTITIES", "SPLIT")
+_KEYS = ("NAME", *_PATHS, "PART", "CLASSES", "MIN_COUNT")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files that one or more data sets are read from."""
+
+    load: Callable[[], CocoSet] = field(compare=False)
+    key: tuple[Any, ...]
+    """Its paths and options; sources with equal keys are read once."""
+    split: str | None = None
+
+    @classmethod
+    def of_files(
+        cls,
+        captions: str,
+        images: str,
+        instances: str | None = None,
+        split: str | None = None,
+        classes: Sequence[str] = (),
+    ) -> "Source":
+        def load() -> CocoSet:
+            dataset = load_dataset(captions, images, instances)
+            named = [{"id": i, "name": name} for i, name in enumerate(classes, 1)]
+            return CocoSet(dataset.records, dataset.categories or named)
+
+        return cls(load, (captions, images, instances, split, *classes), split)
+
+    @classmethod
+    def of_entities(
+        cls, folder: str, images: str, split: str | None = None, min_count: int = 100
+    ) -> "Source":
+        def load() -> CocoSet:
+            records = flickr.read_entities(folder, images)
+            train = read_split(split).select(records, "train") if split else records
+            return flickr.label(records, flickr.mine_classes(train, min_count))
+
+        return cls(load, (os.path.join(folder, "Sentences"), images, split, min_count), split)
+
+
+class _Packed(NamedTuple):
+    """A source in little memory, so that each evaluation need not parse its files again."""
+
+    records: list[Record]  # "image_id", and the whole record pickled as "packed"
+    categories: list[dict[str, Any]]
+    split: Split
 
 
 def register_coco_captions(
     name: str, captions_json: StrPath, image_root: StrPath, instances_json: StrPath | None = None
 ) -> None:
-    """Register a data set in COCO's format. Its files are read when it is first used.
+    """Register a data set. Its files are read when it is first used.
 
-    Images that `instances_json` does not list count as having no box labels, and train only the
-    caption heads. Images that it alone lists train only the detector.
+    The captions may be in any format that detcap reads, and the boxes are in COCO's. Images that
+    `instances_json` does not list count as having no box labels, and train only the caption
+    heads. Images that it alone lists train only the detector.
     """
-    paths = _paths(captions_json, image_root, instances_json)
-    captions, images, instances = paths
-    if name in DatasetCatalog:
-        if MetadataCatalog.get(name).get("caption_sources") == paths:
-            return
-        raise ValueError(f"data set {name!r} is already registered with other files; rename it")
-
-    def load() -> list[Record]:
-        dataset = load_coco(captions, images, instances)
-        if categories := dataset.categories:
-            MetadataCatalog.get(name).set(
-                thing_classes=[c["name"] for c in categories],
-                thing_supercategories=[c.get("supercategory") or "" for c in categories],
-                thing_dataset_id_to_contiguous_id={c["id"]: i for i, c in enumerate(categories)},
-            )
-        return dataset.records
-
-    DatasetCatalog.register(name, load)
-    MetadataCatalog.get(name).set(caption_sources=paths, image_root=images)
+    instances = None if instances_json is None else os.fspath(instances_json)
+    images = os.fspath(image_root)
+    register_source(name, Source.of_files(os.fspath(captions_json), images, instances))
+    MetadataCatalog.get(name).set(image_root=images)
     if instances is not None:
         MetadataCatalog.get(name).set(json_file=instances, evaluator_type="coco")
 
 
+def register_source(name: str, source: Source, part: str | None = None) -> None:
+    metadata = MetadataCatalog.get(name)
+    if name in DatasetCatalog:
+        if metadata.get("caption_sources") == (source, part):
+            return
+        raise ValueError(f"data set {name!r} is already registered with other files; rename it")
+
+    def load() -> list[Record]:
+        records, packed = _select(source, part), _read(source)
+        if categories := packed.categories:
+            metadata.set(
+                thing_classes=[c["name"] for c in categories],
+                thing_supercategories=[c.get("supercategory") or "" for c in categories],
+                thing_dataset_id_to_contiguous_id={c["id"]: i for i, c in enumerate(categories)},
+            )
+        return records
+
+    DatasetCatalog.register(name, load)
+    metadata.set(caption_sources=(source, part))
+
+
+def robust_training_part(name: str) -> list[Record] | None:
+    """The training images that go with the val or test part of a robust split."""
+    source, part = MetadataCatalog.get(name).get("caption_sources", (None, None))
+    if part in ("val", "test") and _read(source).split.kind == "robust":
+        return _select(source, "train")
+    return None
+
+
 def register_declared(cfg: CfgNode) -> None:
     """Register the data sets of DATASETS.DECLARE, and check that the config names no others."""
-    required = {"NAME", "CAPTIONS", "IMAGES"}
     for entry in cfg.DATASETS.DECLARE:
-        if not isinstance(entry, dict) or not required <= set(entry) <= required | {"INSTANCES"}:
-            raise ValueError(
-                f"DATASETS.DECLARE: {entry!r} must have NAME, CAPTIONS and IMAGES, and may have "
-                "INSTANCES"
-            )
-        paths = [
-            os.path.join(*map(os.path.expanduser, (cfg.DATASETS.ROOT, entry[key])))
-            for key in ("CAPTIONS", "IMAGES", "INSTANCES")
-            if entry.get(key) is not None
-        ]
-        register_coco_captions(entry["NAME"], *paths)
+        _declare(entry, os.path.expanduser(cfg.DATASETS.ROOT))
     options = cfg.MODEL.CAPTION
     fitting = options.CGO.THRESHOLD_DATASET if "CGO" in options.HEADS else ""
     for name in filter(None, (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST, fitting)):
@@ -66,22 +130,56 @@ def register_declared(cfg: CfgNode) -> None:
             )
 
 
-def _paths(
-    captions: StrPath, images: StrPath, boxes: StrPath | None
-) -> tuple[str, str, str | None]:
-    return os.fspath(captions), os.fspath(images), None if boxes is None else os.fspath(boxes)
+def _declare(entry: Any, root: str) -> None:
+    keys = {k for k, value in entry.items() if value is not None} if isinstance(entry, dict) else {}
+    if not {"NAME", "IMAGES"} <= set(keys) <= set(_KEYS) or (
+        ("CAPTIONS" in keys) == ("ENTITIES" in keys)
+    ):
+        raise ValueError(
+            f"DATASETS.DECLARE: {entry!r} must have NAME, CAPTIONS and IMAGES (or ENTITIES in "
+            f"place of CAPTIONS), and may have {', '.join(_KEYS[3:])}"
+        )
+    images, captions, instances, entities, split = (
+        os.path.join(root, os.path.expanduser(entry[key])) if key in keys else "" for key in _PATHS
+    )
+    name, part = entry["NAME"], entry.get("PART")
+    if split or part is not None:
+        one_of(f"DATASETS.DECLARE: the PART of {name}", part, PARTS if split else PARTS[:2])
+    if entities:
+        source = Source.of_entities(entities, images, split or None, entry.get("MIN_COUNT", 100))
+    elif part is not None or "CLASSES" in keys:
+        classes = entry.get("CLASSES") or ()
+        source = Source.of_files(captions, images, instances or None, split or None, classes)
+    else:
+        return register_coco_captions(name, captions, images, instances or None)
+    register_source(name, source, part)
 
 
-def _register_coco() -> None:
-    root = os.path.join(os.path.expanduser(os.getenv("DETECTRON2_DATASETS", "datasets")), "coco")
-    for year in 2014, 2017:
-        for split in "train", "val":
-            register_coco_captions(
-                f"coco_{year}_{split}_captions",
-                os.path.join(root, "annotations", f"captions_{split}{year}.json"),
-                os.path.join(root, f"{split}{year}"),
-                os.path.join(root, "annotations", f"instances_{split}{year}.json"),
+def _select(source: Source, part: str | None) -> list[Record]:
+    packed = _read(source)
+    chosen = packed.records if part is None else packed.split.select(packed.records, part)
+    if part is not None and source.split:
+        found = {id_key(record["image_id"]) for record in chosen}
+        if absent := packed.split.parts[part] - found:
+            logger.warning(
+                "%d of the %d %s images of %s are not in the annotations, such as %s",
+                *(len(absent), len(packed.split.parts[part]), part, source.split, absent.pop()),
             )
+    with without_collector():
+        records = [pickle.loads(record["packed"]) for record in chosen]  # our own bytes
+    for record, stub in zip(records, chosen, strict=True):
+        record |= {"held_out": True} if stub.get("held_out") else {}
+    return records
 
 
-_register_coco()
+def _read(source: Source) -> _Packed:
+    paths = [x for x in source.key if isinstance(x, str) and os.path.exists(x)]
+    return _read_once(source, tuple((x.st_mtime_ns, x.st_size) for x in map(os.stat, paths)))
+
+
+@functools.lru_cache(maxsize=8)
+def _read_once(source: Source, stamps: tuple[Any, ...]) -> _Packed:
+    split = read_split(source.split) if source.split else None
+    dataset = source.load()
+    records = [{"image_id": r["image_id"], "packed": pickle.dumps(r)} for r in dataset.records]
+    return _Packed(records, dataset.categories, split or set_aside(dataset.records))

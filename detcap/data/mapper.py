@@ -2,14 +2,19 @@
 
 import copy
 import logging
+from typing import Any
 
+import numpy as np
+import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetMapper
+from detectron2.data import detection_utils as utils
 from detectron2.data import transforms as T
-from PIL import Image
 
 from ..text.tokenizer import tokenize
+from .cache import FeatureCache
 from .coco import Record
+from .photos import UnreadablePhoto, read_photo
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +31,9 @@ class CaptionMapper:
 
     def __init__(self, cfg: CfgNode, is_train: bool = True) -> None:
         options = cfg.MODEL.CAPTION
-        self._any = DatasetMapper(cfg, is_train)
-        if "ground_truth" in (options.SOURCE, options.CGO.GUIDE_SOURCE):
-            self._any.is_train = True  # the augmentations are built; now it only keeps the boxes
-        steps = self._any.augmentations.augs
+        self._stock = DatasetMapper(cfg, is_train)
+        self._keeps_truth = is_train or "ground_truth" in (options.SOURCE, options.CGO.GUIDE_SOURCE)
+        steps = self._stock.augmentations.augs
         safe = [
             s
             for s in steps
@@ -37,18 +41,63 @@ class CaptionMapper:
         ]
         if len(safe) < len(steps):
             logger.warning("Crops and vertical flips apply only to images without captions.")
-        self._captioned = self._with(safe)
-        self._sided = self._with([s for s in safe if not isinstance(s, T.RandomFlip)])
+        self._captioned = T.AugmentationList(safe)
+        self._sided = T.AugmentationList([s for s in safe if not isinstance(s, T.RandomFlip)])
 
     def __call__(self, record: Record) -> Record:
-        words = {w for text in record.get("captions", ()) for w in tokenize(text.replace("-", " "))}
-        mapper = self._sided if words & _SIDES else self._captioned if words else self._any
-        try:
-            return mapper(record)
-        except (OSError, Image.DecompressionBombError) as error:
-            raise OSError(f"cannot read {record['file_name']}: {error}") from error
+        record = copy.deepcopy(record)
+        pixels = utils.convert_PIL_to_numpy(
+            read_photo(record["file_name"]), self._stock.image_format
+        )
+        _check_size(record, pixels.shape[:2])
+        labels = None
+        if "sem_seg_file_name" in record:
+            labels = utils.read_image(record.pop("sem_seg_file_name"), "L").squeeze(2)
 
-    def _with(self, steps: list[T.Augmentation]) -> DatasetMapper:
-        mapper = copy.copy(self._any)
-        mapper.augmentations = T.AugmentationList(steps)
-        return mapper
+        words = {w for text in record.get("captions", ()) for w in tokenize(text.replace("-", " "))}
+        augment = self._sided if words & _SIDES else self._captioned
+        image = T.AugInput(pixels, sem_seg=labels)
+        transforms = (augment if words else self._stock.augmentations)(image)
+        record["image"] = torch.from_numpy(image.image.transpose(2, 0, 1).copy())
+        if labels is not None:
+            record["sem_seg"] = torch.from_numpy(image.sem_seg.astype(np.int64))
+        return self._move_labels(record, transforms, image.image.shape[:2])
+
+    def _move_labels(self, record: Record, transforms: Any, size: tuple[int, int]) -> Record:
+        if self._keeps_truth and "annotations" in record:
+            self._stock._transform_annotations(record, transforms, size)
+        record.pop("annotations", None)
+        if self._stock.is_train:
+            for phrase in (phrase for caption in record.get("phrases", ()) for phrase in caption):
+                phrase["box"] = transforms.apply_box([phrase["box"]])[0].tolist()
+        return record
+
+
+class CachedMapper(CaptionMapper):
+    """Gives "detected" from a feature cache in place of "image", and never augments."""
+
+    def __init__(self, cfg: CfgNode, is_train: bool, cache: FeatureCache) -> None:
+        super().__init__(cfg, is_train)
+        self._cache = cache
+        self._stock.use_instance_mask = self._stock.use_keypoint = False
+        self._stock.recompute_boxes = False
+
+    def __call__(self, record: Record) -> Record:
+        record = copy.deepcopy(record)
+        try:
+            record["detected"], original = self._cache.read(record["file_name"])
+        except KeyError:
+            read_photo(record["file_name"])  # says why it could not be cached, if that is why
+            raise UnreadablePhoto(f"{record['file_name']} changed after it was cached") from None
+        _check_size(record, original)
+        size = record["detected"].instances.image_size
+        return self._move_labels(record, T.TransformList([T.ResizeTransform(*original, *size)]), size)
+
+
+def _check_size(record: Record, size: tuple[int, ...]) -> None:
+    stated = record.setdefault("height", size[0]), record.setdefault("width", size[1])
+    if stated != tuple(size):
+        raise UnreadablePhoto(
+            f"{record['file_name']} is {size[1]}x{size[0]} when upright, but its annotations say "
+            f"{stated[1]}x{stated[0]}; correct one of them"
+        )

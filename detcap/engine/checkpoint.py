@@ -8,15 +8,19 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import CfgNode
 from torch import nn
 
-from . import hub
-
-FORMAT_VERSION = 1
+from ..files import write_whole
+from ..modeling import hub
+from ..modeling.base import CaptionModel
+from ..modeling.language import fit_to_language
+from ..modeling.stored import CHECKPOINT_VERSION, read_stored
+from .leaks import origin_of
 
 
 class CaptionCheckpointer(DetectionCheckpointer):
     """Detectron2's checkpointer, which here also stores the config and a format version.
 
-    Beside Detectron2's files it loads a backbone from `hf://owner/name` or a `.safetensors` file.
+    Beside Detectron2's files it loads exported models, and a backbone from `hf://owner/name` or
+    from a `.safetensors` file.
     """
 
     def __init__(
@@ -24,8 +28,9 @@ class CaptionCheckpointer(DetectionCheckpointer):
     ) -> None:
         super().__init__(model, save_dir, **kwargs)
         self._cfg = cfg
+        self._origin: str | None = None
         # The model's keys that the last load left as they were.
-        self.unloaded: list[str] = list(self.model.state_dict())
+        self.unloaded: list[str] = [key for key in self.model.state_dict() if key != "_extra_state"]
 
     def save(self, name: str, *, resume_from: bool = True, **kwargs: Any) -> None:
         """Write `name`.pth whole or not at all. With `resume_from`, it becomes the last one."""
@@ -34,32 +39,38 @@ class CaptionCheckpointer(DetectionCheckpointer):
         data = {key: part.state_dict() for key, part in self.checkpointables.items()} | kwargs
         data["model"] = self.model.state_dict()
         config = None if self._cfg is None else self._cfg.dump()
-        data["detcap"] = {"version": FORMAT_VERSION, "config": config}
+        data["detcap"] = {"version": CHECKPOINT_VERSION, "config": config}
+        if self._origin is not None:
+            data["detcap"]["origin"] = self._origin
         path = os.path.join(self.save_dir, f"{name}.pth")
         self.logger.info("Saving checkpoint to %s", path)
-        os.makedirs(self.save_dir, exist_ok=True)
-        with open(f"{path}.part", "wb") as file:
-            torch.save(data, file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(f"{path}.part", path)
-        if resume_from:
-            self.tag_last_checkpoint(f"{name}.pth")
+        try:
+            os.makedirs(self.save_dir, exist_ok=True)
+            with write_whole(path) as file:
+                torch.save(data, file)
+            if resume_from:
+                self.tag_last_checkpoint(f"{name}.pth")
+        except (OSError, RuntimeError) as error:  # the second is how PyTorch reports a full disk
+            raise OSError(
+                f"cannot save {path}: {error.__context__ or error}. Earlier checkpoints are whole; "
+                "make room on the disk, and continue with --resume."
+            ) from error
+
+    def stored_best(self, name: str) -> tuple[float | None, int]:
+        """The `score` saved with `name`.pth, if there is such a file, and its number of steps."""
+        path = os.path.join(self.save_dir, f"{name}.pth")
+        stored = read_stored(path) if os.path.isfile(path) else {}
+        return stored.get("score"), stored.get("iteration", -1) + 1
 
     def stored_score(self, name: str) -> float | None:
-        """The `score` saved with `name`.pth, if there is such a file."""
-        path = os.path.join(self.save_dir, f"{name}.pth")
-        if not os.path.isfile(path):
-            return None
-        return torch.load(path, "cpu", weights_only=True, mmap=True).get("score")
+        return self.stored_best(name)[0]
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
-        path = os.path.join(self.save_dir, "last_checkpoint")
-        with open(f"{path}.part", "w") as file:
-            file.write(last_filename_basename)
-        os.replace(f"{path}.part", path)
+        with write_whole(os.path.join(self.save_dir, "last_checkpoint")) as file:
+            file.write(last_filename_basename.encode())
 
     def load(self, path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        reference = path or ""
         if path and path.startswith(hub.PREFIX):
             path = hub.download(path)
         elif path:
@@ -72,22 +83,20 @@ class CaptionCheckpointer(DetectionCheckpointer):
                 ) from error
             if not found:
                 raise FileNotFoundError(f"MODEL.WEIGHTS {path} does not exist")
+        if self._cfg is not None:
+            self._origin = origin_of(self._cfg, reference)
         return super().load(path, *args, **kwargs)
 
     def _load_file(self, filename: str) -> dict[str, Any]:
+        if stored := read_stored(filename, mapped=False):
+            return stored
         if filename.endswith(".safetensors"):
-            return {"model": hub.resnet_weights(filename, self.model)}
-        if filename.endswith((".pkl", ".pyth")):
-            return super()._load_file(filename)
-        data = torch.load(filename, "cpu", weights_only=True)
-        if (version := data.get("detcap", {}).get("version", 0)) > FORMAT_VERSION:
-            raise ValueError(
-                f"{filename} is in checkpoint format {version}, and this detcap reads up to "
-                f"{FORMAT_VERSION}; upgrade detcap"
-            )
-        return data if "model" in data else {"model": data}
+            return {"model": hub.resnet_weights(filename, getattr(self.model, "detector", self.model))}
+        return super()._load_file(filename)
 
     def _load_model(self, checkpoint: dict[str, Any]) -> Any:
+        if isinstance(self.model, CaptionModel):
+            fit_to_language(checkpoint["model"], self.model)
         incompatible = super()._load_model(checkpoint)
         # Includes the keys whose shapes did not fit.
         self.unloaded = list(incompatible.missing_keys)

@@ -4,15 +4,18 @@ import logging
 import shutil
 
 from detectron2.config import CfgNode
-from detectron2.data import MetadataCatalog
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.utils import comm
 
 from ..config import within
 from ..data.build import load_test_records
 from ..data.mapper import CaptionMapper
-from ..modeling.meta_arch import CaptionRCNN
+from ..modeling.base import CaptionModel
 
 logger = logging.getLogger(__name__)
+
+# Below this share of captions that name a class, grounding cannot be learned.
+MIN_GROUNDABLE = 0.02
 
 
 def check_batch_size(cfg: CfgNode) -> int:
@@ -29,7 +32,7 @@ def check_batch_size(cfg: CfgNode) -> int:
     return passes
 
 
-def check_classes(model: CaptionRCNN, name: str) -> None:
+def check_classes(model: CaptionModel, name: str) -> None:
     """The data set, already read, must number its classes as the model does."""
     ours, theirs = model.language.class_names, MetadataCatalog.get(name).get("thing_classes")
     if theirs and list(theirs) != ours:
@@ -41,8 +44,30 @@ def check_classes(model: CaptionRCNN, name: str) -> None:
         )
 
 
+def check_captions(cfg: CfgNode, model: CaptionModel) -> None:
+    """Count the training captions that are cut, and stop if almost none of them names a class."""
+    language, limit = model.language, cfg.MODEL.CAPTION.MAX_LENGTH
+    total = cut = groundable = 0
+    for record in (x for name in cfg.DATASETS.TRAIN for x in DatasetCatalog.get(name)):
+        for words in map(language.tokenize, record.get("captions", ())):
+            total, cut = total + 1, cut + (len(words) > limit)
+            groundable += bool(language.lexicon.mentions(words))
+    logger.info(
+        "Of %d training captions, %d name a class, and %d are cut at MAX_LENGTH (%d words)",
+        *(total, groundable, cut, limit),
+    )
+    grounds = any(head.accepts for head in model.caption_heads.values())
+    if grounds and groundable < MIN_GROUNDABLE * total:
+        raise ValueError(
+            f"only {groundable} of {total} training captions name a class, such as "
+            f"{language.class_names[:3]}, so no word can be grounded. List the words that the "
+            "captions use in a synonyms file (MODEL.CAPTION.LEXICON), or for text without spaces "
+            "set MODEL.CAPTION.TOKENIZER. `detcap check` shows the classes that are never named."
+        )
+
+
 def check_test_set(
-    cfg: CfgNode, model: CaptionRCNN, name: str, needs_captions: bool = False
+    cfg: CfgNode, model: CaptionModel, name: str, needs_captions: bool = False
 ) -> None:
     records = load_test_records(cfg, name)
     check_classes(model, name)

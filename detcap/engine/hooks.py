@@ -1,41 +1,152 @@
-"""Periodic evaluation that keeps the best checkpoint."""
+"""Hooks that keep a run's work: its best checkpoint, its last step, and the run before it."""
 
+import contextlib
+import itertools
 import logging
-from collections.abc import Callable
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import torch
 from detectron2.engine import HookBase
 from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
+from torch import distributed
 
 logger = logging.getLogger(__name__)
+
+LATEST = "model_latest"
+
+
+class StopEarly(BaseException):
+    """Leaves Detectron2's loop, which would log an `Exception` as a failure."""
 
 
 class KeepBest(HookBase):
     """Evaluates, and saves `model_best` when the metric rises. The record survives a resume."""
 
-    def __init__(self, period: int, evaluate: Callable[[], dict[str, Any]], metric: str) -> None:
+    def __init__(
+        self, period: int, evaluate: Callable[[], dict[str, Any]], metric: str, patience: int = 0
+    ) -> None:
         self._period = period
         self._evaluate = evaluate
         self._metric = metric
+        self._patience = patience
         self._best: float | None = None
+        self._best_at = 0
+
+    def before_train(self) -> None:
+        trainer, done = self.trainer, self.trainer.start_iter
+        if done == 0:
+            return
+        # `model_best` may be newer than the checkpoint that is resumed, so it holds the record.
+        self._best, self._best_at = trainer.checkpointer.stored_best("model_best")
+        # This one is saved just before an evaluation, which may not have ended.
+        if trainer.checkpointer.get_checkpoint_file().endswith(f"{LATEST}.pth") and self._due(done):
+            trainer.iter = done - 1
+            self._keep_best(done)
+            if done == trainer.max_iter:
+                trainer.checkpointer.save("model_final", iteration=trainer.iter)
+        self._stop_if_stale(done)
 
     def after_step(self) -> None:
-        done = self.trainer.iter + 1
-        if done != self.trainer.max_iter and (self._period <= 0 or done % self._period):
-            return
-        scores = flatten_results_dict(self._evaluate())
+        if self._due(done := self.trainer.iter + 1):
+            self._keep_best(done)
+            self._stop_if_stale(done)
+
+    def _due(self, done: int) -> bool:
+        return done == self.trainer.max_iter or (self._period > 0 and done % self._period == 0)
+
+    def _keep_best(self, done: int) -> None:
+        results = self._evaluate()
+        scores = {k: x for k, x in flatten_results_dict(results).items() if "recall" not in k}
         self.trainer.storage.put_scalars(**scores, smoothing_hint=False)
         score = scores.get(self._metric)
         if score is not None and (self._best is None or score > self._best):
             logger.info("Best %s so far: %.2f, at iteration %d", self._metric, score, done)
-            self._best = float(score)
+            self._best, self._best_at = float(score), done
             self.trainer.checkpointer.save(
-                "model_best", resume_from=False, iteration=self.trainer.iter, score=self._best
+                "model_best", resume_from=False, iteration=done - 1, score=self._best
             )
         comm.synchronize()
 
+    def _stop_if_stale(self, done: int) -> None:
+        if self._patience > 0 and self._period > 0 and done < self.trainer.max_iter:
+            waited = (done - self._best_at) // self._period if self._best is not None else 0
+            if comm.all_gather(waited >= self._patience)[0]:
+                logger.info("Stopping: %d evaluations brought no better %s", waited, self._metric)
+                raise StopEarly
+
+
+class SaveOnSigterm(HookBase):
+    """Finishes the step, saves, and exits as a process that was terminated does."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        self._saved = False
+        self._before: Any = None
+
     def before_train(self) -> None:
-        # `model_best` may be newer than the checkpoint that is resumed, so it holds the record.
-        if self.trainer.start_iter > 0:
-            self._best = self.trainer.checkpointer.stored_score("model_best")
+        if threading.current_thread() is threading.main_thread():
+            self._before = signal.signal(signal.SIGTERM, self._handle)
+
+    def after_train(self) -> None:
+        if self._before is not None:
+            signal.signal(signal.SIGTERM, self._before)
+
+    def after_step(self) -> None:
+        requested = torch.tensor(int(self.requested))
+        if comm.get_world_size() > 1:  # or one process would leave while another waits for it
+            distributed.all_reduce(requested, group=comm._get_global_gloo_group())
+        if requested:
+            self.trainer.checkpointer.save(LATEST, iteration=self.trainer.iter)
+            comm.synchronize()
+            self._leave()
+
+    @contextlib.contextmanager
+    def saved(self) -> Iterator[None]:
+        """For long work after a save, during which there is nothing to wait for."""
+        self._saved = comm.get_world_size() == 1
+        try:
+            if self._saved and self.requested:
+                self._leave()
+            yield
+        finally:
+            self._saved = False
+
+    def _handle(self, *_: Any) -> None:
+        self.requested = True
+        if self._saved:
+            self._leave()
+
+    def _leave(self) -> None:
+        logger.warning("Terminated, with every step saved; continue with --resume")
+        raise SystemExit(128 + signal.SIGTERM)
+
+
+class ClearFolder(HookBase):
+    """Moves an earlier run out of the way of a fresh one, and deletes half-written files."""
+
+    def before_train(self) -> None:
+        folder = Path(self.trainer.cfg.OUTPUT_DIR)
+        for partial in folder.glob("*.part"):
+            partial.unlink()
+        earlier = sorted(folder.glob("model_*.pth"))
+        if self.trainer.start_iter > 0 or not earlier:
+            return
+        aside = next(x for n in itertools.count(1) if not (x := folder / f"previous_{n}").exists())
+        logger.warning(
+            "%s holds an earlier run, which is moved to %s. Pass --resume to continue a run.",
+            *(folder, aside),
+        )
+        aside.mkdir()
+        for path in folder / "last_checkpoint", *earlier, folder / "inference":
+            if path.exists():
+                path.rename(aside / path.name)
+        if (metrics := folder / "metrics.json").exists():  # its writer has it open already
+            shutil.copy(metrics, aside)
+            os.truncate(metrics, 0)

@@ -1,4 +1,4 @@
-"""Process-wide set-up for the scripts in `tools/`. Importing detcap does none of this."""
+"""Process-wide set-up for the command line. Importing detcap does none of this."""
 
 import argparse
 import ctypes
@@ -6,27 +6,38 @@ import logging
 import os
 import platform
 import warnings
+from pathlib import Path
 
 import torch
+import yaml
 from detectron2.config import CfgNode, get_cfg
 from detectron2.engine import default_setup
 from detectron2.utils import comm
 from detectron2.utils.logger import setup_logger
 
-from ..config import add_detcap_config
+from ..config import add_detcap_config, overridden
 from ..data.catalog import register_declared
 
 
+def find_config(path: str) -> str:
+    """A file, or else the name of one of the configs that detcap ships."""
+    package = Path(__file__).parents[1]
+    for folder in Path(), package / "configs", package.parent / "configs":  # wheel, checkout
+        if (folder / path).is_file():
+            return str(folder / path)
+    raise FileNotFoundError(
+        f"--config-file {path!r} does not exist, and is not one of detcap's, such as nbt_R101.yaml"
+    )
+
+
 def load_config(path: str, overrides: list[str]) -> CfgNode:
-    if not os.path.isfile(path):
-        raise FileNotFoundError(f"--config-file {path!r} does not exist; see configs/")
     cfg = get_cfg()
     add_detcap_config(cfg)
     try:
-        cfg.merge_from_file(path)
-        cfg.merge_from_list(overrides)
-    except (AssertionError, KeyError) as error:  # how yacs reports a bad key
-        raise ValueError(f"bad config or override: {error}") from None
+        cfg.merge_from_file(find_config(path))
+    except (AssertionError, KeyError, yaml.YAMLError) as error:  # yacs asserts on a bad key
+        raise ValueError(f"bad config {path}: {error}") from None
+    cfg = overridden(cfg, overrides)
     if cfg.MODEL.DEVICE == "cuda" and not torch.cuda.is_available():
         logging.getLogger(__name__).warning("No CUDA device was found; running on the CPU.")
         cfg.MODEL.DEVICE = "cpu"
@@ -38,6 +49,7 @@ def load_config(path: str, overrides: list[str]) -> CfgNode:
 def setup(args: argparse.Namespace) -> CfgNode:
     """The config that Detectron2's usual arguments describe, with logging and seeds set up."""
     silence_known_noise()
+    args.config_file = find_config(args.config_file)
     cfg = load_config(args.config_file, args.opts)
     default_setup(cfg, args)
     setup_logger(cfg.OUTPUT_DIR, distributed_rank=comm.get_rank(), name="detcap")

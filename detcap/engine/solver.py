@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from ..config import one_of
+from ..modeling.base import CaptionModel
 from ..modeling.heads import CAPTION_HEADS_REGISTRY
-from ..modeling.meta_arch import CaptionRCNN
 
 _HEADS = "caption_heads."
 
@@ -77,7 +77,7 @@ def _start_momentum(optimizer: Optimizer) -> None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
-def build_optimizer(cfg: CfgNode, model: CaptionRCNN) -> JointOptimizer:
+def build_optimizer(cfg: CfgNode, model: CaptionModel) -> JointOptimizer:
     optimizers: dict[str, Optimizer] = {}
     detector = nn.ModuleList(m for name, m in model.named_children() if f"{name}." != _HEADS)
     if any(parameter.requires_grad for parameter in detector.parameters()):

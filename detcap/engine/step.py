@@ -3,17 +3,20 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from detectron2.layers import NaiveSyncBatchNorm
 from detectron2.utils import comm
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
+from ..modeling.base import CaptionModel, Losses
 from ..modeling.batches import TrainingBatch
 from ..modeling.graphs import GraphCache
 from ..modeling.images import round_up
-from ..modeling.meta_arch import CaptionRCNN
+from ..structures import CaptionTargets, Regions
 from .solver import JointOptimizer
 
 logger = logging.getLogger(__name__)
@@ -26,9 +29,10 @@ class TrainingStep:
 
     Otherwise each pass is a replay and so is the update. The all-reduce between them stays
     outside, because processes replay different shapes and NCCL needs them to replay alike.
+    On the stock path, only the heads' forward and backward pass is a replay.
     """
 
-    def __init__(self, model: CaptionRCNN, optimizer: Optimizer, passes: int = 1) -> None:
+    def __init__(self, model: CaptionModel, optimizer: Optimizer, passes: int = 1) -> None:
         self.model = model
         self.optimizer = optimizer
         self.passes = passes
@@ -42,21 +46,24 @@ class TrainingStep:
         graphs = model.execution.uses_graphs(model.device)
         self.fixed, reason = model.choose_path(training=True, graphs=graphs)
         self.graphed = graphs and self.fixed
+        self._heads_graphed = graphs and not self.fixed
         norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
         if self._world > 1 and any(
             isinstance(m, nn.SyncBatchNorm | NaiveSyncBatchNorm) for m in norms
         ):
             self.graphed, reason = False, "SyncBN makes processes talk within a pass"
         logger.info(
-            "Training takes the %s path in %s, %s CUDA graphs: %s",
+            "Training takes the %s path in %s, %s CUDA graphs%s: %s",
             *("fixed-shape" if self.fixed else "stock", model.execution.dtype(model.device, True)),
-            *("with" if self.graphed else "without", reason),
+            *("with" if self.graphed or self._heads_graphed else "without",),
+            *(" for the heads" * self._heads_graphed, reason),
         )
         self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
 
         # Gradients and losses share one buffer: one address for all graphs, one all-reduce,
         # and one test for finiteness on which all processes agree.
         self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self._head_parameters = [p for p in model.caption_heads.parameters() if p.requires_grad]
         sizes = [round_up(p.numel(), 64) for p in self._parameters]
         self._sums = torch.zeros(sum(sizes) + MAX_LOSSES, device=model.device)
         *parts, self._losses = self._sums.split([*sizes, MAX_LOSSES])
@@ -91,7 +98,7 @@ class TrainingStep:
         self._prepare()
         if self.graphed:
             self._capture([batch])
-        if not self.graphs:
+        if not self.graphed or not self.graphs:
             with self._rehearsing():
                 self._whole_step(batch)
 
@@ -128,14 +135,40 @@ class TrainingStep:
         for parameter, grad in zip(self._parameters, self._grads, strict=True):
             parameter.grad = grad
         try:
-            losses = self.model.losses(batch)
+            losses, regions = self.model.training_regions(batch)
         except FloatingPointError:  # how Detectron2's RPN reports non-finite proposals
             self._losses.fill_(torch.nan)
             return
+        total = sum(loss.float() for loss in losses.values()) * self._weight
+        if self._heads_graphed:
+            of_heads, carried = self._replay_heads(regions, batch.targets)
+        else:
+            of_heads = self.model.head_losses(regions, batch.targets)
+            carried = sum(loss.float() for loss in of_heads.values()) * self._weight
+        if torch.is_tensor(total := total + carried) and total.requires_grad:
+            total.backward()
+        losses |= of_heads
         self.loss_names = list(losses)
-        values = torch.stack([loss.float() for loss in losses.values()]) * self._weight
-        values.sum().backward()
-        self._losses[: len(values)] += values.detach()
+        values = torch.stack([loss.detach().float() for loss in losses.values()]) * self._weight
+        self._losses[: len(values)] += values
+
+    def _replay_heads(self, regions: Regions, targets: CaptionTargets) -> tuple[Losses, Any]:
+        """The heads' losses, and a term whose backward pass hands on their input's gradients."""
+        args = tree_map_only(Tensor, Tensor.detach, regions), targets
+        self.graphs.capture(self._head_gradients, *args)
+        losses, (of_features, of_grid, *grads) = self.graphs.replay(self._head_gradients, *args)
+        torch._foreach_add_([parameter.grad for parameter in self._head_parameters], grads)
+        return losses, (regions.features * of_features).sum() + (regions.grid * of_grid).sum()
+
+    def _head_gradients(self, regions: Regions, targets: CaptionTargets) -> tuple[Losses, Any]:
+        """Without side effects, so it can be captured in the middle of an accumulation."""
+        inputs = [x.detach().requires_grad_() for x in (regions.features, regions.grid)]
+        regions = regions._replace(features=inputs[0], grid=inputs[1])
+        losses = self.model.head_losses(regions, targets)
+        total = torch.stack([loss.float() for loss in losses.values()]).sum() * self._weight
+        inputs += self._head_parameters
+        grads = torch.autograd.grad(total, inputs, allow_unused=True, materialize_grads=True)
+        return {name: loss.detach() for name, loss in losses.items()}, grads
 
     def _update(self, rehearsal: Tensor) -> tuple[Tensor, Tensor]:
         skip = torch.maximum(rehearsal[0], (~self._sums.sum().isfinite()).float())

@@ -8,14 +8,13 @@ from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 
 from ..data.coco import Record
-from ..modeling.meta_arch import CaptionRCNN
-from ..text.tokenizer import tokenize
+from ..modeling.base import CaptionModel
 
 # Classes with fewer validation mentions share one threshold, since their own would be noise.
 MIN_POSITIVES = 10
 
 
-def fit_thresholds(model: CaptionRCNN, loader: Iterable[list[Record]]) -> None:
+def fit_thresholds(model: CaptionModel, loader: Iterable[list[Record]]) -> None:
     """Set each threshold to maximise F1 against what the reference captions mention."""
     lexicon, rows = model.language.lexicon, []
     with inference_context(model):
@@ -23,7 +22,7 @@ def fit_thresholds(model: CaptionRCNN, loader: Iterable[list[Record]]) -> None:
             for item, output in zip(inputs, model(inputs), strict=True):
                 scores = output["object_scores"].numpy()
                 named = [
-                    m.category for c in item["captions"] for m in lexicon.mentions(tokenize(c))
+                    m.category for c in item["captions"] for m in lexicon.find(c)
                 ]
                 if item["captions"]:
                     rows.append((scores, np.isin(np.arange(len(scores)), named)))

@@ -1,5 +1,7 @@
 """Training and evaluation with Detectron2's habits."""
 
+import contextlib
+import functools
 import logging
 import os
 import warnings
@@ -8,14 +10,19 @@ from collections.abc import Iterable
 from typing import Any
 
 from detectron2.config import CfgNode
-from detectron2.data import MetadataCatalog
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
-from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
+from detectron2.evaluation import (
+    DatasetEvaluator,
+    DatasetEvaluators,
+    inference_on_dataset,
+    print_csv_format,
+)
 from detectron2.modeling import build_model
 from detectron2.utils import comm
 from torch import nn
 
-from ..config import within
+from ..config import overridden, within
 from ..data.build import (
     build_test_loader,
     build_train_loader,
@@ -25,20 +32,28 @@ from ..data.build import (
 from ..data.coco import Record
 from ..evaluation.boxes import BoxEvaluator
 from ..evaluation.captions import CaptionEvaluator
-from ..modeling.meta_arch import CaptionRCNN
+from ..evaluation.table import split_task
+from ..modeling.base import CaptionModel
+from ..modeling.language import fine_tuning
 from . import solver
+from .caching import prepare_cache
 from .checkpoint import CaptionCheckpointer
-from .checks import check_batch_size, check_classes, check_loaded, check_test_set
-from .hooks import KeepBest
+from .checks import check_batch_size, check_captions, check_classes, check_loaded, check_test_set
+from .hooks import LATEST, ClearFolder, KeepBest, SaveOnSigterm, StopEarly
+from .leaks import count_leaks
 from .loop import LOG_PERIOD, TrainingLoop, share
+from .reports import inference_folder, report
 from .step import TrainingStep
 from .thresholds import fit_thresholds
 
 logger = logging.getLogger(__name__)
 
+# The tasks that Detectron2's "copypaste" lines repeat.
+_COPIED = ("bbox", "segm", "keypoints", "caption")
+
 
 class CaptionTrainer(DefaultTrainer):
-    """A `DefaultTrainer` for `CaptionRCNN`; its `build_*` methods can be overridden likewise."""
+    """A `DefaultTrainer` for detcap's models; its `build_*` methods can be overridden likewise."""
 
     def __init__(self, cfg: CfgNode, *, resume: bool = False) -> None:
         """Pass `resume` here too, so that the vocabulary comes from the checkpoint."""
@@ -48,13 +63,18 @@ class CaptionTrainer(DefaultTrainer):
         self.start_iter, self.max_iter = 0, cfg.SOLVER.MAX_ITER
 
         passes = check_batch_size(cfg)
-        self._model = model = self.build_model(_with_last_checkpoint(cfg) if resume else cfg)
+        source = with_last_checkpoint(cfg) if resume else cfg
+        with fine_tuning() if source.MODEL.WEIGHTS == cfg.MODEL.WEIGHTS else contextlib.nullcontext():
+            self._model = model = self.build_model(source)
         self.check_evaluation(cfg, model)
         if self._fits_thresholds():
             check_test_set(cfg, model, cfg.MODEL.CAPTION.CGO.THRESHOLD_DATASET, needs_captions=True)
         loader = self.build_train_loader(cfg)
         for name in cfg.DATASETS.TRAIN:
             check_classes(model, name)
+        check_captions(cfg, model)
+        for name in cfg.DATASETS.TEST:
+            count_leaks(cfg, name)
 
         optimizer = self.build_optimizer(cfg, model)
         self._trainer = TrainingLoop(
@@ -66,6 +86,7 @@ class CaptionTrainer(DefaultTrainer):
         self.checkpointer = CaptionCheckpointer(
             model, cfg.OUTPUT_DIR, cfg=cfg, trainer=weakref.proxy(self)
         )
+        self._sigterm = SaveOnSigterm()
         self.register_hooks(self.build_hooks())
 
     def resume_or_load(self, resume: bool = True) -> None:
@@ -85,14 +106,26 @@ class CaptionTrainer(DefaultTrainer):
             for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
 
+    def train(self) -> Any:
+        with contextlib.suppress(StopEarly):
+            return super().train()
+
     def before_train(self) -> None:
+        # Not before now, since the cache depends on the weights.
+        if cache := prepare_cache(self.cfg, self._model, self.cfg.DATASETS.TRAIN):
+            self._trainer.data_loader = build_train_loader(self.cfg, cache)
         # Only a GPU has a limit that a rare large batch could hit days into a run.
         on_gpu = self._model.device.type == "cuda"
         self._trainer.start(largest_training_size(self.cfg) if on_gpu else None)
         super().before_train()
 
     def run_step(self) -> None:
-        super().run_step()
+        try:
+            super().run_step()
+        except RuntimeError as error:
+            # The signal reached the loader's workers too. The step itself is done by then.
+            if not (self._sigterm.requested and "DataLoader worker" in str(error)):
+                raise
         if self.iter + 1 == self.max_iter:
             self._trainer.read_losses()
 
@@ -107,8 +140,9 @@ class CaptionTrainer(DefaultTrainer):
     def build_hooks(self) -> list[HookBase]:
         cfg, tests = self.cfg, self.cfg.DATASETS.TEST
         metric = f"{tests[0]}/caption/CIDEr" if len(tests) > 1 else "caption/CIDEr"
-        result = [hooks.IterationTimer(), hooks.LRScheduler()]
-        result.append(KeepBest(cfg.TEST.EVAL_PERIOD, self._validate, metric))
+        result = [ClearFolder()] if comm.is_main_process() else []
+        result += [hooks.IterationTimer(), hooks.LRScheduler(), self._sigterm]
+        result.append(KeepBest(cfg.TEST.EVAL_PERIOD, self._validate, metric, cfg.SOLVER.PATIENCE))
         if comm.is_main_process():
             result.append(
                 hooks.PeriodicCheckpointer(self.checkpointer, cfg.SOLVER.CHECKPOINT_PERIOD)
@@ -117,13 +151,13 @@ class CaptionTrainer(DefaultTrainer):
         return result
 
     @classmethod
-    def build_model(cls, cfg: CfgNode) -> CaptionRCNN:
+    def build_model(cls, cfg: CfgNode) -> CaptionModel:
         if cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN":
             raise ValueError('set MODEL.META_ARCHITECTURE to "CaptionRCNN"')
         return build_model(cfg)
 
     @classmethod
-    def build_optimizer(cls, cfg: CfgNode, model: CaptionRCNN) -> solver.JointOptimizer:
+    def build_optimizer(cls, cfg: CfgNode, model: CaptionModel) -> solver.JointOptimizer:
         return solver.build_optimizer(cfg, model)
 
     @classmethod
@@ -140,17 +174,26 @@ class CaptionTrainer(DefaultTrainer):
 
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
-        folder, options = os.path.join(cfg.OUTPUT_DIR, "inference", dataset_name), cfg.MODEL.CAPTION
+        folder, options = inference_folder(cfg, dataset_name), cfg.MODEL.CAPTION
         evaluators: list[DatasetEvaluator] = []
         # Box AP is the detector's, so it is left out when other boxes take its place.
         detects = options.SOURCE == "detector" and not detection_file(cfg, dataset_name)
-        if detects and MetadataCatalog.get(dataset_name).get("json_file"):
-            evaluators.append(BoxEvaluator(dataset_name, folder))
-        evaluators.append(CaptionEvaluator(folder, metrics=cfg.TEST.CAPTION_METRICS))
-        return DatasetEvaluators(evaluators)
+        records = DatasetCatalog.get(dataset_name)
+        classes = MetadataCatalog.get(dataset_name).get("thing_classes")
+        if detects and classes and any(record.get("annotations") for record in records):
+            evaluators.append(BoxEvaluator(dataset_name, records, folder))
+        captions = CaptionEvaluator(
+            folder,
+            metrics=cfg.TEST.CAPTION_METRICS,
+            dataset_name=dataset_name,
+            lexicon=cfg.TEST.LEXICON,
+            held_out=options.HELD_OUT,
+            gallery=cfg.TEST.GALLERY,
+        )
+        return DatasetEvaluators([*evaluators, captions])
 
     @classmethod
-    def check_evaluation(cls, cfg: CfgNode, model: CaptionRCNN) -> None:
+    def check_evaluation(cls, cfg: CfgNode, model: CaptionModel) -> None:
         """Fail now on whatever would make evaluation fail later."""
         for name in cfg.DATASETS.TEST:
             check_test_set(cfg, model, name)
@@ -158,9 +201,9 @@ class CaptionTrainer(DefaultTrainer):
             cls.build_evaluator(cfg, name)
 
     @classmethod
-    def load_trained(cls, cfg: CfgNode, *, resume: bool = False) -> CaptionRCNN:
+    def load_trained(cls, cfg: CfgNode, *, resume: bool = False) -> CaptionModel:
         """The model of MODEL.WEIGHTS, or with `resume` of the last checkpoint, for inference."""
-        cfg = _with_last_checkpoint(cfg) if resume else cfg
+        cfg = with_last_checkpoint(cfg) if resume else cfg
         model = cls.build_model(cfg)
         checkpointer = CaptionCheckpointer(model)
         checkpointer.load(cfg.MODEL.WEIGHTS)
@@ -169,12 +212,35 @@ class CaptionTrainer(DefaultTrainer):
 
     @classmethod
     def test(cls, cfg: CfgNode, model: Any, evaluators: Any = None) -> dict[str, Any]:
-        counts = getattr(model, "module", model).path_counts
-        counts.clear()
-        results = super().test(cfg, model, evaluators)
+        """As in Detectron2, and it leaves a `metrics.json` for each data set."""
+        names, core = cfg.DATASETS.TEST, getattr(model, "module", model)
+        if evaluators is None:
+            evaluators = map(functools.partial(cls.build_evaluator, cfg), names)
+        elif isinstance(evaluators, DatasetEvaluator):
+            evaluators = [evaluators]
+        core.path_counts.clear()
+        results = {}
+        for name, evaluator in zip(names, evaluators, strict=True):
+            parts = getattr(evaluator, "_evaluators", [evaluator])
+            ours = [part for part in parts if isinstance(part, CaptionEvaluator)]
+            for part in ours:
+                part.language = core.language
+            found = inference_on_dataset(model, cls._test_loader(cfg, core, name), evaluator)
+            results[name] = found
+            if comm.is_main_process():
+                report(cfg, core, name, found, tokenizer=ours[0].tokenizer if ours else None)
+                print_csv_format({k: x for k, x in found.items() if split_task(k)[0] in _COPIED})
+        counts = core.path_counts
         if tried := counts["fixed"] + counts["fallback"]:
             logger.info("%d of %d batches fell back to the stock path", counts["fallback"], tried)
-        return results
+        return results[names[0]] if len(results) == 1 else results
+
+    @classmethod
+    def _test_loader(cls, cfg: CfgNode, model: CaptionModel, name: str) -> Iterable[list[Record]]:
+        boxes_only = not (cfg.MODEL.MASK_ON or cfg.MODEL.KEYPOINT_ON)  # the cache has no more
+        if boxes_only and (cache := prepare_cache(cfg, model, [name])):
+            return build_test_loader(cfg, name, cache)
+        return cls.build_test_loader(cfg, name)
 
     def _fits_thresholds(self) -> bool:
         options = self.cfg.MODEL.CAPTION
@@ -185,16 +251,16 @@ class CaptionTrainer(DefaultTrainer):
         share(self._model.buffers())  # batch norms' running means differ between processes
         if self._fits_thresholds():
             name = self.cfg.MODEL.CAPTION.CGO.THRESHOLD_DATASET
-            fit_thresholds(self._model, self.build_test_loader(self.cfg, name))
+            fit_thresholds(self._model, self._test_loader(self.cfg, self._model, name))
         # Should the evaluation be killed, the steps before it are safe.
-        self.checkpointer.save("model_latest", iteration=self.iter)
-        self._last_eval_results = self.test(self.cfg, self._model)
+        self.checkpointer.save(LATEST, iteration=self.iter)
+        with self._sigterm.saved():
+            self._last_eval_results = self.test(with_last_checkpoint(self.cfg), self._model)
         return self._last_eval_results
 
 
-def _with_last_checkpoint(cfg: CfgNode) -> CfgNode:
+def with_last_checkpoint(cfg: CfgNode) -> CfgNode:
     last = CaptionCheckpointer(nn.Module(), cfg.OUTPUT_DIR).get_checkpoint_file()
-    cfg = cfg.clone()
-    cfg.defrost()
+    cfg = overridden(cfg, [])
     cfg.MODEL.WEIGHTS = last or cfg.MODEL.WEIGHTS
     return cfg

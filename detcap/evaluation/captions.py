@@ -1,5 +1,6 @@
-"""The evaluator for caption scores."""
+"""The evaluator for captions."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -7,21 +8,27 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
-from detectron2.utils.logger import create_small_table
 
 from ..config import one_of
 from ..data.coco import Record
 from ..structures import Caption
-from .scores import METRICS, score_captions
+from ..text.language import Language
+from ..text.lexicon import build_lexicon
+from ..text.tokenizer import DEFAULT_TOKENIZER
+from ..visualization.gallery import write_worst_first
+from .judge import ObjectTruth, Results, judge
+from .scores import DEFAULT_METRICS, METRICS, Scorer
+from .spice import spice_command
 
 logger = logging.getLogger(__name__)
 
 
 class CaptionEvaluator(DatasetEvaluator):
-    """Scores each head's first caption per image against the input's "captions".
+    """Scores each head's captions against the inputs' "captions".
 
     The first head's scores are under "caption" and its predictions in `caption_results.json`,
     in COCO's results format; a further head's use "caption_<head>" likewise.
@@ -29,51 +36,94 @@ class CaptionEvaluator(DatasetEvaluator):
     """
 
     def __init__(
-        self, output_dir: str | None = None, *, metrics: Sequence[str] = tuple(METRICS)
+        self,
+        output_dir: str | None = None,
+        *,
+        metrics: Sequence[str] = DEFAULT_METRICS,
+        dataset_name: str | None = None,
+        lexicon: str = "",
+        held_out: Sequence[str] = (),
+        gallery: int = 0,
     ) -> None:
+        """
+        Args:
+            dataset_name: adds the metrics that need its boxes, each family under its own key.
+            lexicon: the file of names for those. Default: that of `language`, or the built-in one.
+            held_out: the classes to give novel-object scores for.
+            gallery: the number of images in `gallery.html`.
+        """
         self._output_dir = output_dir
         self._metrics = [one_of("TEST.CAPTION_METRICS", metric, METRICS) for metric in metrics]
+        if "SPICE" in metrics:
+            spice_command()
+        self._dataset_name = dataset_name
+        self._lexicon = lexicon
+        self._held_out = held_out
+        self._gallery = gallery
+        self.language: Language | None = None
+        """The model's, for its lexicon and tokenizer."""
+        self.tokenizer: str | None = None
+        """What the last evaluation split captions with."""
         self.reset()
 
     def reset(self) -> None:
-        self._images: list[tuple[Any, list[str], list[Caption]]] = []
+        self._images: list[tuple[Record, list[Caption]]] = []
 
     def process(self, inputs: list[Record], outputs: list[dict[str, Any]]) -> None:
         for item, output in zip(inputs, outputs, strict=True):
-            self._images.append((item["image_id"], item.get("captions", []), output["captions"]))
+            record = {key: item[key] for key in ("image_id", "file_name", "captions") if key in item}
+            self._images.append((record, output["captions"]))
 
-    def evaluate(self) -> dict[str, dict[str, float]]:
+    def evaluate(self) -> Results:
         images = [image for part in comm.gather(self._images) for image in part]
         if not comm.is_main_process():
             return {}
-        by_head: dict[str, dict[Any, str]] = {}
-        for image_id, _, captions in images:
+        by_head: dict[str, dict[Any, list[Caption]]] = {}
+        for record, captions in images:
             for caption in captions:
-                by_head.setdefault(caption.head, {}).setdefault(image_id, caption.text)
-        tasks = {
-            f"caption_{head}" if rank else "caption": texts
-            for rank, (head, texts) in enumerate(by_head.items())
-        }
+                by_head.setdefault(caption.head, {}).setdefault(record["image_id"], []).append(caption)
+        systems = {f"_{head}" if rank else "": x for rank, (head, x) in enumerate(by_head.items())}
+        for suffix, written in systems.items():
+            firsts = [{"image_id": i, "caption": captions[0].text} for i, captions in written.items()]
+            self._write(f"caption{suffix}_results", firsts)
+        grounded = [
+            {"image_id": record["image_id"], "captions": list(map(dataclasses.asdict, captions))}
+            for record, captions in images
+        ]
+        self._write("grounded_captions", grounded)
 
-        for task, texts in tasks.items():
-            self._write(
-                f"{task}_results", [{"image_id": i, "caption": t} for i, t in texts.items()]
-            )
-        self._write(
-            "grounded_captions",
-            [{"image_id": i, "captions": list(map(dataclasses.asdict, c))} for i, _, c in images],
-        )
+        records = {record["image_id"]: record for record, _ in images if record.get("captions")}
+        if len(records) < len(images):
+            logger.warning("%d images have no reference captions", len(images) - len(records))
+        return self._score(records, systems) if records else {}
 
-        references = {image_id: texts for image_id, texts, _ in images if texts}
-        if len(references) < len(images):
-            logger.warning("%d images have no reference captions", len(images) - len(references))
-        results = {}
-        for task, texts in tasks.items():
-            scored = {image_id: text for image_id, text in texts.items() if image_id in references}
-            if scored and (scores := score_captions(references, scored, self._metrics)):
-                logger.info("Evaluation results for %s:\n%s", task, create_small_table(scores))
-                results[task] = scores
+    def _score(self, records: dict[Any, Record], systems: dict[str, Any]) -> Results:
+        if self._dataset_name is not None:
+            for record in DatasetCatalog.get(self._dataset_name):
+                if record["image_id"] in records:
+                    records[record["image_id"]] = record | records[record["image_id"]]
+        own = self.language and self.language.lexicon
+        tokenize = own.tokenize if own and own.tokenizer != DEFAULT_TOKENIZER else None
+        references = {image: record["captions"] for image, record in records.items()}
+        results, truth = {}, self._object_truth()
+        with contextlib.closing(Scorer(references, self._metrics, tokenize)) as scorer:
+            self.tokenizer = scorer.tokenizer
+            for suffix, written in systems.items():
+                written = {image: x for image, x in written.items() if image in records}
+                families, scores = judge(scorer, records, written, truth)
+                results |= {family + suffix: values for family, values in families.items()}
+                if self._gallery and self._output_dir:
+                    path = os.path.join(self._output_dir, f"gallery{suffix}.html")
+                    write_worst_first(path, records, written, scores.by_image, self._gallery)
         return results
+
+    def _object_truth(self) -> ObjectTruth | None:
+        name = self._dataset_name
+        if name is None or not (classes := MetadataCatalog.get(name).get("thing_classes")):
+            return None
+        if self.language is not None and not self._lexicon:
+            return ObjectTruth.of_dataset(name, self.language.lexicon, self._held_out)
+        return ObjectTruth.of_dataset(name, build_lexicon(classes, self._lexicon), self._held_out)
 
     def _write(self, name: str, content: Any) -> None:
         if self._output_dir:

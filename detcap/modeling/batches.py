@@ -4,37 +4,60 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from detectron2.structures import Instances
+import torch
 from torch import Tensor
 
-from ..structures import CaptionTargets
+from ..structures import CaptionTargets, Detections
+from .detection import given
 from .images import Input, Size, image_sizes, pad_images
 from .targets import TargetEncoder, padded_boxes
 
 
 @dataclass
 class StockInputs:
-    """What Detectron2's own RPN and ROI heads need besides."""
+    """The dicts themselves, for Detectron2's own code. A class, so that they stay on the host."""
 
-    sizes: list[Size]
-    instances: list[Instances | None]
+    inputs: Sequence[Input]
+
+
+class DetectedBatch(NamedTuple):
+    """What the feature cache holds in place of the images."""
+
+    maps: Tensor  # (B, channels, h, w)
+    found: Detections
 
 
 class TrainingBatch(NamedTuple):
-    images: Tensor  # (B, 3, H, W) not yet normalised
+    images: Tensor | None  # (B, 3, H, W) not yet normalised; None with `detected`
     sizes: Tensor  # (B, 2) heights and widths
     boxes: Tensor  # (B, N, 4) `targets.boxes` in pixels, unrounded
     targets: CaptionTargets
     stock: StockInputs | None  # None on the fixed-shape path
+    detected: DetectedBatch | None = None
 
 
 def make_batch(
-    inputs: Sequence[Input], shape: Size, encode: TargetEncoder, fixed: bool, pin: bool
+    inputs: Sequence[Input],
+    shape: Size,
+    encode: TargetEncoder,
+    *,
+    fixed: bool,
+    padded: bool,
+    pin: bool,
 ) -> TrainingBatch:
-    stock = StockInputs(image_sizes(inputs), [item.get("instances") for item in inputs])
+    """`fixed` is for the fixed-shape detector path; `padded` gives the targets a fixed shape."""
+    images, detected = None, None
+    if "detected" in inputs[0]:
+        maps, instances = zip(*(item["detected"] for item in inputs), strict=True)
+        width = given.capacity(instances) if padded else None
+        detected = DetectedBatch(given.stack_maps(maps), given.from_instances(instances, width))
+    else:
+        images = pad_images(inputs, shape, "cpu", pin)[0]
     return TrainingBatch(
-        *pad_images(inputs, shape, "cpu", pin),
-        padded_boxes(inputs, fixed)[0],
-        encode(inputs, fixed),
-        None if fixed else stock,
+        images,
+        torch.tensor(image_sizes(inputs)),
+        padded_boxes(inputs, padded)[0],
+        encode(inputs, padded),
+        None if fixed else StockInputs(inputs),
+        detected,
     )

@@ -47,11 +47,15 @@ class Padding:
 
 
 def image_sizes(inputs: Sequence[Input]) -> list[Size]:
-    return [(x["image"].shape[-2], x["image"].shape[-1]) for x in inputs]
+    """After resizing."""
+    return [
+        x["detected"].instances.image_size if "detected" in x else tuple(x["image"].shape[-2:])
+        for x in inputs
+    ]
 
 
 def original_size(item: Input) -> Size:
-    height, width = item["image"].shape[-2:]
+    height, width = image_sizes([item])[0]
     return item.get("height", height), item.get("width", width)
 
 

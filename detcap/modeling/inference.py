@@ -1,23 +1,27 @@
 """The host's side of inference: from dicts to padded tensors, and from ids to captions."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from detectron2.structures import ImageList, Instances
+from detectron2.structures import Instances
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..structures import Detections, Requests
-from .detection import given, stock
+from ..structures import Detected, Detections, Requests
+from ..text.editing import close_up
+from ..text.tokenizer import DEFAULT_TOKENIZER
+from .detection import given
 from .graphs import to_device
 from .images import Input, Size, image_sizes, pad_images
 from .requests import Request
 from .scene import Scene
 
 if TYPE_CHECKING:
+    from .base import CaptionModel
     from .meta_arch import CaptionRCNN
 
 logger = logging.getLogger(__name__)
@@ -30,26 +34,40 @@ class CaptionIds(NamedTuple):
 
 
 @torch.no_grad()
-def infer(model: "CaptionRCNN", inputs: Sequence[Input]) -> list[dict[str, Any]]:
+def infer(model: "CaptionModel", inputs: Sequence[Input]) -> list[dict[str, Any]]:
     requests = [model.request_encoder.read(item) for item in inputs]
     graphs = model.execution.uses_graphs(model.device)
     fixed, reason = model.choose_path(training=False, graphs=graphs)
+    groups = model.padding.group(inputs)
+    if inputs and "detected" in inputs[0]:
+        fixed, reason = False, "detections come from the feature cache"
+        groups = {(0, 0): list(range(len(inputs)))}
     if not model.path_counts:
         logger.info("Inference takes the %s path: %s", "fixed-shape" if fixed else "stock", reason)
 
     outputs: dict[int, dict[str, Any]] = {}
-    for shape, rows in model.padding.group(inputs).items():
+    for shape, rows in groups.items():
         batch = [inputs[i] for i in rows], [requests[i] for i in rows], shape
         with model.execution.autocast(model.device, training=False):
             model.run_backbone.refresh(model.device)
             result = _fixed(model, *batch, graphs) if fixed else None
-            instances, ids = result or _stock(model, *batch)
+            instances, ids = result or _stock(model, *batch, graphs)
         model.path_counts["fixed" if result else "fallback" if fixed else "stock"] += 1
         ids = to_device(ids, "cpu")
         for i, row in enumerate(rows):
             mine = tree_map_only(Tensor, itemgetter(i), ids)
             outputs[row] = _decode(model, requests[row], instances[i], mine)
     return [outputs[i] for i in range(len(inputs))]
+
+
+@torch.no_grad()
+def detect_alone(model: "CaptionModel", item: Input) -> Detected:
+    """What the feature cache keeps of an image."""
+    with model.execution.autocast(model.device, training=False):
+        model.run_backbone.refresh(model.device)
+        with model.execution.kernels(model.device):
+            features, (found,) = model.detect([item], model.padding.batch_shape([item]))
+    return Detected(features[model.region_pooler.in_feature][0], found)
 
 
 def run_fixed(
@@ -65,7 +83,7 @@ def run_fixed(
 
 
 def _fixed(
-    model: "CaptionRCNN", inputs: list[Input], requests: list[Request], shape: Size, graphs: bool
+    model: Any, inputs: list[Input], requests: list[Request], shape: Size, graphs: bool
 ) -> tuple[list[Instances], CaptionIds] | None:
     # Batches are filled up to a power of two, which bounds the number of graphs.
     spare = 2 ** (len(inputs) - 1).bit_length() - len(inputs) if graphs else 0
@@ -76,26 +94,38 @@ def _fixed(
 
 
 def _stock(
-    model: "CaptionRCNN", inputs: list[Input], requests: list[Request], shape: Size
+    model: "CaptionModel", inputs: list[Input], requests: list[Request], shape: Size, graphs: bool
 ) -> tuple[list[Instances], CaptionIds]:
-    images, sizes = pad_images(inputs, shape, model.device)
-    features = model.features(images, sizes)
-    instances: list[Any] = [None if r.given is None else r.given.to(model.device) for r in requests]
-    if any(x is None for x in instances):
-        batch = ImageList(images, image_sizes(inputs))
-        detected = stock.detect(model.proposal_generator, model.roi_heads, batch, features)
-        instances = [b if a is None else a for a, b in zip(instances, detected, strict=True)]
-    encoded = to_device(model.request_encoder.encode(requests), model.device)
-    found = given.from_instances(instances)
-    return instances, model.search(features, found, sizes, encoded, eager=True)
+    device = model.device
+    with model.execution.kernels(device):
+        if "detected" in inputs[0]:
+            maps = [item["detected"].feature for item in inputs]
+            # Copies, since the boxes are rescaled in place.
+            detected = [copy.deepcopy(item["detected"].instances) for item in inputs]
+            features = {model.region_pooler.in_feature: given.stack_maps(maps).to(device).float()}
+        else:
+            features, detected = model.detect(inputs, shape)
+        instances = [
+            (found if r.given is None else r.given).to(device)
+            for r, found in zip(requests, detected, strict=True)
+        ]
+        sizes = torch.tensor(image_sizes(inputs), device=device)
+        encoded = to_device(model.request_encoder.encode(requests), device)
+        found = given.from_instances(instances)
+        seen = model.regions(features, found, sizes, encoded, trim=not graphs)
+        if graphs:  # regions have one shape whatever the image's, so the heads need few graphs
+            return instances, model.graphs.run(model.run_heads, *seen)
+        return instances, model.run_heads(*seen, eager=True)
 
 
 def _decode(
-    model: "CaptionRCNN", request: Request, instances: Instances, ids: CaptionIds
+    model: "CaptionModel", request: Request, instances: Instances, ids: CaptionIds
 ) -> dict[str, Any]:
     scene = Scene.build(request, instances, ids.regions, ids.picked)
     output: dict[str, Any] = {"instances": scene.instances, "captions": []}
     for name, head in model.caption_heads.items():
         output["captions"] += head.decode(ids.heads[name], scene)
         output |= head.extras(ids.heads[name])
+    if model.language.lexicon.tokenizer != DEFAULT_TOKENIZER:
+        output["captions"] = list(map(close_up, output["captions"]))
     return output

@@ -13,6 +13,7 @@ from ..layers.masks import front
 from ..layers.nms import nms_mask
 from ..layers.roi_align import dense_roi_align
 from ..structures import Detections, Regions
+from .detection.given import widen
 
 # Two boxes show the same object above this IoU.
 SAME_OBJECT = 0.5
@@ -57,6 +58,7 @@ class RegionPooler(nn.Module):
         self, features: dict[str, Tensor], found: Detections, sizes: Tensor, trim: bool = False
     ) -> Regions:
         """Select and pool. `trim` drops padding that all images share, which reads the device."""
+        found = found if trim else widen(found, self.max_regions)
         valid = found.mask & (found.scores >= self.score_thresh) & nonempty(found.boxes)
         order = found.scores.masked_fill(~valid, -1).argsort(dim=1, descending=True, stable=True)
         boxes, labels, valid = (take(x, order) for x in (found.boxes, found.labels, valid))

@@ -39,7 +39,7 @@ class Phrase:
         return self.word or f"box {list(self.box or ())}"
 
     def substitutions(self) -> dict[str, str]:
-        same = self.word is None or tokenize(self.word) == self.read.split()
+        same = self.word is None or "".join(tokenize(self.word)) == self.read.replace(" ", "")
         return {} if same else {str(self): self.read}
 
 
@@ -66,6 +66,8 @@ class RequestEncoder:
     source: str = "detector"
     classes: Sequence[str] = ()
     needs_truth: bool = False
+    present_from_captions: bool = False
+    """Whether the objects taken to be present are those that the input's "captions" name."""
 
     def read(self, item: Input) -> Request:
         try:
@@ -108,6 +110,10 @@ class RequestEncoder:
             request.present = truth.gt_classes.tolist()
         elif self.needs_truth:
             raise ValueError('the config asks for "ground_truth", but the input has no "instances"')
+
+        if self.present_from_captions:
+            lexicon = self.substitutes.language.lexicon
+            request.present = [m.category for x in item.get("captions", ()) for m in lexicon.find(x)]
 
         if item.get("detections") is not None:
             request.given = self._read_detections(item["detections"], request, size)
@@ -163,7 +169,7 @@ class RequestEncoder:
     def _add_label(self, name: str | int, like: str | None, request: Request) -> int:
         if isinstance(name, int) and 0 <= name < len(self.substitutes.read_as):
             name = request.label_names[name]
-        if not isinstance(name, str) or not tokenize(name):
+        if not isinstance(name, str) or not self.substitutes.language.tokenize(name):
             raise ValueError(f"label {name!r} is neither a name nor the index of a class")
         if name not in request.label_names:
             request.label_names.append(name)
@@ -174,9 +180,9 @@ class RequestEncoder:
         return label
 
     def _label(self, word: str, request: Request) -> int:
-        words = tokenize(word) if isinstance(word, str) else []
+        words = self.substitutes.language.tokenize(word) if isinstance(word, str) else []
         for label, name in reversed(list(enumerate(request.label_names))):
-            if tokenize(name) == words:
+            if self.substitutes.language.tokenize(name) == words:
                 return label
         mention = self.substitutes.language.lexicon.lookup(" ".join(words))
         return -1 if mention is None else mention.category
@@ -197,7 +203,7 @@ class RequestEncoder:
         language = self.substitutes.language
         limit = min(phrase_width(language), self.max_length)
         for text in guide.word, guide.like or guide.word:
-            if not 0 < len(tokenize(text)) <= limit:
+            if not 0 < len(self.substitutes.language.tokenize(text)) <= limit:
                 raise ValueError(f"guide {text!r} must have 1 to {limit} words")
         label, like = self._label(guide.word, request), guide.like
         if like is None and label >= 0:

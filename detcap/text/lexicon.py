@@ -1,18 +1,23 @@
 """The names that captions use for each class."""
 
+import functools
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from importlib.resources import files
-from pathlib import Path
 from typing import NamedTuple
 
-from .tokenizer import tokenize
+from ..reading import read_text
+from .tokenizer import DEFAULT_TOKENIZER, get_tokenizer
 
 logger = logging.getLogger(__name__)
 
 _COCO = files(__package__) / "coco_lexicon.txt"
 # Phrases that contain a name without naming that object.
 _NOT_OBJECTS = ("train track", "train station", "bus stop", "bus station", "ski slope", "ski lift")
+# Captions write the classes "PalletJack" and "pallet-jack" as "pallet jack".
+_WORD_BREAK = re.compile(r"(?<=[a-z]{2})(?=[A-Z])|(?<=\w{2})-(?=\w)")
+_IRREGULAR = re.compile(r"(?:people|children|\b(?:feet|teeth|mice|geese|oxen)|(?<!speci)(?<!abdo)(?<!\bra)men)$")
 # NBT's file lists these under two categories each.
 _OWNERS = {"cattle": "cow", "ewe": "sheep", "recliner": "couch"}
 
@@ -36,8 +41,10 @@ class Mention(NamedTuple):
 class Lexicon:
     """Fine-grained names, grouped by class. The first of each class is the class's own."""
 
-    def __init__(self, names: Sequence[Name]) -> None:
+    def __init__(self, names: Sequence[Name], tokenizer: str = DEFAULT_TOKENIZER) -> None:
         self.names = list(names)
+        self.tokenizer = tokenizer
+        self.tokenize = get_tokenizer(tokenizer)
         self.by_category: dict[int, list[int]] = {}
         self._forms: dict[tuple[str, ...], tuple[int, bool] | None] = {
             tuple((phrase + ending).split()): None
@@ -70,20 +77,30 @@ class Lexicon:
                     break
         return found
 
+    def find(self, text: str) -> list[Mention]:
+        return self.mentions(self.tokenize(text))
+
     def lookup(self, phrase: str) -> Mention | None:
         """The entry for a phrase that is a name as a whole."""
-        words = tokenize(phrase)
+        words = self.tokenize(phrase)
         found = self.mentions(words)
         return found[0] if found and found[0].end - found[0].start == len(words) else None
 
 
-def build_lexicon(class_names: Sequence[str], path: str = "") -> Lexicon:
+def build_lexicon(
+    class_names: Sequence[str], path: str = "", tokenizer: str = DEFAULT_TOKENIZER
+) -> Lexicon:
     """Give each class its own name and those on its line of the file (default: COCO's names).
 
     A line holds comma-separated names, the class's first. `name/plural` overrides the plural.
     """
-    lines = _read_lines(path)
-    own = [_normalise(name) for name in class_names]
+    tokenize = get_tokenizer(tokenizer)
+
+    def normalise(phrase: str) -> str:
+        return " ".join(tokenize(phrase.replace("_", " ")))
+
+    lines = _read_lines(path, normalise)
+    own = [normalise(name) for name in class_names]
     for name, phrase in zip(class_names, own, strict=True):
         if not phrase or own.count(phrase) > 1:
             raise ValueError(f"class {name!r} needs a name in words that no other class has")
@@ -105,25 +122,32 @@ def build_lexicon(class_names: Sequence[str], path: str = "") -> Lexicon:
             if rank == 0 or free:
                 names.append(Name(category, *forms))
                 taken.update(forms)
-    return Lexicon(names)
+    # After all other names, so that a listed one wins.
+    for category, name in enumerate(class_names):
+        forms = _inflect(normalise(_WORD_BREAK.sub(" ", name)) or own[category], None)
+        if forms[0] != inflected[category][0][0] and taken.isdisjoint(forms):
+            names.append(Name(category, *forms))
+            taken.update(forms)
+    return Lexicon(names, tokenizer)
+
+
+@functools.cache
+def singular_of(word: str) -> str:
+    return _inflect(word, None)[0]
 
 
 _Line = list[tuple[str, str | None]]
 
 
-def _normalise(phrase: str) -> str:
-    return " ".join(tokenize(phrase))
-
-
-def _read_lines(path: str) -> list[_Line]:
+def _read_lines(path: str, normalise: Callable[[str], str]) -> list[_Line]:
     try:
-        text = (Path(path) if path else _COCO).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ValueError(f"cannot read MODEL.CAPTION.LEXICON {path} as UTF-8: {error}") from error
+        text = read_text(path) if path else _COCO.read_text(encoding="utf-8")
+    except OSError as error:
+        raise ValueError(f"cannot read the lexicon: {error}") from error
     lines = []
     for row in text.splitlines():
-        cells = [cell.partition("/") for cell in row.partition("#")[0].split(",")]
-        line = [(_normalise(a), _normalise(b) or None) for a, _, b in cells if _normalise(a)]
+        cells = [cell.partition("/") for cell in re.split("[,;:\t]", row.partition("#")[0])]
+        line = [(normalise(a), normalise(b) or None) for a, _, b in cells if normalise(a)]
         if line:
             lines.append(line)
     return lines
@@ -137,10 +161,12 @@ def _inflect(name: str, plural: str | None) -> tuple[str, str]:
     """(singular, plural) of a name that may be given in either number."""
     if plural is not None:
         return name, plural
+    if name[-1] > "\u024f":  # not the Latin alphabet, so English rules are of no use
+        return name, name
     import inflect  # takes seconds, and a stored lexicon does not need it
 
     engine = inflect.engine()
-    looks_plural = name.endswith(("people", "children")) or (
+    looks_plural = _IRREGULAR.search(name) or (
         name.endswith("s") and not name.endswith(("ss", "us", "as")) and name[-3:] != "sis"
     )
     singular = engine.singular_noun(name) if looks_plural else False

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from .language import Language
-from .tokenizer import tokenize
 from .vectors import read_phrase_vectors
 
 # Below this cosine, GloVe neighbours have nothing to do with each other.
@@ -46,11 +45,11 @@ class Substitutes:
                 raise ValueError(
                     f"{like!r} is not in the model's vocabulary; choose another `like`"
                 )
-            return " ".join(tokenize(like))
+            return " ".join(self.language.tokenize(like))
         mention = self.language.lexicon.lookup(phrase)
         replaced = mention is not None and self.read_as[mention.category] != mention.category
         if self._is_known(phrase) and not replaced:
-            return " ".join(tokenize(phrase))
+            return " ".join(self.language.tokenize(phrase))
         plural = mention is not None and mention.plural
         name = self.language.trained_name(self.class_for(phrase), plural)
         assert name is not None
@@ -58,7 +57,7 @@ class Substitutes:
 
     def class_for(self, phrase: str) -> int:
         """The trained class that the decoder reads for any label."""
-        words = tokenize(phrase)
+        words = self.language.tokenize(phrase)
         mentions = self.language.lexicon.mentions(words)
         found: int | None
         if mentions and mentions[-1].end == len(words):  # a "racing bike" is a bike
@@ -74,7 +73,7 @@ class Substitutes:
         return found
 
     def _is_known(self, phrase: str) -> bool:
-        words = tokenize(phrase)
+        words = self.language.tokenize(phrase)
         return bool(words) and all(word in self.language.vocabulary for word in words)
 
     def _similar_class(self, category: int) -> int:

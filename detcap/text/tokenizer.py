@@ -2,9 +2,16 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from detectron2.utils.registry import Registry
+
+TOKENIZER_REGISTRY = Registry("TOKENIZER")
+TOKENIZER_REGISTRY.__doc__ = "Functions from a caption to a list of its words, without spaces."
+DEFAULT_TOKENIZER = "words"
 POSSESSIVE = "'s"
+# Kana and Han characters.
+UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
 
 
 class _WordCharacters(dict[int, str]):
@@ -28,6 +35,26 @@ _CONSONANT_SOUND = re.compile(r"e[uw]|one\b|once\b|uni(?![dmn])|u[bfklrstv][aeio
 def tokenize(text: str) -> list[str]:
     """Lower-case words without punctuation. "'s" is its own word, so "dog's" still names a dog."""
     return _WORD.findall(unicodedata.normalize("NFC", text).lower().translate(_TABLE))
+
+
+@TOKENIZER_REGISTRY.register()
+def words(text: str) -> list[str]:
+    return tokenize(text)
+
+
+@TOKENIZER_REGISTRY.register()
+def characters(text: str) -> list[str]:
+    """For Chinese and Japanese: each of their characters is a word."""
+    return tokenize(re.sub(f"[{UNSPACED}]", r" \g<0> ", unicodedata.normalize("NFC", text)))
+
+
+def get_tokenizer(name: str) -> Callable[[str], list[str]]:
+    if name not in TOKENIZER_REGISTRY:
+        raise ValueError(
+            f"the tokenizer {name!r} is not among {[key for key, _ in TOKENIZER_REGISTRY]}; "
+            "import the module that adds it to TOKENIZER_REGISTRY"
+        )
+    return TOKENIZER_REGISTRY.get(name)
 
 
 def detokenize(words: Sequence[str]) -> tuple[str, list[tuple[int, int]]]:

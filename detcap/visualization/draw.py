@@ -1,7 +1,11 @@
 """A photo with its captions, each grounded word coloured like its box."""
 
+import functools
+import io
 import itertools
+import os
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -9,35 +13,66 @@ from ..structures import Box, Caption
 
 _PALETTE = ("#d81b60", "#1e88e5", "#2e7d32", "#ef6c00", "#8e24aa", "#00838f", "#6d4c41")
 _WIDTH, _MARGIN, _LINE = 512, 10, 26
+_PREVIEW = 800
 
 
-def draw_captions(photo: Image.Image, captions: Sequence[Caption]) -> Image.Image:
-    scale = max(_WIDTH, min(photo.width, 2 * _WIDTH)) / photo.width
-    photo = photo.convert("RGB").resize(
-        (round(photo.width * scale), round(photo.height * scale) or 1)
-    )
+def colours_of(captions: Sequence[Caption]) -> dict[Box, str]:
     boxes = dict.fromkeys(g.box for caption in captions for g in caption.groundings)
-    colours: dict[Box, str] = dict(zip(boxes, itertools.cycle(_PALETTE)))
-    font = ImageFont.load_default(_LINE - 7)
+    return dict(zip(boxes, itertools.cycle(_PALETTE)))
+
+
+def preview(photo: Image.Image) -> bytes:
+    """A small JPEG, without the photo's metadata."""
+    small, file = _scaled(photo, min(1, _PREVIEW / max(photo.size))), io.BytesIO()
+    small.info = {}
+    small.save(file, "JPEG", quality=85)
+    return file.getvalue()
+
+
+def draw_captions(
+    photo: Image.Image, captions: Sequence[Caption], size: tuple[int, int] | None = None
+) -> Image.Image:
+    """`size` is the width and height that the boxes refer to, if not the photo's own."""
+    size = size or photo.size
+    scale = min(max(1, _WIDTH / photo.width), 2 * _WIDTH / max(photo.size))
+    photo = _scaled(photo.convert("RGB"), scale)
+    width, colours, font = max(photo.width, _WIDTH), colours_of(captions), _font()
 
     letters, y = [], photo.height + _MARGIN
     for caption in captions:
         inks = {i: colours[g.box] for g in caption.groundings for i in range(*g.span)}
         x = float(_MARGIN)
         for i, letter in enumerate(caption.text):
-            if i and caption.text[i - 1] == " ":
-                word = caption.text[i:].split(" ")[0]
-                if x + font.getlength(word) > photo.width - _MARGIN:
-                    x, y = _MARGIN, y + _LINE
+            starts_word = i and caption.text[i - 1] == " "
+            word = caption.text[i:].split(" ")[0] if starts_word else letter
+            if x + font.getlength(word) > width - _MARGIN:
+                x, y = _MARGIN, y + _LINE
             letters.append(((x, y), letter, inks.get(i, "black")))
             x += font.getlength(letter)
         y += _LINE
 
-    page = Image.new("RGB", (photo.width, y + _MARGIN), "white")
+    page = Image.new("RGB", (width, y + _MARGIN), "white")
     page.paste(photo)
     canvas = ImageDraw.Draw(page)
+    factors = (photo.width / size[0], photo.height / size[1]) * 2
     for box, colour in colours.items():
-        canvas.rectangle([side * scale for side in box], outline=colour, width=3)
+        corners = [side * factor for side, factor in zip(box, factors, strict=True)]
+        canvas.rectangle(corners, outline=colour, width=3)
     for place, letter, ink in letters:
         canvas.text(place, letter, ink, font)
     return page
+
+
+def _scaled(photo: Image.Image, scale: float) -> Image.Image:
+    width, height = (max(1, round(side * scale)) for side in photo.size)
+    return photo.resize((width, height), reducing_gap=3.0)
+
+
+@functools.cache
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    """Matplotlib, which Detectron2 needs, brings one with more alphabets than Pillow's own."""
+    spec = find_spec("matplotlib")
+    folder = os.path.dirname(spec.origin or "") if spec else ""
+    path = os.path.join(folder, "mpl-data", "fonts", "ttf", "DejaVuSans.ttf")
+    size = _LINE - 8
+    return ImageFont.truetype(path, size) if os.path.isfile(path) else ImageFont.load_default(size)

@@ -8,6 +8,24 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...structures import Detections
+from ..images import round_up
+
+
+def capacity(instances: Sequence[Instances]) -> int:
+    """A width that holds them all and seldom changes."""
+    return round_up(max(1, *map(len, instances)), 128)
+
+
+def stack_maps(maps: Sequence[Tensor]) -> Tensor:
+    """(C, h, w) maps as a batch. Edges are repeated, which is how RoIAlign reads past them."""
+    height, width = (max(x.shape[axis] for x in maps) for axis in (1, 2))
+    batch = maps[0].new_empty(len(maps), height, width, len(maps[0]))
+    for row, feature in zip(batch, maps, strict=True):
+        _, h, w = feature.shape
+        row[:h, :w] = feature.permute(1, 2, 0)
+        row[:h, w:] = row[:h, w - 1 : w]
+        row[h:] = row[h - 1 : h]
+    return batch.permute(0, 3, 1, 2)
 
 
 def from_instances(instances: Sequence[Instances], width: int | None = None) -> Detections:
@@ -36,6 +54,11 @@ def make_instances(
     size: tuple[int, int], boxes: Tensor, scores: Tensor, labels: Tensor
 ) -> Instances:
     return Instances(size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=labels)
+
+
+def widen(found: Detections, width: int) -> Detections:
+    """Pad to at least this many."""
+    return found if found.mask.shape[1] >= width else Detections(*(_widen(x, width) for x in found))
 
 
 def choose(use_first: Tensor, first: Detections, second: Detections) -> Detections:

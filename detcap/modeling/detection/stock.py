@@ -12,7 +12,7 @@ from torch import Tensor, nn
 def detect(
     rpn: nn.Module, heads: nn.Module, images: ImageList, features: dict[str, Tensor]
 ) -> list[Instances]:
-    with torch.no_grad(), _evaluating(rpn, heads):
+    with torch.no_grad(), evaluating(rpn, heads):
         proposals, _ = rpn(images, features)
         return _roi_heads(heads, images, features, proposals)[0]
 
@@ -29,13 +29,13 @@ def train_step(
     if len(labelled) == len(truth):
         losses, proposals = _losses(rpn, heads, images, features, truth)
         limit = getattr(rpn, "post_nms_topk", {}).get(False)
-        with torch.no_grad(), _evaluating(heads):
+        with torch.no_grad(), evaluating(heads):
             return losses, _roi_heads(heads, images, features, [p[:limit] for p in proposals])[0]
 
     # With no labelled image, one runs at weight zero: every rank must use every parameter.
     rows = labelled or [0]
     sizes = [images.image_sizes[i] for i in rows]
-    targets = [truth[i] for i in labelled] or [_no_objects(sizes[0], images.device)]
+    targets = [truth[i] for i in labelled] or [no_objects(sizes[0], images.device)]
     subset = {name: feature[rows] for name, feature in features.items()}
     losses, _ = _losses(rpn, heads, ImageList(images.tensor[rows], sizes), subset, targets)
     losses = {name: loss * bool(labelled) for name, loss in losses.items()}
@@ -61,13 +61,13 @@ def _roi_heads(heads: nn.Module, images: ImageList, features: dict[str, Tensor],
         return heads(images, features, *args)
 
 
-def _no_objects(size: tuple[int, int], device: torch.device) -> Instances:
+def no_objects(size: tuple[int, int], device: torch.device) -> Instances:
     boxes, classes = Boxes(torch.zeros(0, 4)), torch.zeros(0, dtype=torch.long)
     return Instances(size, gt_boxes=boxes, gt_classes=classes).to(device)
 
 
 @contextmanager
-def _evaluating(*modules: nn.Module) -> Iterator[None]:
+def evaluating(*modules: nn.Module) -> Iterator[None]:
     training = [part for module in modules for part in module.modules() if part.training]
     for part in training:
         part.training = False

@@ -3,6 +3,7 @@
 from .base import CAPTION_HEADS_REGISTRY, CaptionHead, build_caption_heads
 from .cgo import CGO
 from .nbt import NBT
+from .sequence import SequenceHead
 from .updown import UpDown
 
-__all__ = ["CAPTION_HEADS_REGISTRY", "CGO", "NBT", "CaptionHead", "UpDown", "build_caption_heads"]
+__all__ = ["CAPTION_HEADS_REGISTRY", "CGO", "NBT", "CaptionHead", "SequenceHead", "UpDown", "build_caption_heads"]

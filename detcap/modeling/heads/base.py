@@ -42,22 +42,26 @@ class CaptionHead(nn.Module):
         return {}
 
 
-def common_arguments(cfg: CfgNode, input_shape: ShapeSpec, language: Language) -> dict[str, Any]:
-    """The constructor arguments that all built-in heads take."""
-    options, decoder = cfg.MODEL.CAPTION, cfg.MODEL.CAPTION.DECODER
+def search_arguments(cfg: CfgNode, language: Language) -> dict[str, Any]:
     return {
         "language": language,
-        "sizes": DecoderSizes(
-            input_shape.channels,
-            decoder.EMBED_DIM,
-            decoder.HIDDEN_DIM,
-            decoder.ATTENTION_DIM,
-            decoder.LOCATION_DIM,
-            decoder.DROPOUT,
-        ),
-        "beam_size": within("MODEL.CAPTION.BEAM_SIZE", options.BEAM_SIZE, 1),
-        "max_length": options.MAX_LENGTH,
+        "beam_size": within("MODEL.CAPTION.BEAM_SIZE", cfg.MODEL.CAPTION.BEAM_SIZE, 1),
+        "max_length": cfg.MODEL.CAPTION.MAX_LENGTH,
     }
+
+
+def common_arguments(cfg: CfgNode, input_shape: ShapeSpec, language: Language) -> dict[str, Any]:
+    """The constructor arguments that all built-in heads take."""
+    decoder = cfg.MODEL.CAPTION.DECODER
+    sizes = DecoderSizes(
+        input_shape.channels,
+        decoder.EMBED_DIM,
+        decoder.HIDDEN_DIM,
+        decoder.ATTENTION_DIM,
+        decoder.LOCATION_DIM,
+        decoder.DROPOUT,
+    )
+    return {**search_arguments(cfg, language), "sizes": sizes}
 
 
 def build_caption_heads(

@@ -25,7 +25,7 @@ from .base import CAPTION_HEADS_REGISTRY, CaptionHead, common_arguments
 from .cgo_targets import draw, guide_span, leftwards, name_table
 from .decoder import DecoderSizes, Memory, UpDownDecoder
 from .objects import SOURCES, ObjectChooser, top_labels
-from .visual_words import regions_of
+from .visual_words import word_regions
 
 
 class GuidedSentences(NamedTuple):
@@ -119,9 +119,7 @@ class CGO(CaptionHead):
 
     def forward(self, regions: Regions, targets: CaptionTargets) -> dict[str, Tensor]:
         guide = draw(targets.categories >= 0)
-        candidates = regions_of(
-            targets.categories.masked_fill(~guide, -1).amax(-1), regions, targets
-        )
+        candidates = (word_regions(regions, targets) & guide[..., None]).any(2)
         # Any region of a plural guide is right. For a singular one it is unknown which, and a
         # wrong draw would teach the decoders to ignore the hint.
         plural = (targets.plural & guide).any(-1, keepdim=True)

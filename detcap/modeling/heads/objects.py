@@ -8,7 +8,7 @@ from ...layers.masks import masked_mean, one_hot
 from ...structures import CaptionTargets, Regions, Requests
 from .decoder import DecoderSizes, projection, standardise
 
-SOURCES = ("classifier", "detector", "ground_truth", "none")
+SOURCES = ("classifier", "detector", "ground_truth", "captions", "none")
 
 
 class ObjectChooser(nn.Module):
@@ -61,7 +61,7 @@ class ObjectChooser(nn.Module):
         if self.source == "classifier":
             # Labels that came with the input are beyond the classifier, so they keep their score.
             scores = torch.cat([self(regions).sigmoid(), detected[:, len(self.is_novel) :]], 1)
-        elif self.source == "ground_truth":
+        elif self.source in ("ground_truth", "captions"):
             scores = requests.present.float()
         else:
             scores = detected * (self.source == "detector")

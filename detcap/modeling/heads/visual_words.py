@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...layers.boxes import pairwise_iou
+from ...layers.boxes import nonempty, pairwise_iou
 from ...layers.masks import front
 from ...structures import CaptionTargets, Regions
 from ..regions import SAME_OBJECT
@@ -35,9 +35,19 @@ def regions_of(categories: Tensor, regions: Regions, targets: CaptionTargets) ->
     return categories[..., None] == labels.view(len(labels), *[1] * (categories.ndim - 1), -1)
 
 
+def word_regions(regions: Regions, targets: CaptionTargets) -> Tensor:
+    """(B, C, T, R) each name's true regions: those on its phrase's own box, if it has one."""
+    found = regions_of(targets.categories, regions, targets)
+    if targets.word_boxes is None:
+        return found
+    overlaps = pairwise_iou(targets.word_boxes.flatten(1, 2), regions.boxes).view_as(found)
+    return found & ((overlaps > SAME_OBJECT) | ~nonempty(targets.word_boxes)[..., None])
+
+
 def build_template(regions: Regions, targets: CaptionTargets) -> Template:
     """A name with no true region stays text, word by word."""
-    visual = regions_of(targets.categories, regions, targets).any(-1)
+    positives = word_regions(regions, targets)
+    visual = positives.any(-1)
     position = torch.arange(visual.shape[-1], device=visual.device)
     absorbed = visual.gather(-1, targets.first) & (targets.first != position)
     keep = targets.mask & ~absorbed
@@ -50,6 +60,5 @@ def build_template(regions: Regions, targets: CaptionTargets) -> Template:
         targets.plural,
     )
     words, mask, categories, names, plural = (x.gather(-1, order) for x in columns)
-    return Template(
-        words, mask, categories, names, plural, regions_of(categories, regions, targets)
-    )
+    positives = positives.gather(2, order[..., None].expand_as(positives))
+    return Template(words, mask, categories, names, plural, positives)

@@ -1,5 +1,7 @@
 """Backbone weights from a ResNet with torchvision's layout, as timm and DETR publish them."""
 
+import contextlib
+import os
 import re
 from typing import Any
 
@@ -9,9 +11,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..modeling.backbone import trunk_of
+from .backbone import trunk_of
 
 PREFIX = "hf://"
+WEIGHTS = "model.safetensors"
 _MEAN, _STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
 
 
@@ -21,11 +24,39 @@ def download(reference: str) -> str:
 
     repo, _, revision = reference.removeprefix(PREFIX).partition("@")
     try:
-        return hf_hub_download(repo, "model.safetensors", revision=revision or None)
+        return hf_hub_download(repo, WEIGHTS, revision=revision or None)
     except (OSError, ValueError) as error:
         raise OSError(
             f"cannot fetch {reference}: {error}\nDownload model.safetensors from "
             f"https://huggingface.co/{repo} and set MODEL.WEIGHTS to its path."
+        ) from error
+
+
+def download_folder(reference: str) -> str:
+    """A folder with the weights and config of a hub model. A folder is taken as it is."""
+    from huggingface_hub import hf_hub_download
+
+    names = "config.json", WEIGHTS
+    if not reference.startswith(PREFIX):
+        if not all(os.path.isfile(os.path.join(reference, name)) for name in names):
+            raise FileNotFoundError(f"{reference} must be a folder with {' and '.join(names)}")
+        return reference
+    repo, _, revision = reference.removeprefix(PREFIX).partition("@")
+
+    def fetch(offline: bool) -> str:
+        options: dict[str, Any] = {"revision": revision or None, "local_files_only": offline}
+        return os.path.dirname([hf_hub_download(repo, name, **options) for name in names][-1])
+
+    # The cached copy first: it needs no network, and is what the heads were trained on.
+    with contextlib.suppress(OSError, ValueError):
+        return fetch(offline=True)
+    try:
+        return fetch(offline=False)
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        raise OSError(
+            f"cannot fetch the detector {repo} ({type(error).__name__}). Download "
+            f"{' and '.join(names)} from https://huggingface.co/{repo} into a folder, and name "
+            "that with --detector, or as MODEL.CAPTION.DETECTOR."
         ) from error
 
 
@@ -52,9 +83,9 @@ def resnet_weights(path: str, model: Any) -> dict[str, Tensor]:
     weights = {
         f"{prefix if key.split('.')[0] in stages else 'roi_heads'}.{key}": value
         for key, value in weights.items()
-        if key.split(".")[0] in stages or hasattr(model.roi_heads, key.split(".")[0])
+        if key.split(".")[0] in stages or hasattr(getattr(model, "roi_heads", None), key.split(".")[0])
     }
-    state = model.state_dict()
+    state = dict(model.named_parameters()) | dict(model.named_buffers())
     wanted = {key for key in state if key.startswith(f"{prefix}.") and "num_batches" not in key}
     misfits = (wanted - set(weights)) | {
         key for key, value in weights.items() if key not in state or state[key].shape != value.shape

@@ -1,0 +1,110 @@
+"""Opening a photo as its owner sees it: upright, in 8-bit RGB, transparency on white."""
+
+import contextlib
+import functools
+import os
+import re
+from typing import IO
+
+import numpy as np
+from detectron2.utils.file_io import PathManager
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+MAX_PIXELS = 175_000_000
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".gif", ".bmp"),
+    *(".ppm", ".pgm", ".jp2", ".avif", ".heic", ".heif"),
+)
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(?:hei[cx]|mif1|avif)", re.S
+)
+# Told by content, not by name. Formats that Pillow hands to other programs are left out.
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "JPEG2000", "AVIF", "HEIF")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadablePhoto(OSError):
+    """The message names the file and the cause."""
+
+
+def read_photo(path: str | os.PathLike[str]) -> Image.Image:
+    path = os.fspath(path)
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would block
+            raise OSError("it is not a regular file")
+        with PathManager.open(path, "rb") as file:
+            return upright_rgb(_open(file))
+    except Exception as error:  # decoders raise all kinds on damaged files
+        cause = getattr(error, "strerror", None) or error
+        raise UnreadablePhoto(f"cannot read {path}: {cause}") from error
+
+
+def looks_like_photo(path: str) -> bool:
+    """For a file whose name does not say."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return _SIGNATURE.match(file.read(12)) is not None
+    return False
+
+
+def upright_rgb(photo: Image.Image) -> Image.Image:
+    if not 0 < photo.width * photo.height <= MAX_PIXELS:
+        raise ValueError(f"it has {photo.width}x{photo.height} pixels; the limit is {MAX_PIXELS:,}")
+    photo.load()  # before the orientation is read, since loading a TIFF applies it
+    turn = None
+    with contextlib.suppress(Exception):  # broken EXIF is no reason to refuse the pixels
+        turn = _UPRIGHT.get(photo.getexif().get(ExifTags.Base.Orientation, 1))
+    photo = _rgb(photo)
+    if turn is not None:
+        photo = photo.transpose(turn)
+        photo.info = {}
+        photo.getexif().clear()
+    return photo
+
+
+def _open(file: IO[bytes]) -> Image.Image:
+    start = file.read(12)
+    file.seek(0)
+    if not start:
+        raise ValueError("the file is empty")
+    try:
+        return Image.open(file, formats=_formats())
+    except Image.DecompressionBombError:
+        raise ValueError(f"it has more pixels than the limit, {MAX_PIXELS:,}") from None
+    except UnidentifiedImageError:
+        if start[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1") and "HEIF" not in _formats():
+            raise ValueError("HEIC needs `pip install pillow-heif`") from None
+        raise ValueError("it is damaged, or not an image") from None
+
+
+@functools.cache
+def _formats() -> tuple[str, ...]:
+    with contextlib.suppress(ImportError):
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+def _rgb(photo: Image.Image) -> Image.Image:
+    if photo.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values = np.nan_to_num(np.asarray(photo, dtype=np.float32))
+        ranges = [65535] if photo.mode.startswith("I;16") else [1, 255, 65535]
+        white = next((top for top in ranges if values.max() <= top), values.max())
+        photo = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
+    if photo.has_transparency_data:
+        photo = photo.convert("RGBA")
+        page = Image.new("RGB", photo.size, "white")
+        page.paste(photo, mask=photo)
+        return page
+    return photo if photo.mode == "RGB" else photo.convert("RGB")

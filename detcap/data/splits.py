@@ -1,0 +1,162 @@
+"""Split files: reading the published ones, and building such files by the papers' rules."""
+
+import hashlib
+import itertools
+import logging
+import os
+import random
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..files import check_version
+from ..text.lexicon import Lexicon
+from . import sources
+from .coco import ID, Record, entries, field
+from ..reading import id_key, read_json, read_text
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+PARTS = ("train", "val", "test")
+# NBT stops at a tally of 15,000 on COCO's 123,287 images.
+ROBUST_SHARE = 15_000 / 123_287
+Pair = tuple[int, int]
+
+
+@dataclass
+class Split:
+    parts: dict[str, set[Any]]
+    kind: str = "plain"
+    """Or "robust", or "held-out", where all images outside val and test train the detector."""
+
+    def select(self, records: Iterable[Record], part: str) -> list[Record]:
+        if self.kind == "held-out" and part == "train":
+            evaluated = self.parts["val"] | self.parts["test"]
+            return [
+                record if key in self.parts["train"] else record | {"held_out": True}
+                for record in records
+                if (key := id_key(record["image_id"])) not in evaluated
+            ]
+        return [record for record in records if id_key(record["image_id"]) in self.parts[part]]
+
+
+def read_split(path: str) -> Split:
+    """Karpathy's JSON, NBT's robust or held-out JSON, or a folder of train.txt, val.txt, ..."""
+    if os.path.isdir(path):
+        lists = {part: read_text(os.path.join(path, f"{part}.txt")).split() for part in PARTS}
+        return _checked(path, lists)
+    document = read_json(path)
+    if sources.is_karpathy(document):
+        records = sources.read_karpathy(path, document)
+        return _checked(path, {p: [r["image_id"] for r in records if r["split"] == p] for p in PARTS})
+    if isinstance(document, dict):
+        check_version(path, "split", document.get("version", 1), FORMAT_VERSION)
+        if "train_id" in document:
+            rows = {part: entries(path, document, f"{part}_id") for part in PARTS}
+            ids = {p: [field(at, x, "img_id", ID) for at, x in rows[p]] for p in PARTS}
+            return _checked(path, ids, "robust")
+        # Despite their names, these two are the whole of val and test.
+        keys = {"train": "train", "val": "val_train", "test": "test_train"}
+        if all(isinstance(document.get(key), dict) for key in keys.values()):
+            return _checked(path, {p: list(document[key]) for p, key in keys.items()}, "held-out")
+    raise ValueError(f"{path} is not a split file: Karpathy's, NBT's or one from `detcap split`")
+
+
+def _checked(path: str, ids: dict[str, list[Any]], kind: str = "plain") -> Split:
+    parts = {part: set(map(id_key, ids[part])) for part in PARTS}
+    for a, b in itertools.combinations(PARTS, 2):
+        if both := parts[a] & parts[b]:
+            raise ValueError(f"{path}: {len(both)} images, such as {both.pop()}, are {a} and {b}")
+    return Split(parts, kind)
+
+
+def set_aside(records: Sequence[Record], share: float = 0.1) -> Split:
+    """Hold a share of the captioned images out as val. It depends on their names alone."""
+
+    def rank(record: Record) -> bytes:
+        return hashlib.sha256(os.fsencode(os.path.basename(record["file_name"]))).digest()
+
+    captioned = sorted((record for record in records if record["captions"]), key=rank)
+    count = min(max(2, round(share * len(captioned))), 5000, len(captioned) // 2)
+    val = {id_key(record["image_id"]) for record in captioned[:count]}
+    train = {id_key(record["image_id"]) for record in records} - val
+    return Split({"train": train, "val": val, "test": set()})
+
+
+def mentioned(record: Record, lexicon: Lexicon) -> set[int]:
+    return {m.category for text in record.get("captions", ()) for m in lexicon.find(text)}
+
+
+def boxed(record: Record) -> set[int]:
+    return {box["category_id"] for box in record.get("annotations", ())}
+
+
+def pairs_of(record: Record, lexicon: Lexicon) -> set[Pair]:
+    """The pairs of classes that an image both mentions and has boxes of."""
+    return set(itertools.combinations(sorted(mentioned(record, lexicon) & boxed(record)), 2))
+
+
+def build_robust(records: Sequence[Record], lexicon: Lexicon, seed: int = 123) -> dict[str, Any]:
+    """Hold out pairs of classes, rarest first, while each class keeps half of its images."""
+    classes = [mentioned(record, lexicon) & boxed(record) for record in records]
+    total = Counter(c for found in classes for c in found)
+    images: dict[Pair, list[int]] = {}
+    for index, found in enumerate(classes):
+        for pair in itertools.combinations(sorted(found), 2):
+            images.setdefault(pair, []).append(index)
+
+    held: set[int] = set()
+    lost: Counter[int] = Counter()
+    tally = 0
+    for pair in sorted(images, key=lambda pair: (len(images[pair]), pair)):
+        loss = Counter(c for index in images[pair] if index not in held for c in classes[index])
+        if all(2 * (lost[c] + count) <= total[c] for c, count in loss.items()):
+            held.update(images[pair])
+            lost += loss
+            tally += len(images[pair])
+            if tally > ROBUST_SHARE * len(records):
+                break
+    if not held:
+        raise ValueError("no pair of classes can be held out; too few captions name two objects")
+    order = sorted(held)
+    random.Random(seed).shuffle(order)
+    cut = int(0.3 * len(order))
+    parts = [i for i in range(len(records)) if i not in held], order[:cut], order[cut:]
+    return {"version": FORMAT_VERSION} | {
+        f"{name}_id": [{"img_id": records[i]["image_id"]} for i in part]
+        for name, part in zip(PARTS, parts, strict=True)
+    }
+
+
+def build_held_out(
+    records: Sequence[Record],
+    lexicon: Lexicon,
+    classes: Collection[int],
+    share: float = 1 / 3,
+    seed: int = 123,
+) -> dict[str, Any]:
+    """Halve a share of the images into val and test; the rest train unless they name a class."""
+    order = list(records)
+    random.Random(seed).shuffle(order)
+    half = round(share * len(order) / 2)
+    if not 0 < 2 * half < len(order):
+        raise ValueError(f"a share of {share} of {len(order)} images leaves a part empty")
+    val, test, train = order[:half], order[half : 2 * half], order[2 * half :]
+
+    def ids(part: list[Record], novel: bool | None = None) -> dict[str, int]:
+        return {
+            str(record["image_id"]): 1
+            for record in part
+            if novel is None or novel == bool(mentioned(record, lexicon) & set(classes))
+        }
+
+    return {
+        "version": FORMAT_VERSION,
+        "train": ids(train, novel=False),
+        "val_train": ids(val),
+        "test_train": ids(test),
+        "val": ids(val, novel=True),
+        "test": ids(test, novel=True),
+    }

@@ -1,0 +1,113 @@
+"""Filling the feature cache of a frozen detector."""
+
+import hashlib
+import logging
+import math
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import transforms as T
+from detectron2.evaluation import inference_context
+from detectron2.utils import comm
+from detectron2.utils.logger import log_every_n_seconds
+from torch.utils.data import DataLoader
+
+from ..data.build import load_records
+from ..data.cache import FeatureCache
+from ..data.coco import Record
+from ..data.mapper import CaptionMapper
+from ..data.photos import UnreadablePhoto
+from ..modeling.base import CaptionModel
+from ..modeling.images import original_size
+from ..modeling.inference import detect_alone
+
+logger = logging.getLogger(__name__)
+
+
+def prepare_cache(cfg: CfgNode, model: CaptionModel, names: Sequence[str]) -> FeatureCache | None:
+    """The config's cache, if it has one, holding every readable photo of these data sets."""
+    folder = cfg.MODEL.CAPTION.FEATURE_CACHE
+    if not folder:
+        return None
+    if not model.freeze_detector:
+        raise ValueError("MODEL.CAPTION.FEATURE_CACHE needs MODEL.CAPTION.FREEZE_DETECTOR True")
+    cache = FeatureCache(folder, _settings(cfg, model))
+    photos = {record["file_name"]: record for name in names for record in load_records(cfg, name)}
+    # Processes must agree on what is missing, or their shares would not cover it.
+    absent = [path for path in photos if path not in cache] if comm.is_main_process() else None
+    missing = [photos[path] for path in comm.all_gather(absent)[0]]
+    if missing:
+        _check_room(cfg, model, folder, missing)
+        _fill(cfg, model, cache, missing[comm.get_rank() :: comm.get_world_size()])
+        comm.synchronize()
+    cache.reload()
+    return cache
+
+
+def _settings(cfg: CfgNode, model: CaptionModel) -> dict[str, Any]:
+    weights = hashlib.sha256()
+    for key, value in sorted(model.state_dict().items()):
+        if not key.startswith("caption"):
+            weights.update(value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+    settings = {
+        "detector weights": weights.hexdigest(),
+        "classes": model.language.class_names,
+        "MODEL.CAPTION.REGIONS.IN_FEATURE": model.region_pooler.in_feature,
+        "TEST.DETECTIONS_PER_IMAGE": cfg.TEST.DETECTIONS_PER_IMAGE,
+    }
+    for key in "FORMAT", "MIN_SIZE_TEST", "MAX_SIZE_TEST", "PAD_STEP":
+        settings[f"INPUT.{key}"] = cfg.INPUT[key]
+    detector = {k: v for k, v in cfg.MODEL.items() if k not in ("CAPTION", "DEVICE", "WEIGHTS")}
+    return settings | _flatten(detector, "MODEL")
+
+
+def _flatten(node: Any, name: str) -> dict[str, Any]:
+    if not isinstance(node, dict):
+        return {name: node}
+    return {k: v for key, x in node.items() for k, v in _flatten(x, f"{name}.{key}").items()}
+
+
+def _check_room(cfg: CfgNode, model: CaptionModel, folder: str, records: list[Record]) -> None:
+    shape, limits = model.region_pooler.shape, (cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
+    needed = 0
+    for record in records:
+        size = record.get("height", limits[0]), record.get("width", limits[1])
+        size = T.ResizeShortestEdge.get_output_shape(*size, *limits) if limits[0] else size
+        cells = math.prod(math.ceil(side / shape.stride) for side in model.padding.shape(size))
+        needed += 2 * cells * shape.channels + 24 * cfg.TEST.DETECTIONS_PER_IMAGE
+    free = shutil.disk_usage(folder).free
+    plan = f"Caching {len(records)} photos takes {needed / 1e9:.2f} GB"
+    if needed > free:
+        raise OSError(
+            f"{plan}, and {folder} has {free / 1e9:.2f} GB free; set MODEL.CAPTION.FEATURE_CACHE "
+            'to a folder on a larger disk, or to "" to train without one'
+        )
+    logger.info("%s of the %.0f GB free in %s", plan, free / 1e9, folder)
+
+
+class _Photos:
+    def __init__(self, cfg: CfgNode, records: list[Record]) -> None:
+        self._mapper = CaptionMapper(cfg, is_train=False)
+        self._paths = [record["file_name"] for record in records]
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: int) -> Record | None:
+        try:
+            return self._mapper({"file_name": self._paths[index]})
+        except UnreadablePhoto:
+            return None  # whoever needs the photo reports it
+
+
+def _fill(cfg: CfgNode, model: CaptionModel, cache: FeatureCache, records: list[Record]) -> None:
+    photos: Any = _Photos(cfg, records)
+    loader = DataLoader(photos, batch_size=None, num_workers=cfg.DATALOADER.NUM_WORKERS)
+    with inference_context(model), cache.writer() as add:
+        for done, item in enumerate(loader, 1):
+            if item is not None:
+                add(item["file_name"], detect_alone(model, item), original_size(item))
+            log_every_n_seconds(logging.INFO, f"Cached {done} of {len(records)}", 30, name=__name__)

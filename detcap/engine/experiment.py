@@ -1,0 +1,82 @@
+"""What `tools/train_net.py` and `detcap train` do: train or evaluate, then fill in a table."""
+
+import argparse
+import logging
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.evaluation import verify_results
+from detectron2.utils import comm
+
+from ..config import overridden
+from ..data.build import load_records
+from ..evaluation.table import by_head, format_table
+from .reports import FORMAT_VERSION, write_json
+from .setup import setup
+from .trainer import CaptionTrainer, with_last_checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def main(args: argparse.Namespace) -> Any:
+    cfg = setup(args)
+    rows = row_configs(cfg)
+    best = os.path.join(cfg.OUTPUT_DIR, "model_best.pth")
+    if args.eval_only:
+        if rows:
+            return evaluate_rows(cfg, rows, best if args.resume else cfg.MODEL.WEIGHTS)
+        return evaluate(cfg, resume=args.resume)
+
+    for row in list(rows.values())[:1]:  # their data set too is checked before the first step
+        load_records(row, row.DATASETS.TEST[0])
+    trainer = CaptionTrainer(cfg, resume=args.resume)
+    trainer.resume_or_load(resume=args.resume)
+    results = trainer.train()
+    if not rows:
+        return results
+    comm.synchronize()
+    weights = best if os.path.exists(best) else trainer.checkpointer.get_checkpoint_file()
+    del trainer
+    return evaluate_rows(cfg, rows, weights)
+
+
+def evaluate(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
+    cfg = with_last_checkpoint(cfg) if resume else cfg
+    model = CaptionTrainer.load_trained(cfg)
+    CaptionTrainer.check_evaluation(cfg, model)
+    results = CaptionTrainer.test(cfg, model)
+    if comm.is_main_process():
+        verify_results(cfg, results)
+    return results
+
+
+def row_configs(cfg: CfgNode) -> dict[str, CfgNode]:
+    """The config of each of TEST.ROWS, by its name."""
+    rows = {}
+    for row in cfg.TEST.ROWS:
+        if not isinstance(row, dict) or not {"NAME"} <= set(row) <= {"NAME", "SET"}:
+            raise ValueError(f"TEST.ROWS: {row!r} must have NAME, and may have SET")
+        name = str(row["NAME"])
+        folder = os.path.join(cfg.OUTPUT_DIR, "rows", re.sub(r"[^\w.+=-]+", "_", name))
+        if any(folder == other.OUTPUT_DIR for other in rows.values()):
+            raise ValueError(f"TEST.ROWS has {name!r} twice; rename one")
+        tests: Sequence[str] = [cfg.TEST.ROWS_DATASET] if cfg.TEST.ROWS_DATASET else []
+        common = ["OUTPUT_DIR", folder, "DATASETS.TEST", tuple(tests or cfg.DATASETS.TEST[:1])]
+        rows[name] = overridden(cfg, [*common, *row.get("SET", ())])
+    return rows
+
+
+def evaluate_rows(cfg: CfgNode, rows: dict[str, CfgNode], weights: str) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for name, row in rows.items():
+        results = evaluate(overridden(row, ["MODEL.WEIGHTS", weights]))
+        for rank, (head, column) in enumerate(by_head(results, "").items()):
+            table[f"{name}: {head}" if rank else name] = column
+        if comm.is_main_process():  # after each row, so that a failure costs only its own
+            record = {"version": FORMAT_VERSION, "weights": weights, "rows": table}
+            write_json(os.path.join(cfg.OUTPUT_DIR, "table.json"), record)
+    logger.info("%s on %s:\n%s", weights, row.DATASETS.TEST[0], format_table(table))
+    return table

@@ -1,0 +1,79 @@
+"""Counting the evaluation images that a model has seen before."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog
+
+from ..data.coco import Record
+from ..modeling.stored import read_stored
+from ..reading import id_key, read_json
+
+logger = logging.getLogger(__name__)
+
+# The zoo's COCO and LVIS models, by their folder or file name, and the hub's DETR.
+_SAW_TRAIN2017 = re.compile(r"(COCO|LVISv[\d.]+)-\w+/|model_final_[0-9a-f]{6}\.pkl|detr-resnet")
+
+
+def origin_of(cfg: CfgNode, weights: str) -> str:
+    """The weights that the detector first started from, however many checkpoints lie between."""
+    stored = read_stored(weights).get("detcap") if os.path.isfile(weights) else None
+    if stored is None:
+        return weights or cfg.MODEL.CAPTION.DETECTOR
+    if "origin" in stored:
+        return stored["origin"]
+    return CfgNode.load_cfg(stored["config"]).MODEL.WEIGHTS if stored.get("config") else ""
+
+
+def count_leaks(cfg: CfgNode, name: str) -> dict[str, int]:
+    """Counts by kind, each with a warning unless it is zero."""
+    records, counts = DatasetCatalog.get(name), {}
+    try:
+        train = {key for x in cfg.DATASETS.TRAIN for r in DatasetCatalog.get(x) for key in _keys(r)}
+        counts["in the training set"] = sum(not train.isdisjoint(_keys(x)) for x in records)
+    except FileNotFoundError:
+        logger.info("DATASETS.TRAIN is not on this disk, so its overlap with %s is unknown", name)
+    if counts.get("in the training set"):
+        logger.warning(
+            "%d of the %d images of %s are in the training set, so its scores are too high",
+            *(counts["in the training set"], len(records), name),
+        )
+    if _SAW_TRAIN2017.search(origin := origin_of(cfg, cfg.MODEL.WEIGHTS)):
+        seen, unknown = _in_train2017(records)
+        counts["in the detector's train2017"] = seen
+        if unknown:
+            counts["perhaps in the detector's train2017"] = unknown
+        if seen or unknown:
+            perhaps = f", and about 88% of {unknown} more from val2014," if unknown else ""
+            logger.warning(
+                "%d of the %d images of %s%s are in COCO train2017, which %s was trained on. "
+                "configs/nbt/no_leak_coco.yaml trains a detector that has not seen them.",
+                *(seen, len(records), name, perhaps, origin),
+            )
+    return counts
+
+
+def _keys(record: Record) -> list[Any]:
+    """A photo is the same if its file is, or if its id and captions are."""
+    keys: list[Any] = [os.path.realpath(record["file_name"])] if "file_name" in record else []
+    if record.get("captions") and "image_id" in record:
+        keys.append((id_key(record["image_id"]), hash(frozenset(record["captions"]))))
+    return keys
+
+
+def _in_train2017(records: Sequence[Record]) -> tuple[int, int]:
+    """How many are, and for how many it cannot be told without a list of val2017."""
+    paths = [record["file_name"] for record in records]
+    seen = sum(bool(re.search(r"train2017[/\\]\d{12}\.|COCO_train2014_\d{12}\.", x)) for x in paths)
+    val2014 = {int(m[1]): x for x in paths if (m := re.search(r"COCO_val2014_(\d{12})\.", x))}
+    if val2014:
+        root = os.path.dirname(os.path.dirname(next(iter(val2014.values()))))
+        for name in "captions_val2017", "instances_val2017", "instances_minival2014":
+            if os.path.isfile(listing := os.path.join(root, "annotations", f"{name}.json")):
+                unseen = {image["id"] for image in read_json(listing)["images"]}
+                return seen + len(set(val2014) - unseen), 0
+    return seen, len(val2014)

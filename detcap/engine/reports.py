@@ -1,0 +1,67 @@
+"""What an evaluation leaves behind: one table in the log, and `metrics.json`."""
+
+import json
+import logging
+import math
+import os
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.data import MetadataCatalog
+
+from ..data.build import detection_file
+from ..evaluation.table import by_head, format_table
+from ..files import write_whole
+from ..modeling.base import CaptionModel
+from .leaks import count_leaks, origin_of
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+def inference_folder(cfg: CfgNode, name: str) -> str:
+    return os.path.join(cfg.OUTPUT_DIR, "inference", name)
+
+
+def report(
+    cfg: CfgNode, model: CaptionModel, name: str, results: dict[str, Any], **facts: Any
+) -> None:
+    options = cfg.MODEL.CAPTION
+    logger.info("Results on %s:\n%s", name, format_table(by_head(results, options.HEADS[0])))
+    source, part = MetadataCatalog.get(name).get("caption_sources", (None, None))
+    keys = "HEADS", "BEAM_SIZE", "TOP_BEAMS", "MAX_LENGTH", "SOURCE", "SUBSTITUTES", "REGIONS"
+    record = {
+        "version": FORMAT_VERSION,
+        "split": {
+            "name": name,
+            "file": source and source.split,
+            "part": part,
+            "held out": options.HELD_OUT,
+            "detections": detection_file(cfg, name) or None,
+        },
+        "search": {key: options[key] for key in (*keys, *options.HEADS) if key in options},
+        "weights": {
+            "file": cfg.MODEL.WEIGHTS,
+            "steps": int(model.caption_steps),
+            "detector from": origin_of(cfg, cfg.MODEL.WEIGHTS),
+            "precision": str(model.execution.dtype(model.device, training=False)),
+        },
+        **facts,
+        "leaks": count_leaks(cfg, name),
+        "results": results,
+    }
+    write_json(os.path.join(inference_folder(cfg, name), "metrics.json"), record)
+
+
+def write_json(path: str, content: Any) -> None:
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    with write_whole(path) as file:
+        file.write(json.dumps(_strict(content), indent=1).encode())
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN, which is the AP of a class without boxes."""
+    if isinstance(value, dict):
+        return {key: _strict(x) for key, x in value.items()}
+    return None if isinstance(value, float) and math.isnan(value) else value
