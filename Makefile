@@ -1,11 +1,19 @@
 VENV ?= .venv
 RUN := PATH="$(abspath $(VENV))/bin:$$PATH"
+BROWSER := build/browser
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))) $(MAMBA_EXE) $(CONDA_EXE))
 BUILD ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
 TOY := --config-file configs/toy/nbt.yaml
 TRAINED := MODEL.WEIGHTS output/toy_nbt/model_best.pth DATASETS.TEST '("toy_test",)'
 
-.PHONY: demo test lint env
+.PHONY: caption demo test lint env
+
+export PHOTOS
+# The shell reads PHOTOS from the environment, so any folder name is safe.
+caption: override PHOTOS := $(value PHOTOS)
+caption: env
+	@test -n "$$PHOTOS" || { echo "Name the photos: make caption PHOTOS=folder"; exit 2; }
+	@$(RUN) detcap caption $(ARGS) -- "$$PHOTOS"
 
 demo: env
 	$(RUN) python tools/make_toy_data.py
@@ -13,8 +21,8 @@ demo: env
 	$(RUN) python tools/train_net.py $(TOY) --eval-only $(TRAINED)
 	$(RUN) python tools/draw_captions.py $(TOY) $(TRAINED)
 
-test: env
-	$(RUN) python -m pytest $(ARGS)
+test: env $(BROWSER)/.created
+	$(RUN):"$(abspath $(BROWSER))/bin" python -m pytest $(ARGS)
 
 lint: env
 	$(RUN) ruff check .
@@ -38,4 +46,11 @@ $(VENV)/.created: environment.yml
 
 $(VENV)/.installed: $(VENV)/.created pyproject.toml
 	$(RUN) python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+# For the test of the gallery.
+$(BROWSER)/.created:
+	rm -rf "$(BROWSER)"
+	"$(CONDA)" create --yes --quiet --prefix "$(abspath $(BROWSER))" --override-channels \
+	  --channel conda-forge firefox geckodriver
 	touch $@

@@ -12,24 +12,34 @@ if find_spec("detectron2") is None:
 from .config import add_detcap_config
 from .data.catalog import register_coco_captions
 from .data.mapper import CaptionMapper
+from .engine.captioner import Captioner
 from .engine.checkpoint import CaptionCheckpointer
 from .engine.trainer import CaptionTrainer
 from .evaluation.captions import CaptionEvaluator
-from .modeling.attached import CaptionedDetector
-from .modeling.heads import CAPTION_HEADS_REGISTRY
+from .modeling.attached import CaptionedDetector, attach_caption_heads
+from .modeling.heads import CAPTION_HEADS_REGISTRY, SequenceHead
 from .modeling.meta_arch import CaptionRCNN
-from .structures import Caption, Grounding, Guide
+from .structures import Caption, Grounding, Guide, Regions
+from .text.tokenizer import TOKENIZER_REGISTRY
+from .visualization.result import Result
 
 __all__ = [
     "CAPTION_HEADS_REGISTRY",
+    "TOKENIZER_REGISTRY",
     "Caption",
     "CaptionCheckpointer",
     "CaptionEvaluator",
     "CaptionMapper",
     "CaptionRCNN",
     "CaptionTrainer",
+    "CaptionedDetector",
+    "Captioner",
     "Grounding",
     "Guide",
+    "Regions",
+    "Result",
+    "SequenceHead",
     "add_detcap_config",
+    "attach_caption_heads",
     "register_coco_captions",
 ]

@@ -1,17 +1,17 @@
 """detcap's config keys and their defaults."""
 
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from detectron2.config import CfgNode as CN
 
+from .reading import silence_telemetry
+
 
 def add_detcap_config(cfg: CN) -> None:
     """Add detcap's keys to a Detectron2 config. Keys that it already has keep their values."""
     _add_missing(cfg, _defaults())
-    # iopath 0.1.9 logs a harmless traceback when the config's file is opened next.
-    logging.getLogger("iopath.common.file_io").addFilter(_is_not_telemetry)
+    silence_telemetry()  # before the config's file is opened
 
 
 def one_of(key: str, value: str, choices: Collection[str]) -> str:
@@ -50,10 +50,6 @@ def merge_options(node: CN, options: Mapping[str, Any], name: str) -> None:
             node[key] = list(value) if isinstance(node[key], list) else value
 
 
-def _is_not_telemetry(record: logging.LogRecord) -> bool:
-    return "telemetry" not in record.getMessage()
-
-
 def _add_missing(cfg: CN, defaults: CN) -> None:
     for key, value in defaults.items():
         if key not in cfg:
@@ -88,6 +84,11 @@ def _defaults() -> CN:
     caption.CAPTIONS_PER_IMAGE = 5
     # 1 is greedy search.
     caption.BEAM_SIZE = 3
+    # In search, taken from the log-probability of a word that the sentence has already (except
+    # words like "a"), and added to that of every word. Small models repeat themselves and stop
+    # early. Neither counts towards a caption's score.
+    caption.REPEAT_PENALTY = 0.0
+    caption.WORD_BONUS = 0.0
     # Captions per image from UpDown, or from any other SequenceHead: the best of its beams.
     caption.TOP_BEAMS = 1
 
@@ -137,6 +138,8 @@ def _defaults() -> CN:
     decoder.ATTENTION_DIM = 512
     decoder.LOCATION_DIM = 300
     decoder.DROPOUT = 0.5
+    # On the backbone's channels. It keeps a head from learning a few thousand photos by heart.
+    decoder.FEATURE_DROPOUT = 0.0
 
     nbt = caption.NBT = CN()
     # Regions that each caption must mention, 0 to 3: the paper's T1 and T2 are 1 and 2.

@@ -31,9 +31,24 @@ _UTF8_LETTER = re.compile(rb"[\xc3\xc5\xd0\xd1][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 _FOREIGN = re.compile(rb"[\x80-\xff]{4}")
 
 
+def silence_telemetry() -> None:
+    """iopath 0.1.9 logs a harmless traceback when a second file is opened through it."""
+    logging.getLogger("iopath.common.file_io").addFilter(_is_not_telemetry)
+
+
+def _is_not_telemetry(record: logging.LogRecord) -> bool:
+    return "telemetry" not in record.getMessage()
+
+
+def local_path(path: str) -> str:
+    """The path itself, or for a URL that of its download."""
+    silence_telemetry()
+    return path if os.path.exists(path) else PathManager.get_local_path(path)
+
+
 def local_file(path: str) -> str:
     """A readable file's local path, once it is known to be within the size limit."""
-    local = PathManager.get_local_path(path)
+    local = local_path(path)
     if not os.path.exists(local):
         raise FileNotFoundError(
             f"{path} does not exist. Built-in data sets go under $DETECTRON2_DATASETS (default: "

@@ -1,12 +1,15 @@
+import logging
 import os
 import subprocess
 
 import pytest
 import torch
 
+import detcap_cli
+from detcap import CaptionCheckpointer, Captioner
 from detcap.data.toy import write_toy_scenes
 from tests.graph_emulator import emulate_graphs
-from tests.helpers import ROOT, SHARED, config, train_net
+from tests.helpers import ROOT, SHARED, config, hub_file, tiny_config, tiny_model, train_net
 
 
 def pytest_collection_modifyitems(items):
@@ -20,6 +23,50 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def own_logs():
+    """Commands that run in this process set up logs, which would hide later ones from caplog."""
+    yield
+    for logger in map(logging.getLogger, ("detcap", "detectron2", "fvcore")):
+        logger.handlers, logger.propagate, logger.level = [], True, logging.NOTSET
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs `detcap` in this process, which saves importing PyTorch, and returns its output."""
+
+    def call(*arguments, status=0):
+        capfd.readouterr()
+        found = detcap_cli.main(list(map(str, arguments)))
+        output = capfd.readouterr()
+        assert found == status, output
+        return output
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tmp_path_factory):
+    """A checkpoint with all three heads, whose random captions depend on the pixels."""
+    folder = tmp_path_factory.mktemp("tiny")
+    options = "INPUT.MAX_SIZE_TEST", 160, "MODEL.CAPTION.REGIONS.SCORE_THRESH", 0.3
+    CaptionCheckpointer(tiny_model(*options), str(folder), cfg=tiny_config(*options)).save("tiny")
+    return folder / "tiny.pth"
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    root = tmp_path_factory.mktemp("few")
+    write_toy_scenes(root, train=12, val=7, test=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def starter():
+    hub_file("facebook/detr-resnet-50")
+    return Captioner.from_pretrained(device="cpu", precision="fp32")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Small models, inputs and commands that many tests share."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -11,8 +12,9 @@ import pytest
 import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import Boxes, Instances
+from PIL import Image
 
-from detcap import CaptionRCNN
+from detcap import CaptionRCNN, CaptionTrainer
 from detcap.engine.setup import load_config
 from detcap.modeling import hub
 
@@ -34,6 +36,12 @@ MetadataCatalog.get("tiny").set(
 HEADS = "MODEL.CAPTION.HEADS"
 FIXED = "MODEL.CAPTION.DETECTOR_PATH", "fixed"
 STOCK = "MODEL.CAPTION.DETECTOR_PATH", "stock"
+# A ResNet-50 that runs in milliseconds, and stays finite from random weights.
+NARROW = (
+    *("MODEL.RESNETS.DEPTH", 50, "MODEL.RESNETS.WIDTH_PER_GROUP", 2, "MODEL.RESNETS.NORM", "BN"),
+    *("MODEL.RESNETS.STEM_OUT_CHANNELS", 8, "MODEL.RESNETS.RES2_OUT_CHANNELS", 8),
+    *("MODEL.BACKBONE.FREEZE_AT", 0),
+)
 TINY = (
     *("DATASETS.DECLARE", [], "DATASETS.TRAIN", ("tiny",), "DATASETS.TEST", ()),
     *("MODEL.CAPTION.LEXICON", "", "MODEL.CAPTION.MIN_WORD_COUNT", 1),
@@ -42,6 +50,16 @@ TINY = (
     *("MODEL.CAPTION.DECODER.ATTENTION_DIM", 8, "MODEL.CAPTION.REGIONS.GRID_SIZE", 2),
     *("MODEL.RESNETS.NORM", "FrozenBN", HEADS, ["NBT", "CGO", "UpDown"]),
 )
+SMALL = (
+    *("MODEL.CAPTION.DECODER.HIDDEN_DIM", 16, "MODEL.CAPTION.MIN_WORD_COUNT", 1),
+    *("SOLVER.IMS_PER_BATCH", 2, "SOLVER.MAX_ITER", 4, "SOLVER.WARMUP_ITERS", 2),
+)
+
+
+def start(cfg, resume=False):
+    trainer = CaptionTrainer(cfg, resume=resume)
+    trainer.resume_or_load(resume)
+    return trainer
 
 
 def config(name, *options):
@@ -114,10 +132,10 @@ def train_net(name, *arguments):
     return [sys.executable, script, "--config-file", ROOT / "configs" / name, *map(str, arguments)]
 
 
-def run(command, succeeds=True, **env):
+def run(command, succeeds=True, cwd=ROOT, **env):
     done = subprocess.run(
         command,
-        cwd=ROOT,
+        cwd=cwd,
         env=os.environ | {"OMP_NUM_THREADS": "1"} | env,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -125,6 +143,20 @@ def run(command, succeeds=True, **env):
     )
     assert (done.returncode == 0) == succeeds, done.stdout[-4000:]
     return done.stdout
+
+
+def photo(seed=0, size=(64, 96)):
+    return Image.fromarray(picture(seed, size)["image"].permute(1, 2, 0).numpy())
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def write_json(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content))
+    return path
 
 
 def hub_file(repo):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from detcap import CaptionTrainer, Guide
-from detcap.evaluation.scores import score_captions
+from detcap.evaluation.scores import Scorer
 from tests.helpers import captions_of, config
 from tests.toy_checker import PLURALS, by_class, is_true, load_scenes, slot_is_right
 
@@ -97,9 +97,9 @@ def test_shuffling_the_images_destroys_the_score(nbt):
     images = [nbt.inputs[i]["image"] for i in torch.randperm(len(nbt.inputs))]
     shuffled = nbt.model([item | {"image": x} for item, x in zip(nbt.inputs, images, strict=True)])
     real, mixed = (
-        score_captions(
-            references, dict(enumerate(x["captions"][0].text for x in outputs)), ["CIDEr"]
-        )["CIDEr"]
+        Scorer(references, ["CIDEr"])
+        .score(dict(enumerate(x["captions"][0].text for x in outputs)))
+        .totals["CIDEr"]
         for outputs in (nbt.outputs, shuffled)
     )
     print(f"CIDEr {real:.0f}, shuffled {mixed:.0f}")

@@ -14,16 +14,19 @@ MODEL:
     WORD_DIM: 64
     MIN_WORD_COUNT: 4
     MAX_LENGTH: 16
+    REPEAT_PENALTY: 3.0
+    WORD_BONUS: 0.4
     REGIONS:
       MAX_PER_IMAGE: 15
       SCORE_THRESH: 0.7
       GRID_SIZE: 3
     DECODER:
-      EMBED_DIM: 192
+      EMBED_DIM: 160
       HIDDEN_DIM: 256
       ATTENTION_DIM: 128
       LOCATION_DIM: 32
       DROPOUT: 0.3
+      FEATURE_DROPOUT: 0.5
 DATASETS:
   ROOT: datasets/coco-sample
   DECLARE:
@@ -43,7 +46,6 @@ DATASETS:
   TEST: ("sample_val",)
 DATALOADER:
   NUM_WORKERS: 0
-  ASPECT_RATIO_GROUPING: True
 INPUT:
   FORMAT: RGB
   MIN_SIZE_TEST: 512
@@ -53,11 +55,28 @@ SOLVER:
   LR_SCHEDULER_NAME: WarmupCosineLR
   WARMUP_ITERS: 50
   STEPS: ()
-  MAX_ITER: 1710
+  MAX_ITER: 2736
   CAPTION:
-    BASE_LR: 0.002
+    BASE_LR: 0.003
+    WEIGHT_DECAY: 0.1
     CLIP_NORM: 1.0
+    # At that rate one step would swamp the layers that read 2,048 features.
+    PARTS:
+      - {NAME: NBT.decoder.region, BASE_LR: 0.0006}
+      - {NAME: NBT.decoder.grid, BASE_LR: 0.0006}
+      - {NAME: NBT.decoder.summary, BASE_LR: 0.0006}
+      - {NAME: CGO.left.region, BASE_LR: 0.0006}
+      - {NAME: CGO.left.grid, BASE_LR: 0.0006}
+      - {NAME: CGO.left.summary, BASE_LR: 0.0006}
+      - {NAME: CGO.right.region, BASE_LR: 0.0006}
+      - {NAME: CGO.right.grid, BASE_LR: 0.0006}
+      - {NAME: CGO.right.summary, BASE_LR: 0.0006}
+      - {NAME: UpDown.decoder.region, BASE_LR: 0.0006}
+      - {NAME: UpDown.decoder.grid, BASE_LR: 0.0006}
+      - {NAME: UpDown.decoder.summary, BASE_LR: 0.0006}
+      - {NAME: CGO.classifier, BASE_LR: 0.0006}
 TEST:
   EVAL_PERIOD: 342
   IMS_PER_BATCH: 16
+  ROWS_DATASET: sample_test
 SEED: 1

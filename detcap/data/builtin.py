@@ -4,10 +4,10 @@ import functools
 import os
 import re
 
+from ..reading import read_json, without_collector
 from . import coco, sources
 from .catalog import Source, register_coco_captions, register_source
 from .coco import CocoSet, Record
-from ..reading import read_json, without_collector
 from .splits import PARTS
 
 SPLIT_FILES = {

@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
-from detectron2.utils.file_io import PathManager
 
 from ..files import check_version, write_whole
+from ..reading import local_path
 from ..structures import Detected
 
 FORMAT_VERSION = 1
@@ -133,5 +133,5 @@ class FeatureCache:
 
 def _key(photo: str) -> bytes:
     """From the file's bytes, so that a moved photo is found and an edited one is not."""
-    with PathManager.open(photo, "rb") as file:
+    with open(local_path(photo), "rb") as file:
         return hashlib.sha256(file.read()).hexdigest()[:32].encode()

@@ -1,6 +1,7 @@
 """Registering caption data sets with Detectron2's catalogs."""
 
 import functools
+import itertools
 import logging
 import os
 import pickle
@@ -13,9 +14,9 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..config import one_of
 from ..files import StrPath
+from ..reading import id_key, without_collector
 from . import flickr
 from .coco import CocoSet, Record
-from ..reading import id_key, without_collector
 from .sources import load_dataset
 from .splits import PARTS, Split, read_split, set_aside
 
@@ -45,6 +46,9 @@ class Source:
     ) -> "Source":
         def load() -> CocoSet:
             dataset = load_dataset(captions, images, instances)
+            own = [category["name"] for category in dataset.categories]
+            if own and classes and own != list(classes):
+                dataset = _relabelled(dataset, classes, instances)
             named = [{"id": i, "name": name} for i, name in enumerate(classes, 1)]
             return CocoSet(dataset.records, dataset.categories or named)
 
@@ -153,6 +157,19 @@ def _declare(entry: Any, root: str) -> None:
     else:
         return register_coco_captions(name, captions, images, instances or None)
     register_source(name, source, part)
+
+
+def _relabelled(dataset: CocoSet, classes: Sequence[str], path: str | None) -> CocoSet:
+    """Number the classes as the detector does, whatever their ids in the instances file."""
+    by_name = {category["name"]: category for category in dataset.categories}
+    old, labels = list(by_name), {name: label for label, name in enumerate(classes)}
+    for box in (box for record in dataset.records for box in record.get("annotations", ())):
+        if (name := old[box["category_id"]]) not in labels:
+            raise ValueError(f"{path} has boxes of {name!r}, which is not among {list(classes)}")
+        box["category_id"] = labels[name]
+    spare = itertools.count(max(category["id"] for category in dataset.categories) + 1)
+    categories = [by_name.get(name) or {"id": next(spare), "name": name} for name in classes]
+    return CocoSet(dataset.records, categories)
 
 
 def _select(source: Source, part: str | None) -> list[Record]:

@@ -62,7 +62,7 @@ def read_instances(path: str) -> CocoSet:
     return CocoSet(list(records.values()), [by_id[category_id] for category_id in labels])
 
 
-def load_detections(path: str, names: dict[int, str]) -> dict[Any, list[dict[str, Any]]]:
+def load_detections(path: str, names: dict[int, Any]) -> dict[Any, list[dict[str, Any]]]:
     """A COCO results file as each image's "detections", by `id_key`.
 
     `names` maps category ids to names. An entry may have a "label", and with it "like", in place

@@ -8,11 +8,11 @@ from xml.etree import ElementTree
 
 from detectron2.structures import BoxMode
 
+from ..reading import clean_caption, id_key, local_file, read_text
 from ..structures import Box
 from ..text.lexicon import singular_of
 from ..text.tokenizer import tokenize
 from .coco import CocoSet, Record
-from ..reading import clean_caption, id_key, local_file, read_text
 
 _PHRASE = re.compile(r"\[/EN#(\d+)(?:/[^ /\]]+)+ ([^\[\]]*)\]")
 

@@ -45,11 +45,13 @@ class NameIndex:
 
 
 class PhotoFolder:
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str | None) -> None:
         self.root = root
 
     def locate(self, name: str, where: str) -> str:
         """The path of a listed photo. If there is none, the path at which it was expected."""
+        if self.root is None:
+            return name
         path = os.path.join(self.root, name)
         if not os.path.isdir(self.root) or os.path.isfile(path):
             return path
@@ -58,6 +60,7 @@ class PhotoFolder:
 
     @functools.cached_property
     def _index(self) -> NameIndex:
+        assert self.root is not None
         return NameIndex(os.path.relpath(path, self.root) for path in _walk(self.root))
 
 

@@ -91,7 +91,17 @@ class CachedMapper(CaptionMapper):
             raise UnreadablePhoto(f"{record['file_name']} changed after it was cached") from None
         _check_size(record, original)
         size = record["detected"].instances.image_size
-        return self._move_labels(record, T.TransformList([T.ResizeTransform(*original, *size)]), size)
+        return self._move_labels(
+            record, T.TransformList([T.ResizeTransform(*original, *size)]), size
+        )
+
+
+def resized_size(size: tuple[int, int], shorter: int, longest: int) -> tuple[int, int]:
+    """What Detectron2 resizes a test image to, but never less than a pixel."""
+    if not shorter:
+        return size
+    height, width = T.ResizeShortestEdge.get_output_shape(*size, shorter, longest)
+    return max(height, 1), max(width, 1)
 
 
 def _check_size(record: Record, size: tuple[int, ...]) -> None:

@@ -7,8 +7,9 @@ import re
 from typing import IO
 
 import numpy as np
-from detectron2.utils.file_io import PathManager
 from PIL import ExifTags, Image, UnidentifiedImageError
+
+from ..reading import local_path
 
 MAX_PIXELS = 175_000_000
 EXTENSIONS = (
@@ -16,7 +17,8 @@ EXTENSIONS = (
     *(".ppm", ".pgm", ".jp2", ".avif", ".heic", ".heif"),
 )
 _SIGNATURE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(?:hei[cx]|mif1|avif)", re.S
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(?:hei[cx]|mif1|avif)",
+    re.S,
 )
 # Told by content, not by name. Formats that Pillow hands to other programs are left out.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "JPEG2000", "AVIF", "HEIF")
@@ -40,7 +42,7 @@ def read_photo(path: str | os.PathLike[str]) -> Image.Image:
     try:
         if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would block
             raise OSError("it is not a regular file")
-        with PathManager.open(path, "rb") as file:
+        with open(local_path(path), "rb") as file:
             return upright_rgb(_open(file))
     except Exception as error:  # decoders raise all kinds on damaged files
         cause = getattr(error, "strerror", None) or error

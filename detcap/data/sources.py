@@ -6,16 +6,19 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from ..reading import clean_caption, id_key, parse_json, read_text, without_collector
 from . import coco, tables
 from .coco import CocoSet, Record
 from .folders import NameIndex, PhotoFolder
-from ..reading import clean_caption, id_key, parse_json, read_text, without_collector
 
 logger = logging.getLogger(__name__)
 
 
-def load_dataset(captions: str, image_root: str, instances: str | None = None) -> CocoSet:
-    """The images of either file. COCO's captions join the boxes by id, all others by file name."""
+def load_dataset(captions: str, image_root: str | None, instances: str | None = None) -> CocoSet:
+    """The images of either file. COCO's captions join the boxes by id, all others by file name.
+
+    Without `image_root`, file names stay as they are written.
+    """
     folder = PhotoFolder(image_root)
     with without_collector():
         records, has_ids = read_caption_file(captions)
@@ -118,7 +121,7 @@ def _join_by_name(
             raise ValueError(f"{captions}: {name} is one photo's id and another's name; give names")
         if known is None:
             # A name, so that it cannot collide with the ids of the labelled photos.
-            image_id = os.path.relpath(path, folder.root or ".")
+            image_id = name if folder.root is None else os.path.relpath(path, folder.root or ".")
             by_path[os.path.normpath(path)] = record | {"file_name": path, "image_id": image_id}
         else:
             joined += "annotations" in known

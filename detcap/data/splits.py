@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..files import check_version
+from ..reading import id_key, read_json, read_text
 from ..text.lexicon import Lexicon
 from . import sources
 from .coco import ID, Record, entries, field
-from ..reading import id_key, read_json, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,9 @@ def read_split(path: str) -> Split:
     document = read_json(path)
     if sources.is_karpathy(document):
         records = sources.read_karpathy(path, document)
-        return _checked(path, {p: [r["image_id"] for r in records if r["split"] == p] for p in PARTS})
+        return _checked(
+            path, {p: [r["image_id"] for r in records if r["split"] == p] for p in PARTS}
+        )
     if isinstance(document, dict):
         check_version(path, "split", document.get("version", 1), FORMAT_VERSION)
         if "train_id" in document:

@@ -9,8 +9,8 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .photos import EXTENSIONS
 from ..reading import check_bytes, clean_caption, json_lines, local_file
+from .photos import EXTENSIONS
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.data import transforms as T
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 from detectron2.utils.logger import log_every_n_seconds
@@ -18,7 +17,7 @@ from torch.utils.data import DataLoader
 from ..data.build import load_records
 from ..data.cache import FeatureCache
 from ..data.coco import Record
-from ..data.mapper import CaptionMapper
+from ..data.mapper import CaptionMapper, resized_size
 from ..data.photos import UnreadablePhoto
 from ..modeling.base import CaptionModel
 from ..modeling.images import original_size
@@ -75,7 +74,7 @@ def _check_room(cfg: CfgNode, model: CaptionModel, folder: str, records: list[Re
     needed = 0
     for record in records:
         size = record.get("height", limits[0]), record.get("width", limits[1])
-        size = T.ResizeShortestEdge.get_output_shape(*size, *limits) if limits[0] else size
+        size = resized_size(size, *limits)
         cells = math.prod(math.ceil(side / shape.stride) for side in model.padding.shape(size))
         needed += 2 * cells * shape.channels + 24 * cfg.TEST.DETECTIONS_PER_IMAGE
     free = shutil.disk_usage(folder).free

@@ -45,7 +45,6 @@ class CaptionCheckpointer(DetectionCheckpointer):
         path = os.path.join(self.save_dir, f"{name}.pth")
         self.logger.info("Saving checkpoint to %s", path)
         try:
-            os.makedirs(self.save_dir, exist_ok=True)
             with write_whole(path) as file:
                 torch.save(data, file)
             if resume_from:
@@ -91,7 +90,9 @@ class CaptionCheckpointer(DetectionCheckpointer):
         if stored := read_stored(filename, mapped=False):
             return stored
         if filename.endswith(".safetensors"):
-            return {"model": hub.resnet_weights(filename, getattr(self.model, "detector", self.model))}
+            return {
+                "model": hub.resnet_weights(filename, getattr(self.model, "detector", self.model))
+            }
         return super()._load_file(filename)
 
     def _load_model(self, checkpoint: dict[str, Any]) -> Any:

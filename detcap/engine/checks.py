@@ -8,14 +8,12 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.utils import comm
 
 from ..config import within
+from ..data.audit import audit_captions
 from ..data.build import load_test_records
 from ..data.mapper import CaptionMapper
 from ..modeling.base import CaptionModel
 
 logger = logging.getLogger(__name__)
-
-# Below this share of captions that name a class, grounding cannot be learned.
-MIN_GROUNDABLE = 0.02
 
 
 def check_batch_size(cfg: CfgNode) -> int:
@@ -46,24 +44,15 @@ def check_classes(model: CaptionModel, name: str) -> None:
 
 def check_captions(cfg: CfgNode, model: CaptionModel) -> None:
     """Count the training captions that are cut, and stop if almost none of them names a class."""
-    language, limit = model.language, cfg.MODEL.CAPTION.MAX_LENGTH
-    total = cut = groundable = 0
-    for record in (x for name in cfg.DATASETS.TRAIN for x in DatasetCatalog.get(name)):
-        for words in map(language.tokenize, record.get("captions", ())):
-            total, cut = total + 1, cut + (len(words) > limit)
-            groundable += bool(language.lexicon.mentions(words))
-    logger.info(
-        "Of %d training captions, %d name a class, and %d are cut at MAX_LENGTH (%d words)",
-        *(total, groundable, cut, limit),
+    language, options = model.language, cfg.MODEL.CAPTION
+    records = [record for name in cfg.DATASETS.TRAIN for record in DatasetCatalog.get(name)]
+    audit = audit_captions(
+        records, language.class_names, language.lexicon, options.MIN_WORD_COUNT, options.MAX_LENGTH
     )
-    grounds = any(head.accepts for head in model.caption_heads.values())
-    if grounds and groundable < MIN_GROUNDABLE * total:
-        raise ValueError(
-            f"only {groundable} of {total} training captions name a class, such as "
-            f"{language.class_names[:3]}, so no word can be grounded. List the words that the "
-            "captions use in a synonyms file (MODEL.CAPTION.LEXICON), or for text without spaces "
-            "set MODEL.CAPTION.TOKENIZER. `detcap check` shows the classes that are never named."
-        )
+    logger.info("Training data: %s", ", ".join(f"{n:,} {what}" for what, n in audit.counts.items()))
+    if any(head.accepts for head in model.caption_heads.values()):  # those that ground words
+        for fault, (cause,) in audit.faults.items():
+            raise ValueError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has {fault}: {cause}")
 
 
 def check_test_set(

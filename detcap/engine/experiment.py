@@ -14,7 +14,8 @@ from detectron2.utils import comm
 from ..config import overridden
 from ..data.build import load_records
 from ..evaluation.table import by_head, format_table
-from .reports import FORMAT_VERSION, write_json
+from ..files import write_json
+from .reports import FORMAT_VERSION
 from .setup import setup
 from .trainer import CaptionTrainer, with_last_checkpoint
 
@@ -55,7 +56,7 @@ def evaluate(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
 
 def row_configs(cfg: CfgNode) -> dict[str, CfgNode]:
     """The config of each of TEST.ROWS, by its name."""
-    rows = {}
+    rows: dict[str, CfgNode] = {}
     for row in cfg.TEST.ROWS:
         if not isinstance(row, dict) or not {"NAME"} <= set(row) <= {"NAME", "SET"}:
             raise ValueError(f"TEST.ROWS: {row!r} must have NAME, and may have SET")

@@ -133,7 +133,7 @@ class ClearFolder(HookBase):
 
     def before_train(self) -> None:
         folder = Path(self.trainer.cfg.OUTPUT_DIR)
-        for partial in folder.glob("*.part"):
+        for partial in folder.glob(".detcap-*.part"):
             partial.unlink()
         earlier = sorted(folder.glob("model_*.pth"))
         if self.trainer.start_iter > 0 or not earlier:

@@ -2,7 +2,9 @@
 
 import argparse
 import datetime
+import multiprocessing
 import os
+import signal
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -29,11 +31,23 @@ def launch(main: Main, args: argparse.Namespace) -> None:
         main(args)
     elif torch.cuda.is_available():
         machines = args.num_machines, args.machine_rank, args.dist_url
+        _pass_on_sigterm()
         engine.launch(main, args.num_gpus, *machines, args=(args,), timeout=_TIMEOUT)
     else:  # release 0.6 of Detectron2 knows only NCCL
+        _pass_on_sigterm()
         with tempfile.TemporaryDirectory() as folder:
             url = f"file://{folder}/meeting" if args.num_machines == 1 else args.dist_url
             torch.multiprocessing.spawn(_cpu_worker, (main, args, url), args.num_gpus)
+
+
+def _pass_on_sigterm() -> None:
+    """The workers save and end; if their parent died of the signal, they would die unsaved."""
+
+    def pass_on(*_: Any) -> None:
+        for worker in multiprocessing.active_children():
+            worker.terminate()
+
+    signal.signal(signal.SIGTERM, pass_on)
 
 
 def _cpu_worker(local_rank: int, main: Main, args: argparse.Namespace, url: str) -> None:

@@ -1,8 +1,6 @@
 """What an evaluation leaves behind: one table in the log, and `metrics.json`."""
 
-import json
 import logging
-import math
 import os
 from typing import Any
 
@@ -11,7 +9,7 @@ from detectron2.data import MetadataCatalog
 
 from ..data.build import detection_file
 from ..evaluation.table import by_head, format_table
-from ..files import write_whole
+from ..files import write_json
 from ..modeling.base import CaptionModel
 from .leaks import count_leaks, origin_of
 
@@ -52,16 +50,3 @@ def report(
         "results": results,
     }
     write_json(os.path.join(inference_folder(cfg, name), "metrics.json"), record)
-
-
-def write_json(path: str, content: Any) -> None:
-    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-    with write_whole(path) as file:
-        file.write(json.dumps(_strict(content), indent=1).encode())
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN, which is the AP of a class without boxes."""
-    if isinstance(value, dict):
-        return {key: _strict(x) for key, x in value.items()}
-    return None if isinstance(value, float) and math.isnan(value) else value

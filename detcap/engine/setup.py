@@ -19,10 +19,11 @@ from ..config import add_detcap_config, overridden
 from ..data.catalog import register_declared
 
 
-def find_config(path: str) -> str:
-    """A file, or else the name of one of the configs that detcap ships."""
+def find_config(path: str, shipped: bool = False) -> str:
+    """A file, or else (with `shipped`, only) the name of one of the configs that detcap ships."""
     package = Path(__file__).parents[1]
-    for folder in Path(), package / "configs", package.parent / "configs":  # wheel, checkout
+    folders = [package / "configs", package.parent / "configs"]  # in a wheel, in a checkout
+    for folder in folders if shipped else [Path(), *folders]:
         if (folder / path).is_file():
             return str(folder / path)
     raise FileNotFoundError(
@@ -30,13 +31,19 @@ def find_config(path: str) -> str:
     )
 
 
+def merge_file(cfg: CfgNode, path: str) -> None:
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"the config {path} does not exist")
+    try:
+        cfg.merge_from_file(path)
+    except (AssertionError, KeyError, yaml.YAMLError) as error:  # yacs asserts on a bad key
+        raise ValueError(f"bad config {path}: {error}") from None
+
+
 def load_config(path: str, overrides: list[str]) -> CfgNode:
     cfg = get_cfg()
     add_detcap_config(cfg)
-    try:
-        cfg.merge_from_file(find_config(path))
-    except (AssertionError, KeyError, yaml.YAMLError) as error:  # yacs asserts on a bad key
-        raise ValueError(f"bad config {path}: {error}") from None
+    merge_file(cfg, find_config(path))
     cfg = overridden(cfg, overrides)
     if cfg.MODEL.DEVICE == "cuda" and not torch.cuda.is_available():
         logging.getLogger(__name__).warning("No CUDA device was found; running on the CPU.")

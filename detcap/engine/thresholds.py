@@ -21,9 +21,7 @@ def fit_thresholds(model: CaptionModel, loader: Iterable[list[Record]]) -> None:
         for inputs in loader:
             for item, output in zip(inputs, model(inputs), strict=True):
                 scores = output["object_scores"].numpy()
-                named = [
-                    m.category for c in item["captions"] for m in lexicon.find(c)
-                ]
+                named = [m.category for c in item["captions"] for m in lexicon.find(c)]
                 if item["captions"]:
                     rows.append((scores, np.isin(np.arange(len(scores)), named)))
     scores, truth = map(

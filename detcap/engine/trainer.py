@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import os
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -64,7 +63,9 @@ class CaptionTrainer(DefaultTrainer):
 
         passes = check_batch_size(cfg)
         source = with_last_checkpoint(cfg) if resume else cfg
-        with fine_tuning() if source.MODEL.WEIGHTS == cfg.MODEL.WEIGHTS else contextlib.nullcontext():
+        with (
+            fine_tuning() if source.MODEL.WEIGHTS == cfg.MODEL.WEIGHTS else contextlib.nullcontext()
+        ):
             self._model = model = self.build_model(source)
         self.check_evaluation(cfg, model)
         if self._fits_thresholds():

@@ -1,17 +1,23 @@
 """Box AP against a data set's records, so that it needs no file in COCO's format."""
 
+import contextlib
+import io
 import json
+import math
 import os
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from detectron2.data import MetadataCatalog
 from detectron2.evaluation import COCOEvaluator
 from detectron2.structures import BoxMode
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
-from ..data.coco import Record
+from ..data.coco import CocoSet, Record, load_detections
+from ..reading import id_key
 
 
 class BoxEvaluator(COCOEvaluator):
@@ -41,11 +47,48 @@ class BoxEvaluator(COCOEvaluator):
                 super().process([item], [output])
 
 
+def score_detections(path: str, dataset: CocoSet, only: Collection[Any] | None) -> dict[str, float]:
+    """Box AP of a COCO results file, on the labelled images or `only` some of them."""
+    ids = {id_key(record["image_id"]): record["image_id"] for record in dataset.records}
+    categories = {category["id"]: category["id"] for category in dataset.categories}
+    found = load_detections(path, categories)
+    if unknown := [image for image in found if image not in ids]:
+        raise ValueError(f"{path} has {len(unknown)} unknown image ids, such as {unknown[:10]}")
+    records = [x for x in dataset.records if only is None or x["image_id"] in only]
+    names = [category["name"] for category in dataset.categories]
+    labels = {category_id: label for label, category_id in enumerate(categories)}
+    by_name = dict(zip(names, categories, strict=True))
+    truth = COCO()
+    truth.dataset = _as_coco(records, names, labels)
+    results = [
+        {
+            "image_id": image["id"],
+            "category_id": by_name.get(x["label"], x["label"]),
+            "bbox": BoxMode.convert(list(x["box"]), BoxMode.XYXY_ABS, BoxMode.XYWH_ABS),
+            "score": x["score"],
+        }
+        for image in truth.dataset["images"]
+        for x in found.get(id_key(image["id"]), ())
+    ]
+    metrics = "AP", "AP50", "AP75", "APs", "APm", "APl"
+    if not results:
+        return dict.fromkeys(metrics, 0.0)
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth.createIndex()
+        evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
+    values = zip(metrics, evaluation.stats, strict=False)
+    return {metric: 100 * float(x) if x >= 0 else math.nan for metric, x in values}
+
+
 def _as_coco(
     records: Sequence[Record], classes: Sequence[str], labels: dict[int, int]
 ) -> dict[str, Any]:
     ids = {label: category_id for category_id, label in labels.items()}
-    images, boxes = [], []
+    images: list[Record] = []
+    boxes: list[Record] = []
     for record in (record for record in records if "annotations" in record):
         size = {key: record[key] for key in ("height", "width") if key in record}
         images.append({"id": record["image_id"], **size})

@@ -71,7 +71,9 @@ class CaptionEvaluator(DatasetEvaluator):
 
     def process(self, inputs: list[Record], outputs: list[dict[str, Any]]) -> None:
         for item, output in zip(inputs, outputs, strict=True):
-            record = {key: item[key] for key in ("image_id", "file_name", "captions") if key in item}
+            record: Record = {
+                key: item[key] for key in ("image_id", "file_name", "captions") if key in item
+            }
             self._images.append((record, output["captions"]))
 
     def evaluate(self) -> Results:
@@ -81,10 +83,14 @@ class CaptionEvaluator(DatasetEvaluator):
         by_head: dict[str, dict[Any, list[Caption]]] = {}
         for record, captions in images:
             for caption in captions:
-                by_head.setdefault(caption.head, {}).setdefault(record["image_id"], []).append(caption)
+                by_head.setdefault(caption.head, {}).setdefault(record["image_id"], []).append(
+                    caption
+                )
         systems = {f"_{head}" if rank else "": x for rank, (head, x) in enumerate(by_head.items())}
         for suffix, written in systems.items():
-            firsts = [{"image_id": i, "caption": captions[0].text} for i, captions in written.items()]
+            firsts = [
+                {"image_id": i, "caption": captions[0].text} for i, captions in written.items()
+            ]
             self._write(f"caption{suffix}_results", firsts)
         grounded = [
             {"image_id": record["image_id"], "captions": list(map(dataclasses.asdict, captions))}
@@ -105,7 +111,8 @@ class CaptionEvaluator(DatasetEvaluator):
         own = self.language and self.language.lexicon
         tokenize = own.tokenize if own and own.tokenizer != DEFAULT_TOKENIZER else None
         references = {image: record["captions"] for image, record in records.items()}
-        results, truth = {}, self._object_truth()
+        results: Results = {}
+        truth = self._object_truth()
         with contextlib.closing(Scorer(references, self._metrics, tokenize)) as scorer:
             self.tokenizer = scorer.tokenizer
             for suffix, written in systems.items():

@@ -16,7 +16,10 @@ def slot_accuracy(images: Sequence[Captioned], classes: Sequence[str]) -> dict[s
     hits = []
     for truth, captions in images:
         boxes = [
-            (classes[x["category_id"]], BoxMode.convert(x["bbox"], x["bbox_mode"], BoxMode.XYXY_ABS))
+            (
+                classes[x["category_id"]],
+                BoxMode.convert(x["bbox"], x["bbox_mode"], BoxMode.XYXY_ABS),
+            )
             for x in truth["annotations"]
         ]
         hits += [
@@ -47,7 +50,9 @@ def phrase_f1(
                 elif name not in in_text:
                     precision[name].append(None)
             for name, box in marked:
-                recall[name].append(_same_object(box, first_said[name]) if name in first_said else None)
+                recall[name].append(
+                    _same_object(box, first_said[name]) if name in first_said else None
+                )
 
     def f1(counts_absent: bool) -> float:
         p, r = (

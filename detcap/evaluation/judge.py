@@ -57,7 +57,9 @@ def judge(
     scores = scorer.score(first)
     results = {"caption": scores.totals}
     if "CIDEr" in scores.by_image and len(written) > 1:
-        results["interval"] = {f"CIDEr {k}": x for k, x in interval(scores.by_image["CIDEr"]).items()}
+        results["interval"] = {
+            f"CIDEr {k}": x for k, x in interval(scores.by_image["CIDEr"]).items()
+        }
     if truth is not None:
         images = [Captioned(records[image], captions) for image, captions in written.items()]
         if labelled := [image for image in images if "annotations" in image.truth]:

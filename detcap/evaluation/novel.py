@@ -25,7 +25,9 @@ PAPERS_CLASSES = tuple(_WORDS)
 def mentions(text: str, name: str, category: int, lexicon: Lexicon) -> bool:
     """By the benchmark's word list for its eight classes, and by the lexicon for any other."""
     if name in _WORDS:
-        return not set(_WORDS[name].split()).isdisjoint(re.sub(r"[^\w\s]", "", text.lower()).split())
+        return not set(_WORDS[name].split()).isdisjoint(
+            re.sub(r"[^\w\s]", "", text.lower()).split()
+        )
     return any(mention.category == category for mention in lexicon.find(text))
 
 

@@ -76,7 +76,9 @@ def coverage(
 ) -> tuple[dict[str, float], dict[int, float]]:
     """Avg.Num and Avg.R of each image's set of captions, and the recall of each class."""
     present = Counter(category for truth, _ in images for category in boxed(truth))
-    found = Counter(c for truth, texts in images for c in boxed(truth) & named_by_any(texts, lexicon))
+    found = Counter(
+        c for truth, texts in images for c in boxed(truth) & named_by_any(texts, lexicon)
+    )
     recalls = {category: found[category] / count for category, count in sorted(present.items())}
     averages = {
         "Avg.Num": found.total() / len(images),

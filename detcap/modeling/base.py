@@ -163,7 +163,8 @@ class CaptionModel(nn.Module):
     def run_heads(self, regions: Regions, requests: Requests, eager: bool = False) -> CaptionIds:
         assert requests.picked is not None
         return CaptionIds(
-            *(x.detection.masked_fill(~x.mask, -1) for x in (regions, requests.picked)),
+            regions.detection.masked_fill(~regions.mask, -1),
+            requests.picked.detection.masked_fill(~requests.picked.mask, -1),
             {
                 name: head.search(regions, requests, eager)
                 for name, head in self.caption_heads.items()

@@ -83,7 +83,8 @@ def resnet_weights(path: str, model: Any) -> dict[str, Tensor]:
     weights = {
         f"{prefix if key.split('.')[0] in stages else 'roi_heads'}.{key}": value
         for key, value in weights.items()
-        if key.split(".")[0] in stages or hasattr(getattr(model, "roi_heads", None), key.split(".")[0])
+        if key.split(".")[0] in stages
+        or hasattr(getattr(model, "roi_heads", None), key.split(".")[0])
     }
     state = dict(model.named_parameters()) | dict(model.named_buffers())
     wanted = {key for key in state if key.startswith(f"{prefix}.") and "num_batches" not in key}

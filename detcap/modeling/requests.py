@@ -76,6 +76,10 @@ class RequestEncoder:
             name = item.get("file_name", item.get("image_id", "input"))
             raise ValueError(f"{name}: {error}") from None
 
+    def check(self, wishes: Input) -> None:
+        """Raise if these "guides" and "required" words would fail whatever the image."""
+        self._read({"image": torch.empty(3, 1, 1), **wishes})
+
     def encode(self, requests: Sequence[Request]) -> Requests:
         """Sizes are rounded up, so that most changes to a request reuse a captured graph."""
         given = [r.given if r.given is not None else _nothing((1, 1)) for r in requests]
@@ -113,7 +117,9 @@ class RequestEncoder:
 
         if self.present_from_captions:
             lexicon = self.substitutes.language.lexicon
-            request.present = [m.category for x in item.get("captions", ()) for m in lexicon.find(x)]
+            request.present = [
+                m.category for x in item.get("captions", ()) for m in lexicon.find(x)
+            ]
 
         if item.get("detections") is not None:
             request.given = self._read_detections(item["detections"], request, size)

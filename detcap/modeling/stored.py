@@ -6,10 +6,10 @@ import zipfile
 from typing import Any
 
 import torch
-from detectron2.utils.file_io import PathManager
 from safetensors import SafetensorError, safe_open
 
 from ..files import check_version
+from ..reading import local_path
 from . import hub
 
 CHECKPOINT_VERSION = 1
@@ -25,7 +25,7 @@ def read_stored(weights: str, mapped: bool = True) -> dict[str, Any]:
     if not weights or weights.startswith(hub.PREFIX) or weights.endswith((".pkl", ".pyth")):
         return {}
     try:
-        path = PathManager.get_local_path(weights)
+        path = local_path(weights)
         if path.endswith(".safetensors"):
             return _read_export(path)
         data = torch.load(path, "cpu", weights_only=True, mmap=mapped and zipfile.is_zipfile(path))

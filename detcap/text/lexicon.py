@@ -17,7 +17,9 @@ _COCO = files(__package__) / "coco_lexicon.txt"
 _NOT_OBJECTS = ("train track", "train station", "bus stop", "bus station", "ski slope", "ski lift")
 # Captions write the classes "PalletJack" and "pallet-jack" as "pallet jack".
 _WORD_BREAK = re.compile(r"(?<=[a-z]{2})(?=[A-Z])|(?<=\w{2})-(?=\w)")
-_IRREGULAR = re.compile(r"(?:people|children|\b(?:feet|teeth|mice|geese|oxen)|(?<!speci)(?<!abdo)(?<!\bra)men)$")
+_IRREGULAR = re.compile(
+    r"(?:people|children|\b(?:feet|teeth|mice|geese|oxen)|(?<!speci)(?<!abdo)(?<!\bra)men)$"
+)
 # NBT's file lists these under two categories each.
 _OWNERS = {"cattle": "cow", "ewe": "sheep", "recliner": "couch"}
 
@@ -106,7 +108,7 @@ def build_lexicon(
             raise ValueError(f"class {name!r} needs a name in words that no other class has")
     entries = [_line_of(phrase, lines) for phrase in own]
     unused = [line[0][0] for line in lines if line not in entries]
-    if path and len(unused) == len(lines):
+    if path and class_names and len(unused) == len(lines):
         raise ValueError(f"{path}: no line starts with a class name, such as {class_names[0]!r}")
     if path and unused:
         logger.warning("%s: ignoring the lines for %s, which are not classes", path, unused)

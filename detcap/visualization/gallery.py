@@ -59,7 +59,6 @@ for (const [name, lit] of [["mouseover", true], ["mouseout", false],
 @contextlib.contextmanager
 def open_gallery(path: StrPath) -> Iterator[Callable[[str], object]]:
     """Gives a function that adds a figure. Each goes straight to the disk."""
-    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     with write_whole(path) as file:
         file.write(_HEAD.encode())
         yield lambda html: file.write(html.encode(errors="replace"))
@@ -76,7 +75,9 @@ def figure(
 ) -> str:
     """`size` is the width and height that the boxes refer to."""
     colours = colours_of(captions)
-    marks = {box: f'data-box="{i}" style="--ink:{ink}' for i, (box, ink) in enumerate(colours.items())}
+    marks = {
+        box: f'data-box="{i}" style="--ink:{ink}' for i, (box, ink) in enumerate(colours.items())
+    }
     boxes = []
     for box, mark in marks.items():
         x0, y0, x1, y1 = (100 * side / whole for side, whole in zip(box, size * 2, strict=True))

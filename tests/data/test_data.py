@@ -8,7 +8,8 @@ from detectron2.data.datasets import load_coco_json
 from PIL import Image
 
 from detcap import CaptionMapper, CaptionTrainer, register_coco_captions
-from detcap.data.coco import load_coco, load_detections
+from detcap.data.coco import load_detections
+from detcap.data.sources import load_dataset
 from tests.helpers import tiny_config
 
 
@@ -49,6 +50,7 @@ def test_records_equal_detectron2s(shared):
     ours = {record["image_id"]: record for record in DatasetCatalog.get("native")}
     for stock in load_coco_json(boxes, str(folder / "train2017"), "native_stock"):
         record = ours.pop(stock["image_id"])
+        assert all(box.pop("area") > 0 for box in record["annotations"])
         assert len(record.pop("captions")) >= 5 and record == stock
     assert not ours
     assert (
@@ -58,8 +60,8 @@ def test_records_equal_detectron2s(shared):
 
 
 def test_coco_is_built_in():
-    sources = MetadataCatalog.get("coco_2014_val_captions").caption_sources
-    assert sources[0].endswith("coco/annotations/captions_val2014.json")
+    path = MetadataCatalog.get("coco_2014_val_captions").json_file
+    assert path.endswith("coco/annotations/instances_val2014.json")
     assert "coco_2017_train_captions" in DatasetCatalog
 
 
@@ -94,7 +96,7 @@ def edit(name, key, **values):
 )
 def test_bad_files_are_named(files, change, message):
     with pytest.raises(ValueError, match=re.escape(message)):
-        load_coco(*files(change))
+        load_dataset(*files(change))
 
 
 def test_a_name_cannot_be_reused_for_other_files(files):
@@ -130,7 +132,7 @@ def test_results_files(tmp_path):
 def test_augmentation_keeps_captions_true(files, captions, flips, crops):
     np.random.seed(0)
     mapper = CaptionMapper(tiny_config("INPUT.CROP.ENABLED", True, "INPUT.CROP.SIZE", [0.5, 0.5]))
-    record = load_coco(*files()).records[0] | {"captions": captions}
+    record = load_dataset(*files()).records[0] | {"captions": captions}
     rows = [mapper(record)["image"][0, 0].int() for _ in range(12)]
     assert any(row[0] > row[-1] for row in rows) == flips
     assert any(abs(row[0] - row[-1]) < 95 for row in rows) == crops

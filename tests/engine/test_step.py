@@ -15,7 +15,15 @@ from detcap.engine.step import TrainingStep
 from detcap.layers import matching
 from detcap.modeling.graphs import to_device
 from detcap.modeling.heads import UpDown
-from tests.helpers import FIXED, HEADS, assert_same_captions, picture, tiny_config, tiny_model
+from tests.helpers import (
+    FIXED,
+    HEADS,
+    STOCK,
+    assert_same_captions,
+    picture,
+    tiny_config,
+    tiny_model,
+)
 
 SGD = "SOLVER.DETECTOR_OPTIMIZER", "SGD", "SOLVER.WARMUP_ITERS", 3, "SOLVER.BASE_LR", 0.002
 EAGER = *FIXED, "MODEL.CAPTION.CUDA_GRAPH", False
@@ -180,7 +188,7 @@ def test_too_little_memory_names_the_way_out(monkeypatch):
         raise torch.OutOfMemoryError
 
     run = Run()
-    monkeypatch.setattr(run.model, "losses", fail)
+    monkeypatch.setattr(run.model, "training_regions", fail)
     with pytest.raises(torch.OutOfMemoryError, match=r"128x160.*ACCUMULATION_STEPS"):
         run.loop.start((100, 150))
 
@@ -221,3 +229,18 @@ def test_one_graph_launch_per_step():
     names = [event.name for event in profile.events()]
     assert sum("cudaGraphLaunch" in name for name in names) == 1
     assert not any("convolution" in name or "_fused_" in name for name in names if "aten::" in name)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_on_the_stock_path_the_heads_are_one_graph(graph_device, no_chance, passes, monkeypatch):
+    monkeypatch.setattr(torch, "randperm", lambda n, **options: torch.arange(n, **options))
+    options = *graph_device, *no_chance, *SGD, *STOCK
+    graphed, eager = (
+        Run(*options, "MODEL.CAPTION.CUDA_GRAPH", on, passes=passes).train(4)
+        for on in (True, False)
+    )
+    assert (len(graphed.step.graphs), len(eager.step.graphs)) == (1, 0)
+    assert_same_weights(graphed, eager)
+    with pytest.raises(AssertionError):  # so the captions' gradients did reach the backbone
+        without = Run(*options, "MODEL.CAPTION.GRAD_SCALE", 0.0, passes=passes).train(4)
+        torch.testing.assert_close(*(x.model.backbone.state_dict() for x in (graphed, without)))

@@ -10,68 +10,8 @@ from PIL import Image
 
 from detcap import CaptionTrainer
 from detcap.benchmark import workload
-from detcap.data.toy import write_toy_scenes
 from detcap.engine.thresholds import best_thresholds
-from tests.helpers import HEADS, config, run, train_net
-
-SMALL = (
-    *("MODEL.CAPTION.DECODER.HIDDEN_DIM", 16, "MODEL.CAPTION.MIN_WORD_COUNT", 1),
-    *("SOLVER.IMS_PER_BATCH", 2, "SOLVER.MAX_ITER", 4, "SOLVER.WARMUP_ITERS", 2),
-)
-
-
-@pytest.fixture(scope="module")
-def scenes(tmp_path_factory):
-    root = tmp_path_factory.mktemp("few")
-    write_toy_scenes(root, train=12, val=7, test=1)
-    return root
-
-
-@pytest.fixture
-def make_cfg(scenes, tmp_path):
-    """Each test's data sets have their own names, since the catalog outlives a test."""
-
-    def make(*options, val=None):
-        names = [f"{tmp_path.name}_{split}" for split in ("train", "val")]
-        declared = [
-            {
-                "NAME": name,
-                "IMAGES": "images",
-                "CAPTIONS": f"captions_{split}.json",
-                "INSTANCES": f"instances_{split}.json",
-            }
-            for name, split in zip(names, ("train", "val"), strict=True)
-        ]
-        declared[1] |= val or {}
-        return config(
-            "toy/nbt.yaml",
-            *(
-                *SMALL,
-                "DATASETS.ROOT",
-                scenes,
-                "DATASETS.DECLARE",
-                declared,
-                "OUTPUT_DIR",
-                tmp_path,
-            ),
-            *(
-                "DATASETS.TRAIN",
-                names[:1],
-                "DATASETS.TEST",
-                names[1:],
-                "MODEL.CAPTION.LEXICON",
-                scenes / "lexicon.txt",
-            ),
-            *options,
-        )
-
-    return make
-
-
-def start(cfg, resume=False):
-    trainer = CaptionTrainer(cfg, resume=resume)
-    trainer.resume_or_load(resume)
-    return trainer
+from tests.helpers import HEADS, SMALL, config, run, start, train_net
 
 
 def test_resuming_restores_optimiser_schedule_and_vocabulary(make_cfg, tmp_path):
@@ -105,7 +45,7 @@ def test_the_best_checkpoint_survives_worse_scores_and_a_resume(make_cfg, tmp_pa
         ((), {"CAPTIONS": "nowhere.json"}, "nowhere.json does not exist"),
         ((), {"IMAGES": "elsewhere"}, "7 of 7 images are missing"),
         (("DATASETS.DETECTION_FILES_TEST", ("none.json",)), None, "none.json does not exist"),
-        (("TEST.CAPTION_METRICS", ["SPICE"]), None, "CAPTION_METRICS"),
+        (("TEST.CAPTION_METRICS", ["WMD"]), None, "CAPTION_METRICS"),
         (("MODEL.WEIGHTS", "lost.pth"), None, "lost.pth"),
         (("MODEL.CAPTION.WORD_VECTORS", "lost.txt"), None, "lost.txt"),
         (("MODEL.ROI_HEADS.NUM_CLASSES", 80), None, "has 5 classes"),
@@ -162,7 +102,7 @@ def test_a_results_file_replaces_the_detector(make_cfg, tmp_path):
     results = CaptionTrainer.test(cfg, CaptionTrainer.build_model(cfg))
     written = json.loads(next(tmp_path.rglob("caption_results.json")).read_text())
     assert [x["image_id"] for x in written if "Mr. Ted" in x["caption"]] == [2]
-    assert list(results) == ["caption"]
+    assert "caption" in results and "bbox" not in results
 
 
 @pytest.mark.slow

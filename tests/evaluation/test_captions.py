@@ -71,12 +71,12 @@ def test_predictions_are_written_before_any_metric_runs(monkeypatch, caplog, tmp
         seen.append(json.loads((tmp_path / "caption_results.json").read_text()))
         raise MemoryError
 
-    monkeypatch.setitem(scores.METRICS, "BLEU", failing)
+    monkeypatch.setattr(scores.Bleu, "compute_score", lambda *args, **_: failing(*args))
     result = evaluate(REFERENCES, WRITTEN, str(tmp_path), metrics=QUICK)["caption"]
     assert seen == [[{"image_id": i, "caption": text} for i, text in WRITTEN.items()]]
     assert result.keys() == {"ROUGE-L", "CIDEr"} and "BLEU failed" in caplog.text
 
 
 def test_an_unknown_metric_is_refused():
-    with pytest.raises(ValueError, match="CAPTION_METRICS is 'SPICE'"):
-        CaptionEvaluator(metrics=["SPICE"])
+    with pytest.raises(ValueError, match="CAPTION_METRICS is 'WMD'"):
+        CaptionEvaluator(metrics=["WMD"])

@@ -126,13 +126,14 @@ def _load_transformer(folder: str) -> Any:
     their_logging.set_verbosity_error()  # it would report the norms' counters as unused
     their_logging.disable_progress_bar()
     try:
-        model, report = DetrForObjectDetection.from_pretrained(
+        loaded: Any = DetrForObjectDetection.from_pretrained(
             folder, use_safetensors=True, output_loading_info=True
         )
     finally:
         their_logging.set_verbosity(level)
         if bars:
             their_logging.enable_progress_bar()
+    model, report = loaded
     if report["missing_keys"]:
         raise ValueError(f"{folder} lacks weights of DETR, such as {min(report['missing_keys'])}")
     model.model.backbone.model = _AsGiven()

@@ -6,4 +6,12 @@ from .nbt import NBT
 from .sequence import SequenceHead
 from .updown import UpDown
 
-__all__ = ["CAPTION_HEADS_REGISTRY", "CGO", "NBT", "CaptionHead", "SequenceHead", "UpDown", "build_caption_heads"]
+__all__ = [
+    "CAPTION_HEADS_REGISTRY",
+    "CGO",
+    "NBT",
+    "CaptionHead",
+    "SequenceHead",
+    "UpDown",
+    "build_caption_heads",
+]

@@ -11,6 +11,7 @@ from ...config import one_of, within
 from ...structures import Caption, CaptionTargets, Regions, Requests
 from ...text.language import Language
 from ..scene import Scene
+from ..search.steering import Leaning
 from .decoder import DecoderSizes
 
 CAPTION_HEADS_REGISTRY = Registry("CAPTION_HEADS")
@@ -47,6 +48,7 @@ def search_arguments(cfg: CfgNode, language: Language) -> dict[str, Any]:
         "language": language,
         "beam_size": within("MODEL.CAPTION.BEAM_SIZE", cfg.MODEL.CAPTION.BEAM_SIZE, 1),
         "max_length": cfg.MODEL.CAPTION.MAX_LENGTH,
+        "leaning": Leaning(cfg.MODEL.CAPTION.REPEAT_PENALTY, cfg.MODEL.CAPTION.WORD_BONUS),
     }
 
 
@@ -60,6 +62,7 @@ def common_arguments(cfg: CfgNode, input_shape: ShapeSpec, language: Language) -
         decoder.ATTENTION_DIM,
         decoder.LOCATION_DIM,
         decoder.DROPOUT,
+        decoder.FEATURE_DROPOUT,
     )
     return {**search_arguments(cfg, language), "sizes": sizes}
 

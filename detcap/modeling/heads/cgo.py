@@ -21,6 +21,7 @@ from ...text.vocabulary import END
 from ..requests import Phrase
 from ..scene import Located, Scene, compose
 from ..search.beam import Hypotheses, State, beam_search
+from ..search.steering import Leaning, Steering
 from .base import CAPTION_HEADS_REGISTRY, CaptionHead, common_arguments
 from .cgo_targets import draw, guide_span, leftwards, name_table
 from .decoder import DecoderSizes, Memory, UpDownDecoder
@@ -74,6 +75,7 @@ class CGO(CaptionHead):
         sizes: DecoderSizes,
         beam_size: int = 3,
         max_length: int = 20,
+        leaning: Leaning | None = None,
         guide_source: str = "classifier",
         top_k: int = 0,
         p_o: float = 0.9,
@@ -84,6 +86,7 @@ class CGO(CaptionHead):
         self.language = language
         self.beam_size = beam_size
         self.max_length = max_length
+        self.steering = Steering(language.vocabulary, leaning)
         self.variants = variants
         self.needs_truth = guide_source == "ground_truth"
 
@@ -271,14 +274,14 @@ class CGO(CaptionHead):
             state = self.right.advance(memory, last, hints * reads_guide[:, None, None], state)
             return self.right.word_log_probs(state[0]), state
 
-        return beam_search(
-            step,
-            self.right.start_each(memory, len(prefix) // len(memory.mask)),
+        found = beam_search(
+            *self.steering(step, self.right.start_each(memory, len(prefix) // len(memory.mask))),
             beam_size=self.beam_size,
             max_length=self.max_length,
             prefix=prefix,
             early_stop=early_stop,
         )
+        return found._replace(scores=self.steering.log_probs(found.actions, found.scores))
 
     def decode(self, ids: GuidedSentences, scene: Scene) -> list[Caption]:
         return [self._caption(ids, g, scene) for g in ids.mask.nonzero()[:, 0].tolist()]

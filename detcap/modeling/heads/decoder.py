@@ -28,6 +28,7 @@ class DecoderSizes(NamedTuple):
     attention: int = 512
     location: int = 300
     dropout: float = 0.5
+    feature_dropout: float = 0.0
 
 
 class Memory(NamedTuple):
@@ -74,7 +75,7 @@ class UpDownDecoder(nn.Module):
     ) -> None:
         """`extra_tokens` can be read but not written. `label_dim` widens the region vector."""
         super().__init__()
-        channels, embed, hidden, attention, location, dropout = sizes
+        channels, embed, hidden, attention, location, dropout, self.feature_dropout = sizes
         self.dropout = nn.Dropout(dropout)
         self.location = projection(5, location, dropout)
         self.region = projection(channels + location + label_dim, hidden, dropout)
@@ -100,18 +101,25 @@ class UpDownDecoder(nn.Module):
         """(B, R, H) region vectors: features, location with score, and any label vectors."""
         place = torch.cat([regions.boxes, regions.scores[..., None]], -1)
         place = (place - 0.5) * PLACE_SCALE
-        parts = [standardise(regions.features), self.location(place)]
+        parts = [self._read(regions.features), self.location(place)]
         if labels is not None:
             parts.append(self.dropout(labels.relu()))
         return self.region(torch.cat(parts, -1))
 
     def remember(self, regions: Regions, labels: Tensor | None = None) -> Memory:
         vectors = self.encode(regions, labels)
-        grid = self.grid(standardise(regions.grid))
-        summary = self.summary(standardise(regions.grid.mean(1)))
+        grid = self.grid(self._read(regions.grid))
+        summary = self.summary(self._read(regions.grid.mean(1, keepdim=True)))[:, 0]
         return Memory(
             vectors, self.region_key(vectors), regions.mask, grid, self.grid_key(grid), summary
         )
+
+    def _read(self, features: Tensor) -> Tensor:
+        """An image loses the same channels in all of its (B, N, channels) rows."""
+        features = standardise(features)
+        if self.training and self.feature_dropout:
+            return features * F.dropout(torch.ones_like(features[:, :1]), self.feature_dropout)
+        return features
 
     def start(self, memory: Memory, sentences: int = 1) -> State:
         """Output and cell of the language LSTM, then of the attention LSTM: (B, K, H) each."""

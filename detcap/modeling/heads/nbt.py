@@ -21,6 +21,7 @@ from ..requests import MAX_REQUIRED
 from ..scene import Located, Scene, compose, follows_article
 from ..search.beam import State, Step, beam_search
 from ..search.constrained import constrained_search
+from ..search.steering import Leaning, Steering
 from .base import CAPTION_HEADS_REGISTRY, CaptionHead, common_arguments
 from .constraints import best_regions, requested_regions
 from .decoder import MASKED, AdditiveScore, DecoderSizes, Memory, UpDownDecoder, shift_right
@@ -51,6 +52,7 @@ class NBT(CaptionHead):
         word_dim: int = 300,
         beam_size: int = 3,
         max_length: int = 20,
+        leaning: Leaning | None = None,
         constraints: int = 0,
         constraint_mode: str = "unique",
         constraint_thresh: float = 0.8,
@@ -59,6 +61,7 @@ class NBT(CaptionHead):
         self.language = language
         self.beam_size = beam_size
         self.max_length = max_length
+        self.steering = Steering(language.vocabulary, leaning)
         self.constraints = constraints
         self.constraint_mode = constraint_mode
         self.constraint_thresh = constraint_thresh
@@ -143,7 +146,7 @@ class NBT(CaptionHead):
     ) -> FilledTemplate:
         classes = requests.read_as.gather(1, regions.labels)
         memory = self.decoder.remember(regions, self.slots.label_vectors(classes))
-        step, state = (
+        step, state = self.steering(
             self._step(memory, classes),
             (*self.decoder.start(memory), ~regions.mask[:, None]),
         )
@@ -166,8 +169,9 @@ class NBT(CaptionHead):
         plural, names = self.slots(
             found.outputs[:, 0], take(memory.regions, slots), classes.gather(1, slots)
         )
+        score = self.steering.log_probs(actions, found.scores[:, 0])
         return FilledTemplate(
-            actions, found.scores[:, 0], plural.argmax(-1), names.argmax(-1), wanted, positions
+            actions, score, plural.argmax(-1), names.argmax(-1), wanted, positions
         )
 
     def _step(self, memory: Memory, classes: Tensor) -> Step:

@@ -15,6 +15,7 @@ from ...text.tokenizer import detokenize
 from ...text.vocabulary import END
 from ..scene import Scene
 from ..search.beam import State, beam_search
+from ..search.steering import Leaning, Steering
 from .base import CaptionHead, search_arguments
 from .decoder import shift_right
 
@@ -32,7 +33,13 @@ class SequenceHead(CaptionHead):
     """
 
     def __init__(
-        self, *, language: Language, beam_size: int = 3, max_length: int = 20, top_beams: int = 1
+        self,
+        *,
+        language: Language,
+        beam_size: int = 3,
+        max_length: int = 20,
+        top_beams: int = 1,
+        leaning: Leaning | None = None,
     ) -> None:
         super().__init__()
         self.language = language
@@ -40,6 +47,7 @@ class SequenceHead(CaptionHead):
         self.beam_size = beam_size
         self.max_length = max_length
         self.top_beams = top_beams
+        self.steering = Steering(language.vocabulary, leaning)
 
     @classmethod
     def from_config(
@@ -78,9 +86,13 @@ class SequenceHead(CaptionHead):
             return logits.float().log_softmax(-1), state
 
         found = beam_search(
-            step, state, beam_size=self.beam_size, max_length=self.max_length, early_stop=early_stop
+            *self.steering(step, state),
+            beam_size=self.beam_size,
+            max_length=self.max_length,
+            early_stop=early_stop,
         )
-        return Sentences(found.actions[:, : self.top_beams], found.scores[:, : self.top_beams])
+        words, scores = found.actions[:, : self.top_beams], found.scores[:, : self.top_beams]
+        return Sentences(words, self.steering.log_probs(words, scores))
 
     def decode(self, ids: Sentences, scene: Scene) -> list[Caption]:
         words, name = self.language.vocabulary.words, type(self).__name__

@@ -109,9 +109,9 @@ def test_search_scores_are_teacher_forced_scores(seed):
 
     plain = model.caption_heads["UpDown"]
     found = plain.search(regions, requests)
-    scores = plain.decoder.score(plain.decoder.remember(regions), found.words[None])[0]
+    scores = plain.decoder.score(plain.decoder.remember(regions), found.words)
     assert scores[(found.words == END).cumsum(-1) <= 1].sum() == pytest.approx(
-        found.score.item(), abs=1e-4
+        found.scores.item(), abs=1e-4
     )
 
 

@@ -1,0 +1,5 @@
+import sys
+
+from detcap_cli import main
+
+sys.exit(main())

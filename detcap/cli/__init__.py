@@ -1,0 +1,1 @@
+"""What each `detcap` command does with the arguments that `detcap_cli` has parsed."""

@@ -1,0 +1,28 @@
+"""`detcap split`"""
+
+import argparse
+
+from ..config import one_of
+from ..data.sources import load_dataset
+from ..data.splits import build_held_out, build_robust
+from ..evaluation.novel import PAPERS_CLASSES
+from ..files import refuse_existing, write_json
+from ..text.lexicon import build_lexicon
+
+
+def run(args: argparse.Namespace) -> None:
+    refuse_existing(args.out, args.overwrite)
+    dataset = load_dataset(args.captions, None, args.instances)
+    classes = [category["name"] for category in dataset.categories]
+    lexicon = build_lexicon(classes, args.synonyms or "")
+    if args.kind == "robust":
+        split = build_robust(dataset.records, lexicon, args.seed)
+        keys = "train_id", "val_id", "test_id"
+    else:
+        names = args.held_out or PAPERS_CLASSES
+        held_out = [classes.index(one_of("a --held-out class", name, classes)) for name in names]
+        split = build_held_out(dataset.records, lexicon, held_out, args.share, args.seed)
+        keys = "train", "val_train", "test_train"
+    write_json(args.out, split)
+    train, val, test = (len(split[key]) for key in keys)
+    print(f"{args.out}: {train} training, {val} val and {test} test images")

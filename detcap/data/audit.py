@@ -1,0 +1,106 @@
+"""What is wrong with a data set, found before any time is spent training on it."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from detectron2.structures import BoxMode
+
+from ..text.lexicon import Lexicon
+from .coco import Record
+from .photos import UnreadablePhoto, read_photo
+
+# Below this share of captions that name a class, grounding cannot be learned.
+MIN_GROUNDABLE = 0.02
+# Labelling tools overshoot the edge by a pixel or so.
+_SLACK = 2
+
+
+@dataclass
+class Audit:
+    counts: dict[str, float] = field(default_factory=dict)
+    faults: dict[str, list[str]] = field(default_factory=dict)
+    """What would stop or spoil training."""
+    notes: dict[str, list[str]] = field(default_factory=dict)
+
+
+def audit_captions(
+    records: Sequence[Record],
+    classes: Sequence[str],
+    lexicon: Lexicon,
+    min_count: int,
+    max_length: int,
+) -> Audit:
+    words: Counter[str] = Counter()
+    named: set[int] = set()
+    captions = cut = groundable = 0
+    for text in (text for record in records for text in record.get("captions", ())):
+        sentence = lexicon.tokenize(text)
+        found = {mention.category for mention in lexicon.mentions(sentence)}
+        words.update(sentence)
+        named |= found
+        captions, cut = captions + 1, cut + (len(sentence) > max_length)
+        groundable += bool(found)
+    kept = [count for count in words.values() if count >= min_count]
+    audit = Audit()
+    audit.counts = {
+        "images": len(records),
+        "images without captions": sum(not record.get("captions") for record in records),
+        "images without box labels": sum("annotations" not in record for record in records),
+        "boxes": sum(len(record.get("annotations", ())) for record in records),
+        "classes": len(classes),
+        "captions": captions,
+        "captions cut at MAX_LENGTH": cut,
+        "distinct words": len(words),
+        "words in the vocabulary": len(kept),
+        "% of the text in the vocabulary": round(100 * sum(kept) / max(words.total(), 1), 1),
+    }
+    if not captions:
+        audit.faults["no captions"] = ["the data set has none"]
+    if classes:
+        audit.counts["captions with a groundable word"] = groundable
+        audit.counts["% with a groundable word"] = round(100 * groundable / max(captions, 1), 1)
+        audit.notes["classes never named"] = [x for i, x in enumerate(classes) if i not in named]
+        if groundable < MIN_GROUNDABLE * captions:
+            audit.faults["almost no groundable word"] = [
+                f"only {groundable} of {captions} captions name a class, such as {classes[0]!r}. "
+                "List the words that they use in a synonyms file (MODEL.CAPTION.LEXICON), or for "
+                "text without spaces set MODEL.CAPTION.TOKENIZER."
+            ]
+    return audit
+
+
+def audit_photos(records: Iterable[Record], audit: Audit) -> None:
+    """Decodes every photo, since a truncated one has a sound header."""
+    missing, unreadable, sizes, boxes = (
+        audit.faults.setdefault(kind, [])
+        for kind in ("missing images", "unreadable images", "sizes that disagree", "bad boxes")
+    )
+    for record in records:
+        path, size = record["file_name"], (record.get("width"), record.get("height"))
+        try:
+            actual = read_photo(path).size
+        except UnreadablePhoto as error:
+            if os.path.lexists(path):
+                unreadable.append(str(error))
+            else:
+                missing.append(path)
+        else:
+            if any(stated not in (None, side) for stated, side in zip(size, actual, strict=True)):
+                sizes.append(f"{path} is {actual[0]}x{actual[1]}, not {size[0]}x{size[1]}")
+            size = size[0] or actual[0], size[1] or actual[1]
+        for box in record.get("annotations", ()):
+            if fault := _fault_of(box, *size):
+                boxes.append(f"{path}: box {list(box['bbox'])} {fault}")
+
+
+def _fault_of(annotation: Record, width: int | None, height: int | None) -> str | None:
+    x0, y0, x1, y1 = BoxMode.convert(annotation["bbox"], annotation["bbox_mode"], BoxMode.XYXY_ABS)
+    if x1 <= x0 or y1 <= y0:
+        return "is empty"
+    if width and height and max(-x0, -y0, x1 - width, y1 - height) > _SLACK:
+        return f"reaches outside the {width}x{height} image"
+    if max(x1, y1) <= 1 < min(width or 0, height or 0):
+        return "looks like fractions of the image, not pixels"
+    return None

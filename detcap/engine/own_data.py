@@ -1,0 +1,109 @@
+"""The config for heads on a user's own frozen detector."""
+
+import math
+import os
+from collections.abc import Sequence
+
+from detectron2.config import CfgNode, get_cfg
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.modeling import build_backbone
+
+from ..config import add_detcap_config, overridden
+from ..data.catalog import register_declared
+from ..modeling.backbone import feature_shapes, trunk_of
+from ..reading import read_text
+from .setup import find_config, merge_file
+
+EPOCHS = 30
+_PARTS = "train", "val"
+
+
+def own_data_config(
+    detector_config: str,
+    detector_weights: str,
+    *,
+    images: str,
+    captions: str,
+    instances: str | None,
+    classes: str | None,
+    synonyms: str | None,
+    heads: Sequence[str] | None,
+    output: str,
+    overrides: Sequence[str] = (),
+) -> CfgNode:
+    """The detector's own model and preprocessing, with the rest from `small_data.yaml`."""
+    if detector_config.endswith(".py"):
+        raise ValueError(f"{detector_config} is a LazyConfig; use `attach_caption_heads` with it")
+    detector, cfg = get_cfg(), get_cfg()
+    detector.set_new_allowed(True)  # it may come from another release of Detectron2
+    merge_file(detector, detector_config)
+    cfg.MODEL, cfg.INPUT = detector.MODEL, detector.INPUT
+    cfg.TEST.DETECTIONS_PER_IMAGE = detector.TEST.DETECTIONS_PER_IMAGE
+    cfg.TEST.KEYPOINT_OKS_SIGMAS = detector.TEST.KEYPOINT_OKS_SIGMAS
+    # Keys that this release does not know have no effect in it, and would not load again.
+    known = get_cfg()
+    add_detcap_config(known)
+    _keep_known(cfg, known)
+    add_detcap_config(cfg)
+    merge_file(cfg, find_config("small_data.yaml", shipped=True))
+
+    options = cfg.MODEL.CAPTION
+    if cfg.MODEL.META_ARCHITECTURE in ("GeneralizedRCNN", "CaptionRCNN"):
+        cfg.MODEL.META_ARCHITECTURE = "CaptionRCNN"
+    elif cfg.MODEL.META_ARCHITECTURE != "CaptionedDetector":
+        options.DETECTOR = cfg.MODEL.META_ARCHITECTURE
+        cfg.MODEL.META_ARCHITECTURE = "CaptionedDetector"
+    backbone = build_backbone(cfg)
+    shapes = feature_shapes(backbone)
+    options.REGIONS.IN_FEATURE = max(
+        trunk_of(backbone).output_shape(), key=lambda x: shapes[x].stride
+    )
+    cfg.INPUT.PAD_STEP = max(backbone.size_divisibility, 1)  # so that it pads as it does alone
+    options.HEADS = [{"nbt": "NBT", "cgo": "CGO"}.get(x, x) for x in heads or options.HEADS]
+    options.LEXICON = os.path.abspath(synonyms) if synonyms else ""
+    cfg.MODEL.WEIGHTS = (
+        detector_weights if "://" in detector_weights else os.path.abspath(detector_weights)
+    )
+    cfg.OUTPUT_DIR = os.path.abspath(output)
+    options.FEATURE_CACHE = os.path.join(cfg.OUTPUT_DIR, "cache")
+
+    files = {"IMAGES": images, "CAPTIONS": captions, "INSTANCES": instances}
+    entry = {key: os.path.abspath(path) for key, path in files.items() if path}
+    names = read_class_names(classes) if classes else [] if instances else _built_in(detector)
+    cfg.DATASETS.DECLARE = [
+        {"NAME": f"own_{part}", "PART": part, **entry, "CLASSES": list(names)} for part in _PARTS
+    ]
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (("own_train",), ("own_val",))
+
+    sized = overridden(cfg, overrides)
+    register_declared(sized)
+    count = len(DatasetCatalog.get(sized.DATASETS.TRAIN[0]))
+    if not DatasetCatalog.get(sized.DATASETS.TEST[0]):
+        raise ValueError(f"{captions} has captions for too few photos to hold any out")
+    # With few photos an epoch is too short to tell one evaluation from the next.
+    period = max(math.ceil(count / max(sized.SOLVER.IMS_PER_BATCH, 1)), 50)
+    cfg.TEST.EVAL_PERIOD, cfg.SOLVER.MAX_ITER = period, EPOCHS * period
+    cfg.SOLVER.CHECKPOINT_PERIOD = EPOCHS * period  # each evaluation saves one anyway
+    return overridden(cfg, overrides)
+
+
+def read_class_names(path: str) -> list[str]:
+    names = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    if not names or any(mark in name for name in names for mark in ",\t"):
+        raise ValueError(f"{path} must list the detector's class names in order, one a line")
+    return names
+
+
+def _built_in(detector: CfgNode) -> list[str]:
+    for name in detector.DATASETS.TRAIN:
+        if classes := MetadataCatalog.get(name).get("thing_classes"):
+            return classes
+    raise ValueError("the detector's class names are unknown; pass --instances or --classes")
+
+
+def _keep_known(node: CfgNode, known: CfgNode) -> None:
+    for key in list(node):
+        if key not in known:
+            del node[key]
+        elif isinstance(known[key], CfgNode):
+            _keep_known(node[key], known[key])

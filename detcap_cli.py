@@ -1,0 +1,175 @@
+"""The `detcap` command's arguments.
+
+This is outside the package because importing that loads PyTorch, which `--help` must not wait for.
+"""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+_CAPTION_FORMATS = "COCO or Karpathy JSON, CSV, TSV, xlsx, JSON Lines or Flickr's token file"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    if not args.verbose:
+        warnings.simplefilter("ignore")
+    if args.command not in ("train", "fit"):  # these set up Detectron2's logs
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("detcap: %(message)s"))
+        handler.addFilter(logging.Filter("" if args.verbose else "detcap"))
+        logging.basicConfig(level="INFO" if args.verbose else "WARNING", handlers=[handler])
+    for stream in sys.stdout, sys.stderr:
+        getattr(stream, "reconfigure", dict)(errors="backslashreplace")
+    try:
+        return importlib.import_module(f"detcap.cli.{args.command}").run(args) or 0
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (ImportError, OSError, ValueError) as error:
+        if args.verbose:
+            raise
+        print(f"detcap: error: {error}", file=sys.stderr)
+        return 2
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("detcap", description="Grounded image captioning.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for add in _caption, _fit, _train, _check, _evaluate, _export, _split:
+        command = commands.add_parser(add.__name__[1:], help=add.__doc__, description=add.__doc__)
+        add(command)
+        command.add_argument(
+            "-v", "--verbose", action="store_true", help="show all logs and errors"
+        )
+    return parser
+
+
+def _caption(parser: argparse.ArgumentParser) -> None:
+    """Caption photos."""
+    parser.epilog = (
+        "Exit status: 0 if all went well, 1 if some photos failed, 2 on any other error."
+    )
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="photos, folders or globs")
+    add = parser.add_argument_group("what to write").add_argument
+    add("--head", help="nbt or cgo (default: what the other options need, or else nbt)")
+    add("--guide", action="append", metavar="WORD", help="a caption around it; may be repeated")
+    add("--require", action="append", metavar="WORD", help="must be in the caption; up to 3")
+    add(
+        "--like", metavar="WORD", help="a known word that an unknown guide or required word is like"
+    )
+    add("--each-object", type=int, metavar="K", help="a caption for each of K detected classes")
+    add("--beam", type=int, metavar="N", help="width of the search (default: the model's)")
+    add("--detections", metavar="FILE", help="boxes to use: COCO results, or --jsonl records")
+    add("--neutral", action="store_true", help='say "person"; guess no gender or age')
+    add = parser.add_argument_group("where to write it").add_argument
+    add("--jsonl", metavar="OUT", help="one JSON record per photo; - is standard output")
+    existing = parser.add_mutually_exclusive_group().add_argument
+    existing("--resume", action="store_true", help="add the photos that OUT lacks")
+    existing("--overwrite", action="store_true", help="replace OUT")
+    add("--draw", metavar="DIR", help="each photo with its words coloured like their boxes")
+    add("--html", metavar="FILE", help="a gallery in one file")
+    add = parser.add_argument_group("model").add_argument
+    add("--weights", metavar="FILE", help="a checkpoint or export (default: the starter model)")
+    add("--detector", metavar="DIR", help="the hub detector's files, for use without a network")
+    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
+    add("--batch-size", type=int, metavar="N", help="default: 8 on a GPU, 1 on a CPU")
+
+
+def _fit(parser: argparse.ArgumentParser) -> None:
+    """Train a caption head on your own detector, photos and captions."""
+    add = parser.add_argument
+    add("--detector-config", required=True, metavar="FILE", help="its Detectron2 YAML")
+    add("--detector-weights", required=True, metavar="FILE")
+    _data(parser, images=True)
+    add("--output", required=True, metavar="DIR")
+    add("--head", action="append", help="NBT (default), CGO or UpDown; may be repeated")
+    add("--resume", action="store_true", help="continue the run in DIR")
+    _overrides(parser)
+
+
+def _train(parser: argparse.ArgumentParser) -> None:
+    """Train or evaluate from a config, as tools/train_net.py does."""
+    add = parser.add_argument
+    add("--config-file", required=True, metavar="FILE", help="yours, or as in nbt_R101.yaml")
+    add("--resume", action="store_true", help="continue the run in OUTPUT_DIR")
+    add("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS")
+    add("--num-gpus", type=int, default=1, metavar="N", help="on each machine")
+    add("--num-machines", type=int, default=1, metavar="N")
+    add("--machine-rank", type=int, default=0, metavar="N")
+    add("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT, for several machines")
+    _overrides(parser)
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    """Report on a data set before training on it."""
+    parser.epilog = "Exit status: 0 if it is fit to train on, 1 if not, 2 if it cannot be read."
+    add = parser.add_argument
+    _data(parser, images=False, captions=False)
+    add("--config-file", metavar="FILE", help="check its data sets, in place of the files above")
+    add("--json", metavar="OUT", help="the report, with every file that is at fault")
+    _overrides(parser)
+
+
+def _evaluate(parser: argparse.ArgumentParser) -> None:
+    """Score any system's captions and detections."""
+    add = parser.add_argument
+    add("--captions", required=True, metavar="REFS", help=f"the references: {_CAPTION_FORMATS}")
+    add("--results", required=True, metavar="FILE", help="COCO results, or detcap's own records")
+    add("--instances", metavar="FILE", help="true boxes, for CHAIR, grounding and coverage")
+    add("--detections", metavar="FILE", help="COCO results, for box AP")
+    add("--compare", metavar="FILE", help="other results, for a paired test of CIDEr")
+    add("--metrics", nargs="+", metavar="NAME", help="of BLEU METEOR ROUGE-L CIDEr, and SPICE")
+    add("--held-out", nargs="*", metavar="CLASS", help="novel objects (default: the papers' 8)")
+    add("--synonyms", metavar="FILE", help="the words for each class, one class a line")
+    add("--subset", action="store_true", help="score the images that have a result")
+    add("--json", metavar="OUT", help="write the scores here too")
+    add("--html", metavar="FILE", help="a gallery of up to 500 images, the worst first")
+    add("--images", metavar="DIR", help="the photos, for --html")
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    """Make a small file for inference from a checkpoint."""
+    parser.add_argument("checkpoint")
+    parser.add_argument("out", nargs="?", help="default: the checkpoint's name with .safetensors")
+    parser.add_argument("--fp32", action="store_true", help="do not round the weights to fp16")
+    parser.add_argument("--overwrite", action="store_true", help="replace OUT")
+
+
+def _split(parser: argparse.ArgumentParser) -> None:
+    """Build a robust or held-out split by the papers' rules."""
+    add = parser.add_argument
+    add("kind", choices=["robust", "held-out"])
+    add("--captions", required=True, metavar="FILE")
+    add("--instances", required=True, metavar="FILE")
+    add("--synonyms", metavar="FILE", help="the words for each class, one class a line")
+    add("--held-out", nargs="+", metavar="CLASS", help="default: the papers' 8")
+    add("--share", type=float, default=1 / 3, help="of the images, for held-out val and test")
+    add("--seed", type=int, default=123)
+    add("--out", required=True, metavar="FILE", help="for SPLIT in DATASETS.DECLARE")
+    add("--overwrite", action="store_true", help="replace OUT")
+
+
+def _data(parser: argparse.ArgumentParser, images: bool, captions: bool = True) -> None:
+    add: Any = parser.add_argument
+    add("--images", required=images, metavar="DIR")
+    add("--captions", required=captions, metavar="FILE", help=_CAPTION_FORMATS)
+    add("--instances", metavar="FILE", help="boxes in COCO's format, of some photos or all")
+    add("--classes", metavar="FILE", help="the detector's class names in order, one a line")
+    add("--synonyms", metavar="FILE", help="the words for each class, one class a line")
+
+
+def _overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("opts", nargs="*", default=[], metavar="KEY VALUE", help="config overrides")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,168 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from detcap import Captioner
+from tests.helpers import ROOT, photo, run, write_json
+
+NAMES = ["a b.JPG", "one/x.png", "two/x.png", "two/x.webp", "é <b>&.png"]
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for seed, name in enumerate(NAMES):
+        (tmp_path / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
+        photo(seed).save(tmp_path / "photos" / name, "PNG")
+    return tmp_path / "photos"
+
+
+@pytest.fixture
+def caption(cli, tiny_weights):
+    return lambda *args, **options: cli("caption", "--weights", tiny_weights, *args, **options)
+
+
+def records(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, detcap_cli; detcap_cli.build_parser().format_help(); print(*sys.modules)"
+    assert not {"torch", "numpy", "detcap"} & set(run([sys.executable, "-c", code]).split())
+
+
+def test_records_are_the_captioners_and_bad_files_do_not_stop_the_rest(
+    caption, photos, tiny_weights, tmp_path
+):
+    (photos / "broken.jpg").write_bytes(b"")
+    (photos / "._a b.JPG").write_bytes(b"")
+    for name, size in {"dot.png": (1, 1), "wide.png": (9000, 3), "tall.png": (2, 7000)}.items():
+        Image.new("RGB", size).save(photos / name)
+    outputs = "--jsonl", "-", "--draw", tmp_path / "drawn", "--html", tmp_path / "g.html"
+    output = caption(photos, *outputs, "--batch-size", 3, status=1)
+    found = {x["file"].removeprefix(f"{photos}/"): x for x in records(output.out)}
+    assert found.pop("broken.jpg").keys() == {"file", "error"} and "is empty" in output.err
+    assert found.keys() == {*NAMES, "dot.png", "wide.png", "tall.png"}
+
+    captioner = Captioner.from_pretrained(tiny_weights)
+    for name, record in found.items():
+        assert list(record) == ["file", "width", "height", "captions", "detections"]
+        (written,) = record["captions"]
+        assert list(written) == ["text", "score", "head", "groundings"]
+        assert written["text"] == captioner(photos / name).text
+        for word in written["groundings"]:
+            assert written["text"][slice(*word["span"])] == word["word"]
+            assert {"category": word["category"], "box": word["box"]} in [
+                {"category": x["category"], "box": x["box"]} for x in record["detections"]
+            ]
+        assert max(Image.open(tmp_path / "drawn" / f"{name}.png").size) < 1500
+    assert any(x["captions"][0]["groundings"] for x in found.values())
+    assert (tmp_path / "g.html").read_text().count("<figure>") == 9
+
+
+def test_an_existing_file_is_kept_and_any_cut_resumes_to_the_same(caption, photos, tmp_path):
+    out = tmp_path / "out.jsonl"
+    caption(photos, "--jsonl", out)
+    whole = out.read_bytes()
+    assert "--resume or --overwrite" in caption(photos, "--jsonl", out, status=2).err
+    assert (
+        "not in the model"
+        in caption(
+            photos, "--jsonl", out, "--overwrite", "--guide", "x", "--like", "y", status=2
+        ).err
+    )
+    assert out.read_bytes() == whole
+    first = whole.index(b"\n")
+    for cut in 0, 3, first, first + 1, len(whole) // 2, len(whole):
+        out.write_bytes(whole[:cut])
+        caption(photos, "--jsonl", out, "--resume", "--html", tmp_path / "g.html")
+        assert out.read_bytes() == whole
+        assert (tmp_path / "g.html").read_text().count("<img") == len(NAMES)
+    out.write_text("my notes")
+    assert "not a record" in caption(photos, "--jsonl", out, "--resume", status=2).err
+    assert out.read_text() == "my notes"
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_and_prints_no_strangers_warnings(caption, tiny_weights, tmp_path):
+    for seed in range(60):
+        photo(seed).save(tmp_path / f"{seed}.png")
+    out = tmp_path / "out.jsonl"
+    arguments = tmp_path / "*.png", "--jsonl", out
+    command = [sys.executable, "-m", "detcap_cli", "caption", "--weights", tiny_weights, *arguments]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (out.exists() and out.stat().st_size):
+            time.sleep(0.005)
+        process.kill()
+        assert all("photo" in line for line in process.stderr.read().splitlines() if line)
+    assert 0 < out.read_text().count("\n") < 60
+    caption(*arguments, "--resume")
+    assert sorted(x["file"] for x in records(out.read_text())) == sorted(
+        map(str, tmp_path.glob("*.png"))
+    )
+
+
+def test_options(caption, photos):
+    def captions(*options):
+        return records(caption(photos / NAMES[0], "--jsonl", "-", *options).out)[0]["captions"]
+
+    first, second = captions("--guide", "elephant", "--guide", "red car")
+    assert first["head"] == "CGO" and "elephant" in first["text"] and "red car" in second["text"]
+    assert "wolf" in captions("--guide", "wolf", "--like", "dog")[0]["text"]
+    assert "sunny" in captions("--require", "sunny")[0]["text"]
+    assert [x["head"] for x in captions("--head", "cgo")] == ["CGO"]
+    assert captions("--beam", 1)[0]["score"] < captions("--beam", 8)[0]["score"]
+    for options, message in {
+        ("--head", "nbt", "--guide", "dog"): "the CGO head",
+        ("--head", "lstm"): "use one of",
+        ("--like", "dog"): "needs a word",
+        ("--guide", "quasar"): "nothing similar",
+        ("--beam", 0): "from 1 to",
+        ("--device", "abacus"): "cannot use the device",
+        ("--resume",): "needs --jsonl",
+    }.items():
+        assert message in caption(photos, *options, status=2).err
+
+
+def test_given_detections(caption, photos, tmp_path):
+    shutil.copy(photos / NAMES[0], photos / "COCO_000042.jpg")
+    box = {"bbox": [5, 5, 40, 40], "score": 0.9}
+    entries = [
+        {"image_id": 42, "label": "car", **box},
+        {"image_id": 42, "label": "Rex", "like": "dog", **box},
+        {"file_name": "two/x.png", "label": "elephant", **box},
+    ]
+    options = "--each-object", 5, "--jsonl", "-", "--detections"
+    output = caption(photos, *options, write_json(tmp_path / "d.json", entries)).out
+    found = {
+        x["file"].removeprefix(f"{photos}/"): [
+            c["groundings"][0]["category"] for c in x["captions"]
+        ]
+        for x in records(output)
+        if x["detections"]
+    }
+    assert found == {"COCO_000042.jpg": ["car", "Rex"], "two/x.png": ["elephant"]}
+
+    (tmp_path / "again.jsonl").write_text(output)
+    assert caption(photos / "two/x.png", *options, tmp_path / "again.jsonl").out in output
+    stranger = write_json(tmp_path / "d.json", [{**entries[0], "image_id": 7}])
+    assert "none of these photos" in caption(photos, *options, stranger, status=2).err
+
+
+def test_export(cli, caption, photos, tiny_weights, tmp_path):
+    cli("export", tiny_weights, small := tmp_path / "half.safetensors")
+    cli("export", tiny_weights, exact := tmp_path / "exact.safetensors", "--fp32")
+    assert small.stat().st_size < 0.6 * exact.stat().st_size
+    assert "--overwrite" in cli("export", tiny_weights, exact, status=2).err
+    options = photos, "--jsonl", "-"
+    assert cli("caption", "--weights", exact, *options).out == caption(*options).out
+    scores = [
+        [x["detections"][0]["score"] for x in records(cli("caption", "--weights", w, *options).out)]
+        for w in (small, exact)
+    ]
+    np.testing.assert_allclose(*scores, atol=0.02)

@@ -1,0 +1,110 @@
+import json
+import sys
+
+import pytest
+
+from detcap.evaluation import spice
+from tests.helpers import needs_java, read_json, write_json
+
+QUICK = "--metrics", "BLEU", "ROUGE-L", "CIDEr"
+
+
+@pytest.fixture
+def files(tmp_path):
+    texts = {1: "a dog runs", 2: "two red cars", 3: "a sunny day"}
+    references = {
+        "images": [{"id": i} for i in texts],
+        "annotations": [{"image_id": i, "caption": x} for i, x in texts.items()],
+    }
+
+    def make(*ids):
+        results = [{"image_id": i, "caption": "a dog runs"} for i in ids]
+        return (
+            *("evaluate", "--captions", write_json(tmp_path / "refs.json", references)),
+            *("--results", write_json(tmp_path / "results.json", results)),
+        )
+
+    return make
+
+
+@needs_java
+def test_published_systems(cli, shared, tmp_path):
+    thumb, out = shared / "thumb", tmp_path / "out.json"
+    cli(
+        *("evaluate", "--captions", thumb / "references.json", "--json", out, *QUICK),
+        *("--results", thumb / "VinVL-large.json", "--compare", thumb / "Up-Down.json"),
+    )
+    found, expected = read_json(out), read_json(thumb / "expected.json")
+    del expected["VinVL-large"]["METEOR"]
+    assert found["caption"] == pytest.approx(expected["VinVL-large"], abs=1e-3)
+    gap = expected["VinVL-large"]["CIDEr"] - expected["Up-Down"]["CIDEr"]
+    assert found["comparison"]["difference"] == pytest.approx(gap, abs=2e-3)
+    assert 0 < found["comparison"]["low"] < gap < found["comparison"]["high"]
+    assert (
+        found["interval"]["CIDEr low"] < found["caption"]["CIDEr"] < found["interval"]["CIDEr high"]
+    )
+
+
+def test_boxes_and_objects_of_the_sample(cli, shared, tmp_path):
+    sample = shared / "coco-sample"
+    notes = read_json(sample / "annotations/captions_test.json")["annotations"]
+    results = write_json(tmp_path / "r.json", list({x["image_id"]: x for x in notes}.values()))
+    cli(
+        *(
+            "evaluate",
+            "--captions",
+            sample / "annotations/captions_test.json",
+            "--results",
+            results,
+        ),
+        *("--instances", sample / "annotations/instances_test.json", "--held-out"),
+        *("--detections", sample / "detections/detr_test.json", "--json", tmp_path / "o.json"),
+        *("--metrics", "BLEU"),
+    )
+    found = read_json(tmp_path / "o.json")
+    assert (found["bbox"]["AP"], found["bbox"]["AP50"]) == pytest.approx((34.9, 53.7), abs=0.05)
+    # A reference cannot hallucinate, or name an object that no reference names.
+    assert (
+        found["hallucination"]["CHAIRs"] == 0 == found["novel"]["FP zebra"] < found["novel"]["F1"]
+    )
+
+
+def test_missing_duplicate_and_unknown_ids_are_named(cli, files):
+    error = cli(*files(1, 1, 9, 2), status=2).err
+    assert "do not have: 9" in error and "one result: 1" in error and "the rest): 3" in error
+
+
+def test_a_single_image_warns_and_without_java_the_output_says_so(
+    cli, files, caplog, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    output = cli(*files("1"), "--subset", "--json", tmp_path / "o.json").out
+    assert "meaningless" in caplog.text and "approximate PTB (Python)" in output
+    scores = read_json(tmp_path / "o.json")["caption"]
+    assert scores["ROUGE-L"] == 100 and "METEOR" not in scores
+
+
+def test_an_input_is_not_written_over(cli, files, tmp_path):
+    assert "another file" in cli(*files(1, 2, 3), "--json", tmp_path / "results.json", status=2).err
+
+
+def test_spice_explains_what_it_needs_and_reads_what_its_jar_writes(
+    cli, files, monkeypatch, tmp_path
+):
+    """The jar itself needs CoreNLP, so a script stands in for Java."""
+    command = *files(1, 2, 3), "--json", tmp_path / "o.json", "--metrics", "SPICE"
+    monkeypatch.setenv("DETCAP_CORENLP", str(tmp_path))
+    assert "CoreNLP 3.6.0" in cli(*command, status=2).err
+    for name in spice._CORENLP:
+        (tmp_path / name).touch()
+    scores = [{"image_id": i, "scores": {"All": {"f": i / 10}}} for i in (2, 0, 1)]
+    monkeypatch.setenv("DETCAP_JAVA8", str(java := tmp_path / "java"))
+    for version, status in ("17.0", 2), ("1.8.0", 0):
+        java.write_text(
+            f"#!{sys.executable}\nimport sys\nprint('version \"{version}\"', file=sys.stderr)\n"
+            "if '-out' in sys.argv:\n"
+            f"    open(sys.argv[sys.argv.index('-out') + 1], 'w').write({json.dumps(scores)!r})\n"
+        )
+        java.chmod(0o755)
+        assert ("not Java 8" in cli(*command, status=status).err) == bool(status)
+    assert read_json(tmp_path / "o.json")["caption"] == pytest.approx({"SPICE": 10})

@@ -1,0 +1,175 @@
+"""Every way of saving the same captions gives the same data set, or says why not."""
+
+import codecs
+import csv
+import io
+import json
+
+import openpyxl
+import pytest
+
+from detcap import reading
+from detcap.data.sources import load_dataset
+from tests.helpers import write_json
+
+CAPTIONS = {
+    "a.jpg": ['A café, and a "Stop" sign.', "Two dogs; one ball"],
+    "sub/é b.png": ["A piñata on a table"],
+    "c.jpg": ["No box labels here"],
+}
+ROWS = [(name, text) for name, texts in CAPTIONS.items() for text in texts]
+
+
+def table(rows, **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def workbook(*sheets):
+    book = openpyxl.Workbook()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def coco(ids=(1, 2, 3), text=str, name=str):
+    images = [{"id": i, "file_name": name(x)} for i, x in zip(ids, CAPTIONS, strict=True)]
+    notes = [
+        {"image_id": i, "caption": text(x)}
+        for i, texts in zip(ids, CAPTIONS.values(), strict=True)
+        for x in texts
+    ]
+    return json.dumps({"images": images, "annotations": notes}, ensure_ascii=False, indent=1)
+
+
+HEADED = [("file_name", "caption"), *ROWS]
+WIDE = [("Image", "Caption 1", "Caption_2"), *((k, *x) for k, x in CAPTIONS.items())]
+FILES = {
+    "plain.csv": table(HEADED),
+    "bom.csv": codecs.BOM_UTF8 + table(HEADED).encode(),
+    "cp1252.csv": table(HEADED).encode("cp1252"),
+    "utf16.txt": table(HEADED, delimiter="\t").encode("utf-16"),
+    "utf16be.csv": table(HEADED).encode("utf-16-be"),
+    "mac.csv": table(HEADED, lineterminator="\r"),
+    "semicolons.csv": "sep=;\n" + table(HEADED, delimiter=";"),
+    "title.csv": table([("Captions, March",), (), *HEADED[:2], ("", ""), *HEADED[2:], ()]),
+    "header.csv": table([("ID", " Caption ", "FILE NAME"), *((9, b, a) for a, b in ROWS)]),
+    "headless.csv": table(ROWS),
+    "joined.csv": table([*HEADED[:3], HEADED[0], *HEADED[3:]]),
+    "breaks.csv": table([HEADED[0], *((a, b.replace(" ", "\r\n", 1)) for a, b in ROWS)]),
+    "windows.csv": table([HEADED[0], *(("C:\\p\\" + a.replace("/", "\\"), b) for a, b in ROWS)]),
+    "upper.csv": table([HEADED[0], *((a.upper(), b) for a, b in ROWS)]),
+    "decomposed.csv": table([HEADED[0], *((a.replace("é", "e\u0301"), b) for a, b in ROWS)]),
+    "wide.csv": table(WIDE),
+    "raw.tsv": "".join(f"{a}\t{b}\n" for a, b in HEADED),
+    "kaggle.csv": "image_name| comment_number| comment\n"
+    + "".join(f"{a}| 0| {b}\n" for a, b in ROWS),
+    "flickr.token": "".join(f"{a}#{i}\t{b}\r\n" for i, (a, b) in enumerate(ROWS)),
+    "long.xlsx": workbook(HEADED),
+    "wide.xlsx": workbook([("Read me",)], [("Our captions",), (), *WIDE]),
+    "sheets.xlsx": workbook(HEADED[:3], [HEADED[0], *HEADED[3:]]),
+    "lines.jsonl": "".join(json.dumps({"image": a, "text": b}) + "\r\n\r\n" for a, b in ROWS),
+    "lists.jsonl": "\n".join(json.dumps({"file": k, "captions": x}) for k, x in CAPTIONS.items()),
+    "list.json": json.dumps([{"file_name": a, "caption": b} for a, b in ROWS], indent=1),
+    "coco.json": coco(),
+    "coco_utf16.json": coco().encode("utf-16"),
+    "coco_cp1252.json": coco().encode("cp1252"),
+    "coco_string_ids.json": coco(ids="123"),
+    "coco_breaks.json": coco(text=lambda x: x.replace(" ", "\n", 1) + "\n"),
+    "coco_windows.json": coco(name=lambda x: "D:\\p\\" + x.replace("/", "\\")),
+}
+
+
+@pytest.fixture
+def load(tmp_path):
+    (tmp_path / "images" / "sub").mkdir(parents=True)
+    for name in CAPTIONS:
+        (tmp_path / "images" / name).touch()
+    boxes = {
+        "images": [{"id": 1, "file_name": "a.jpg"}, {"id": 2, "file_name": "sub/é b.png"}],
+        "annotations": [{"image_id": "2", "category_id": 7, "bbox": [1, 2, 3, 4]}],
+        "categories": [{"id": 7, "name": "table"}],
+    }
+
+    def read(name, content):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        paths = tmp_path / name, tmp_path / "images", write_json(tmp_path / "boxes.json", boxes)
+        return {
+            x["file_name"].removeprefix(f"{paths[1]}/"): x
+            for x in load_dataset(*map(str, paths)).records
+        }
+
+    return read
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_each_form_gives_the_clean_result(load, name):
+    records = load(name, FILES[name])
+    assert {key: x["captions"] for key, x in records.items()} == CAPTIONS
+    assert [len(records[key].get("annotations", "none")) for key in CAPTIONS] == [0, 1, 4]
+
+
+def test_a_raw_tsv_keeps_a_quotation_mark_that_opens_a_caption(load):
+    records = load("x.tsv", 'image\tcaption\na.jpg\t"Stop" says a sign\nc.jpg\ta 5" nail\n')
+    assert records["a.jpg"]["captions"] == ['"Stop" says a sign']
+
+
+def test_other_scripts_survive(load):
+    texts = ["一只狗在草地上", "собака на траве", "घास पर कुत्ता"]
+    content = table([HEADED[0], *(("a.jpg", x) for x in texts)]).encode("utf-16")
+    assert load("x.csv", content)["a.jpg"]["captions"] == texts
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("x.csv", "image,caption\na.jpg,a dog, running\n", "line 2 has 3 cells"),
+        ("x.csv", 'image,caption\na.jpg,"a dog\nc.jpg,a cat\n', "line 2.*quotation"),
+        ("x.csv", 'image,caption\na.jpg,"a dog\nc.jpg,a cat"\n', "line 2 opens a quotation"),
+        ("x.csv", "left,right\n1,2\n", "which columns"),
+        ("x.csv", "a.jpg,dog,a dog\nc.jpg,a cat\n", "which columns"),
+        ("x.csv", "image,caption\na.jpg,a dog\n,a cat\n", "line 3 names no photo"),
+        ("x.csv", "image,caption\na.jpg,собака\n".encode("cp1251"), "encoding of line 2"),
+        ("x.csv", "image,caption\na.jpg,é\n".encode() + b"c.jpg,\xe9\n", "encoding of line 3"),
+        ("x.csv", "image,caption\nz.jpg,a dog\n", "no file name in common"),
+        ("x.csv", "image,caption\na.jpg," + "dog " * 3000, "limit is 10,000"),
+        ("x.token", "a.jpg#0\ta dog\nand a cat\n", "line 2 is not"),
+        ("x.jsonl", '{"file": "a.jpg", "caption": "a"}\n{"file": "a.jpg"}', "line 2 needs"),
+        ("x.jsonl", '{"file": "a.jpg", "caption": "a"}\n{"file": "a.j', "line 2 is not valid"),
+        ("x.json", "[" * 100_000, "nested too deeply"),
+        ("x.json", "", "not valid JSON"),
+        ("x.xlsx", FILES["long.xlsx"][:2000], "not a whole xlsx"),
+        ("x.xls", b"\xd0\xcf\x11\xe0rest", "save it as .xlsx"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_what_is_ambiguous_is_refused_with_its_cause(load, name, content, message):
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        load(name, content)
+
+
+def test_a_name_that_fits_two_photos_is_refused(load, tmp_path):
+    for folder in "one", "two":
+        (tmp_path / "images" / folder).mkdir()
+        (tmp_path / "images" / folder / "d.jpg").touch()
+    assert "two/d.jpg" in load("x.csv", "image,caption\na.jpg,x\nC:\\two\\d.jpg,y\n")
+    with pytest.raises(ValueError, match=r"may be one/d\.jpg or two/d\.jpg"):
+        load("x.csv", "image,caption\na.jpg,x\nd.jpg,y\n")
+
+
+def test_limits_refuse_before_reading(load, tmp_path, monkeypatch):
+    monkeypatch.setattr("detcap.data.coco.MAX_BOXES_PER_IMAGE", 0)
+    with pytest.raises(ValueError, match="image '2' has more boxes than the limit"):
+        load("x.csv", FILES["plain.csv"])
+    with open(tmp_path / "huge.json", "wb") as file:
+        file.truncate(reading.MAX_FILE_BYTES + 1)  # sparse
+    with pytest.raises(ValueError, match="limit is 4 GB"):
+        reading.read_json(str(tmp_path / "huge.json"))
+
+
+def test_skipped_rows_are_counted(load, caplog):
+    load("x.csv", "image,caption\na.jpg,a dog\nc.jpg,\nc.jpg, \n")
+    assert "skipped 2 rows without a caption" in caplog.text

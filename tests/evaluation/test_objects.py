@@ -1,0 +1,157 @@
+"""Each metric on a case that was worked out on paper."""
+
+import numpy as np
+import pytest
+from detectron2.structures import BoxMode
+from pycocoevalcap.cider.cider import Cider
+
+from detcap import Caption, Grounding
+from detcap.evaluation import grounding, novel, objects, uncertainty
+from detcap.evaluation.objects import Captioned
+from detcap.evaluation.scores import Scorer
+from detcap.text.lexicon import build_lexicon
+from tests.helpers import read_json
+from tests.paper_data import CATEGORIES
+
+CLASSES = [category["name"] for category in CATEGORIES]
+LEXICON = build_lexicon(CLASSES)
+LEFT, RIGHT = (0, 0, 10, 10), (20, 0, 30, 10)
+
+
+def image(boxed, references, *captions):
+    boxes = [
+        {"category_id": CLASSES.index(name), "bbox": box, "bbox_mode": BoxMode.XYXY_ABS}
+        for name, box in (x if isinstance(x, tuple) else (x, LEFT) for x in boxed)
+    ]
+    captions = [x if isinstance(x, Caption) else Caption(x, 0, "") for x in captions]
+    return Captioned({"captions": references, "annotations": boxes}, captions)
+
+
+def pointing(*words):
+    return Caption("", 0, "", [Grounding(name, (0, 0), name, box, None) for name, box in words])
+
+
+def test_chair():
+    images = [
+        image(["dog"], ["a dog on a sofa"], "a puppy on a couch"),  # true by box and by reference
+        image(["dog"], ["a dog"], "two cats and a cat near a dog"),  # two false of three
+        image(["hot dog"], ["lunch"], "hot dogs"),
+        image([], ["a view"], "a sunny day"),
+    ]
+    assert objects.chair(images, LEXICON) == pytest.approx({"CHAIRs": 25, "CHAIRi": 100 * 2 / 6})
+
+
+def test_chairs_special_phrases_with_nbts_word_list(shared):
+    lexicon = build_lexicon(CLASSES, str(shared / "splits/nbt/coco_class_name.txt"))
+    cases = {
+        "a baby elephant and an adult zebra": ["elephant", "zebra"],
+        "a baby near passenger jets": ["person", "airplane"],
+        "home plate by the train tracks": [],
+        "a toilet with its seat up": ["toilet"],
+    }
+    for text, expected in cases.items():
+        assert [CLASSES[c] for c in objects.named(text, lexicon)] == expected
+
+
+def test_robust_accuracy():
+    seen = {tuple(sorted(map(CLASSES.index, ("person", "dog"))))}
+    truth = ["person", "dog", "kite"], ["a man with a dog and a kite"]
+    images = [
+        image(*truth, "puppies and kites"),
+        image(*truth, "a man with a dog"),  # only the pair that training had
+        image(["person", "dog", "kite"], ["a man with a dog"], "a dog and a kite"),  # not mentioned
+    ]
+    expected = {"accuracy": 50, "images": 2, "images without a pair": 1}
+    assert objects.robust_accuracy(images, seen, LEXICON) == expected
+
+
+def test_coverage_counts_only_what_is_there_and_averages_classes():
+    sets = [
+        (image(["dog", "dog", "cup"], []).truth, ["a dog", "a puppy and a mug", "a bus"]),
+        (image(["dog", "kite"], []).truth, ["a cup"]),
+    ]
+    averages, recalls = objects.coverage(sets, LEXICON)
+    assert {CLASSES[c]: x for c, x in recalls.items()} == {"dog": 0.5, "kite": 0, "cup": 1}
+    assert averages == {"Avg.Num": 1, "Avg.R": 0.5}
+
+
+def test_uniqueness_is_per_guide():
+    texts = {"dog": "aab", "cat": "ccc", "cup": "d"}  # the cup had no other objects for S
+    captions = [Caption(x, 0, "", guide=guide) for guide in texts for x in texts[guide]]
+    assert objects.uniqueness([image([], [], *captions)]) == {"Uniq": 1.5}
+
+
+def test_slots_need_the_class_and_more_than_half_of_the_union():
+    words = ("dog", (0, 0, 10, 5.1)), ("dog", (0, 0, 10, 5)), ("dog", RIGHT), ("cat", RIGHT)
+    images = [image([("dog", LEFT), ("cat", RIGHT)], [], pointing(*words)), image([], [], "view")]
+    expected = {"slots per caption": 2, "slots on a true box": 50}
+    assert grounding.slot_accuracy(images, CLASSES) == expected
+
+
+def test_f1all_and_f1loc():
+    dog, cat, cup = (CLASSES.index(name) for name in ("dog", "cat", "cup"))
+    case = image(
+        [], ["a dog and a cat", "a dog by a cup", "a dog"], pointing(("dog", LEFT), ("cat", LEFT))
+    )
+    case.truth["phrases"] = [
+        [{"category": dog, "box": LEFT}],  # the cat is in the text, unmarked, so it is skipped
+        [{"category": dog, "box": RIGHT}, {"category": cup, "box": LEFT}],
+        [{"category": cat, "box": LEFT}],
+    ]
+    # Three classes are marked. Precision: dog 1/2 (skipped once), cat 1/2, or 1/1 for F1loc.
+    # Recall: dog 1/2, cat 1/1, cup 0/1, or not counted for F1loc.
+    expected = {"F1all": 200 * (1 / 3 * 0.5) / (1 / 3 + 0.5), "F1loc": 50}
+    assert grounding.phrase_f1([case], CLASSES, LEXICON) == pytest.approx(expected)
+
+
+def test_the_novel_word_lists_are_the_benchmarks(shared):
+    theirs = read_json(shared / "splits/novel_word_synonyms.json")
+    ours = {name.split()[-1]: sorted(words.split()) for name, words in novel._WORDS.items()}
+    assert ours == {name: sorted(words) for name, words in theirs.items()}
+
+
+def test_novel_f1_and_domains():
+    references = {
+        1: ["a red bus stops", "traffic"],
+        2: ["Busses, parked in rows."],
+        3: ["two buses"],
+        4: ["a sofa in a room"],
+        5: ["a dog runs"],
+    }
+    written = {1: "a bus stops", 2: "cars in rows", 3: "two bus", 4: "a room", 5: "a dog runs"}
+    held_out = {name: CLASSES.index(name) for name in ("bus", "couch")}
+    f1, domains = novel.novel_f1(references, written, held_out, LEXICON)
+    assert domains == {"bus": [1, 2], "couch": [4]}
+    assert [f1[f"{key} bus"] for key in ("F1", "TP", "FP", "FN")] == [50, 1, 1, 1]
+    assert (f1["F1 couch"], f1["F1"]) == (0, 25)
+
+    def cider(texts):
+        plain = {
+            i: [x.lower().replace(",", "").rstrip(".") for x in y] for i, y in references.items()
+        }
+        return 100 * Cider().compute_score(plain, {i: [x] for i, x in texts.items()})[1]
+
+    scorer, each = Scorer(references, ["CIDEr"]), cider(written)
+    assert novel.domain_scores(scorer, written, scorer.score(written), domains) == pytest.approx(
+        {
+            "out-of-domain CIDEr": (each[:2].mean() + each[3]) / 2,
+            "in-domain CIDEr": each[[2, 4]].mean(),
+        }
+    )
+    each = cider(written | {1: "a bus stops bus", 2: "cars in rows bus", 4: "a room couch"})
+    (appended,) = novel.appended_cider(scorer, written, domains).values()
+    assert appended == pytest.approx((each[:2].mean() + each[3]) / 2)
+
+
+def test_intervals_agree_with_normal_theory_and_pairing_narrows_them():
+    rng = np.random.default_rng(0)
+    first = rng.normal(80, 40, 900)
+    second = first - rng.normal(1, 3, 900)
+    half = 1.96 * first.std() / 30
+    expected = {"low": first.mean() - half, "high": first.mean() + half}
+    assert uncertainty.interval(dict(enumerate(first))) == pytest.approx(expected, abs=0.25)
+
+    found = uncertainty.compare(dict(enumerate(first)), dict(reversed(list(enumerate(second)))))
+    assert found["difference"] == pytest.approx((first - second).mean())
+    assert found["high"] - found["low"] == pytest.approx(2 * 1.96 * 3 / 30, rel=0.15)
+    assert found["p"] < 0.01 and uncertainty.compare({1: 2, 2: 5}, {1: 2, 2: 5})["p"] == 1
