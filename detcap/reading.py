@@ -73,8 +73,8 @@ def read_text(path: str) -> str:
     with open(local_file(path), "rb") as file:
         data = file.read()
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:64]:
-        encoding = "utf-16-be" if data[:64:2].count(0) > data[1:64:2].count(0) else "utf-16-le"
+    if encoding == "utf-8" and data[:4].count(0) == 2:  # UTF-16 without its mark
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -92,6 +92,8 @@ def read_json(path: str) -> Any:
 
 
 def parse_json(text: str, where: str) -> Any:
+    if not text or text.isspace():
+        raise ValueError(f"{where} is empty")
     try:
         with without_collector():
             return json.loads(text, strict=False)
@@ -114,14 +116,14 @@ def clean_caption(where: str, caption: str) -> str:
             f"{where} has a caption of {len(caption):,} characters, and the limit is "
             f"{MAX_CAPTION_CHARACTERS:,}; shorten or remove it"
         )
-    return " ".join(caption.split())
+    return " ".join(caption.replace("\0", " ").split())
 
 
 def id_key(image_id: Any) -> Any:
     """The same for 12, 12.0 and "12", since files that belong together differ in this."""
     if isinstance(image_id, str) and re.fullmatch(r"0|[1-9][0-9]{0,17}", image_id):
         return int(image_id)
-    return image_id
+    return int(image_id) if isinstance(image_id, float) and image_id.is_integer() else image_id
 
 
 @contextlib.contextmanager

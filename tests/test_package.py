@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import sys
@@ -115,10 +116,11 @@ def test_the_wheel_is_whole_and_works_outside_the_checkout(tmp_path):
 import detcap, detcap_cli
 print(detcap.__file__)
 assert detcap_cli.main("caption 1.png --jsonl out.jsonl".split()) == 0
-assert detcap_cli.main("evaluate --captions refs.json --results out.jsonl --metrics BLEU".split()) == 0
+assert detcap_cli.main("evaluate --captions refs.json --results out.jsonl".split()) == 0
 assert detcap_cli.main("train --config-file nbt_R101.yaml MODEL.WEIGHTS 1.pkl".split()) == 2
 """
-    output = run([sys.executable, "-B", "-c", code], cwd=tmp_path, PYTHONPATH=str(site))
+    search = os.pathsep.join([str(site), os.getenv("PYTHONPATH", "")])
+    output = run([sys.executable, "-B", "-c", code], cwd=tmp_path, PYTHONPATH=search, PATH="")
     assert str(site) in output and "BLEU-4" in output
     assert "captions_train2017.json does not exist" in output  # so it found its config
     assert before == {x: x.stat().st_mtime_ns for x in site.rglob("*")}  # read-only would do

@@ -7,7 +7,7 @@ import os
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
@@ -17,6 +17,7 @@ from ..files import StrPath
 from ..reading import id_key, without_collector
 from . import flickr
 from .coco import CocoSet, Record
+from .photos import is_readable
 from .sources import load_dataset
 from .splits import PARTS, Split, read_split, set_aside
 
@@ -66,12 +67,30 @@ class Source:
         return cls(load, (os.path.join(folder, "Sentences"), images, split, min_count), split)
 
 
-class _Packed(NamedTuple):
+class _Packed:
     """A source in little memory, so that each evaluation need not parse its files again."""
 
-    records: list[Record]  # "image_id", and the whole record pickled as "packed"
-    categories: list[dict[str, Any]]
-    split: Split
+    def __init__(self, source: Source) -> None:
+        self._split = read_split(source.split) if source.split else None
+        dataset = source.load()
+        self.categories = dataset.categories
+        self.records = [
+            {"image_id": x["image_id"], "packed": pickle.dumps(x)} for x in dataset.records
+        ]
+
+    @functools.cached_property
+    def split(self) -> Split:
+        # Training can skip an unreadable image, and evaluation must not.
+        return self._split or set_aside(_unpack(self.records), is_readable)
+
+
+def _unpack(stubs: list[Record]) -> list[Record]:
+    with without_collector():
+        records = [pickle.loads(stub["packed"]) for stub in stubs]  # our own bytes
+    return [
+        x | {"held_out": True} if "held_out" in stub else x
+        for x, stub in zip(records, stubs, strict=True)
+    ]
 
 
 def register_coco_captions(
@@ -182,11 +201,7 @@ def _select(source: Source, part: str | None) -> list[Record]:
                 "%d of the %d %s images of %s are not in the annotations, such as %s",
                 *(len(absent), len(packed.split.parts[part]), part, source.split, absent.pop()),
             )
-    with without_collector():
-        records = [pickle.loads(record["packed"]) for record in chosen]  # our own bytes
-    for record, stub in zip(records, chosen, strict=True):
-        record |= {"held_out": True} if stub.get("held_out") else {}
-    return records
+    return _unpack(chosen)
 
 
 def _read(source: Source) -> _Packed:
@@ -196,7 +211,4 @@ def _read(source: Source) -> _Packed:
 
 @functools.lru_cache(maxsize=8)
 def _read_once(source: Source, stamps: tuple[Any, ...]) -> _Packed:
-    split = read_split(source.split) if source.split else None
-    dataset = source.load()
-    records = [{"image_id": r["image_id"], "packed": pickle.dumps(r)} for r in dataset.records]
-    return _Packed(records, dataset.categories, split or set_aside(dataset.records))
+    return _Packed(source)

@@ -98,6 +98,8 @@ def entries(path: str, document: Any, key: str) -> Iterator[tuple[str, dict[str,
 def field(where: str, entry: dict[str, Any], key: str, kinds: Any) -> Any:
     if key not in entry:
         raise ValueError(f'{where} has no "{key}"; is it the right file, in COCO format?')
+    if kinds is ID and isinstance(entry[key], float) and entry[key].is_integer():
+        return int(entry[key])  # as pandas writes ids
     if not isinstance(entry[key], kinds) or isinstance(entry[key], bool):
         raise ValueError(f'{where} has {entry[key]!r} as "{key}", which is of the wrong type')
     if isinstance(entry[key], float) and not math.isfinite(entry[key]):

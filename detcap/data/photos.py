@@ -49,6 +49,12 @@ def read_photo(path: str | os.PathLike[str]) -> Image.Image:
         raise UnreadablePhoto(f"cannot read {path}: {cause}") from error
 
 
+def is_readable(path: str) -> bool:
+    with contextlib.suppress(UnreadablePhoto):
+        return read_photo(path) is not None
+    return False
+
+
 def looks_like_photo(path: str) -> bool:
     """For a file whose name does not say."""
     with contextlib.suppress(OSError):

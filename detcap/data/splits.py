@@ -6,7 +6,7 @@ import logging
 import os
 import random
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,15 +74,18 @@ def _checked(path: str, ids: dict[str, list[Any]], kind: str = "plain") -> Split
     return Split(parts, kind)
 
 
-def set_aside(records: Sequence[Record], share: float = 0.1) -> Split:
-    """Hold a share of the captioned images out as val. It depends on their names alone."""
+def set_aside(
+    records: Sequence[Record], usable: Callable[[str], bool], share: float = 0.1
+) -> Split:
+    """Hold a share of the captioned images out as val: the first usable ones by name."""
 
     def rank(record: Record) -> bytes:
         return hashlib.sha256(os.fsencode(os.path.basename(record["file_name"]))).digest()
 
     captioned = sorted((record for record in records if record["captions"]), key=rank)
     count = min(max(2, round(share * len(captioned))), 5000, len(captioned) // 2)
-    val = {id_key(record["image_id"]) for record in captioned[:count]}
+    candidates = (record for record in captioned if usable(record["file_name"]))
+    val = {id_key(record["image_id"]) for record in itertools.islice(candidates, count)}
     train = {id_key(record["image_id"]) for record in records} - val
     return Split({"train": train, "val": val, "test": set()})
 

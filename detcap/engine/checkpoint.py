@@ -56,12 +56,13 @@ class CaptionCheckpointer(DetectionCheckpointer):
             ) from error
 
     def stored_best(self, name: str) -> tuple[float | None, int]:
-        """The `score` saved with `name`.pth, if there is such a file, and its number of steps."""
+        """`stored_score`, and the number of steps at which it was reached."""
         path = os.path.join(self.save_dir, f"{name}.pth")
         stored = read_stored(path) if os.path.isfile(path) else {}
         return stored.get("score"), stored.get("iteration", -1) + 1
 
     def stored_score(self, name: str) -> float | None:
+        """The `score` saved with `name`.pth, if there is such a file."""
         return self.stored_best(name)[0]
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:

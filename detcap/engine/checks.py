@@ -8,7 +8,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.utils import comm
 
 from ..config import within
-from ..data.audit import audit_captions
+from ..data.audit import Audit, audit_captions, audit_photos
 from ..data.build import load_test_records
 from ..data.mapper import CaptionMapper
 from ..modeling.base import CaptionModel
@@ -71,6 +71,14 @@ def check_test_set(
             model.request_encoder.read({"image": first["image"], **record})
     if shutil.which("java") is None:
         logger.warning("No Java: METEOR will be left out and the other caption scores approximate.")
+
+
+def check_readable(name: str) -> None:
+    """A test image is never skipped, so a bad one would end the run at its first evaluation."""
+    audit = Audit()
+    audit_photos(DatasetCatalog.get(name), audit)
+    if faults := [*audit.faults["unreadable images"], *audit.faults["sizes that disagree"]]:
+        raise ValueError(f"data set {name!r} has {len(faults)} bad images; the first: {faults[0]}")
 
 
 def check_loaded(unloaded: list[str], weights: str, *, heads: bool, detector: bool) -> None:

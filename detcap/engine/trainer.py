@@ -37,7 +37,14 @@ from ..modeling.language import fine_tuning
 from . import solver
 from .caching import prepare_cache
 from .checkpoint import CaptionCheckpointer
-from .checks import check_batch_size, check_captions, check_classes, check_loaded, check_test_set
+from .checks import (
+    check_batch_size,
+    check_captions,
+    check_classes,
+    check_loaded,
+    check_readable,
+    check_test_set,
+)
 from .hooks import LATEST, ClearFolder, KeepBest, SaveOnSigterm, StopEarly
 from .leaks import count_leaks
 from .loop import LOG_PERIOD, TrainingLoop, share
@@ -75,6 +82,7 @@ class CaptionTrainer(DefaultTrainer):
             check_classes(model, name)
         check_captions(cfg, model)
         for name in cfg.DATASETS.TEST:
+            check_readable(name)
             count_leaks(cfg, name)
 
         optimizer = self.build_optimizer(cfg, model)

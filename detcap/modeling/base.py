@@ -81,6 +81,8 @@ class CaptionModel(nn.Module):
         self.graphs = GraphCache()
         # Inference batches by path: "fixed", "stock", or "fallback" from the one to the other.
         self.path_counts: Counter[str] = Counter()
+        self._as_built: int | None = self._head_stamp()
+        self._loaded_without_heads = False
         self.train()
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
@@ -109,6 +111,14 @@ class CaptionModel(nn.Module):
             self.graphs.clear()
         return self._runner
 
+    @property
+    def lacks_trained_heads(self) -> bool:
+        """Whether a detector's checkpoint was loaded, and nothing has touched the heads."""
+        return self._loaded_without_heads and self._as_built == self._head_stamp()
+
+    def _head_stamp(self) -> int:
+        return sum(x._version for x in self.caption_heads.parameters() if not x.is_inference())
+
     def forward(self, batched_inputs: Sequence[Input]) -> Any:
         if not self.training:
             return infer(self, batched_inputs)
@@ -133,6 +143,7 @@ class CaptionModel(nn.Module):
             found = self._source_for_training(found, batch)
             regions = self.region_pooler(features, found, batch.sizes, trim)
         self.caption_steps += 1
+        self._as_built = None  # fused optimisers leave no trace in the stamp
         return losses, regions
 
     def head_losses(self, regions: Regions, targets: CaptionTargets) -> Losses:
@@ -220,6 +231,7 @@ class CaptionModel(nn.Module):
         has_heads = any(key.startswith(f"{prefix}caption_heads.") for key in state)
         if has_heads and prefix + STATE_KEY not in state:
             raise language_mismatch()
+        self._loaded_without_heads = not has_heads
         self.graphs.clear()
         super()._load_from_state_dict(state, prefix, *args)
 

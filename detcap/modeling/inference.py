@@ -33,6 +33,18 @@ class CaptionIds(NamedTuple):
     heads: dict[str, Any]  # what each head's search returns
 
 
+class _WithoutCaptions(dict[str, Any]):
+    """The detections are sound, so only asking for the captions is an error."""
+
+    def __missing__(self, key: str) -> Any:
+        if key != "captions":
+            raise KeyError(key)
+        raise ValueError(
+            "the checkpoint that was loaded has no caption head, so its captions would be "
+            "gibberish; train a head first, or set MODEL.WEIGHTS to a detcap checkpoint"
+        )
+
+
 @torch.no_grad()
 def infer(model: "CaptionModel", inputs: Sequence[Input]) -> list[dict[str, Any]]:
     requests = [model.request_encoder.read(item) for item in inputs]
@@ -122,6 +134,8 @@ def _decode(
     model: "CaptionModel", request: Request, instances: Instances, ids: CaptionIds
 ) -> dict[str, Any]:
     scene = Scene.build(request, instances, ids.regions, ids.picked)
+    if model.lacks_trained_heads:
+        return _WithoutCaptions(instances=scene.instances)
     output: dict[str, Any] = {"instances": scene.instances, "captions": []}
     for name, head in model.caption_heads.items():
         output["captions"] += head.decode(ids.heads[name], scene)

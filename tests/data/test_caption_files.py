@@ -78,6 +78,8 @@ FILES = {
     "coco_utf16.json": coco().encode("utf-16"),
     "coco_cp1252.json": coco().encode("cp1252"),
     "coco_string_ids.json": coco(ids="123"),
+    "coco_float_ids.json": coco(ids=(1.0, 2.0, 3.0)),
+    "nul.csv": table([HEADED[0], *((a, b + "\0") for a, b in ROWS)]),
     "coco_breaks.json": coco(text=lambda x: x.replace(" ", "\n", 1) + "\n"),
     "coco_windows.json": coco(name=lambda x: "D:\\p\\" + x.replace("/", "\\")),
 }
@@ -140,7 +142,7 @@ def test_other_scripts_survive(load):
         ("x.jsonl", '{"file": "a.jpg", "caption": "a"}\n{"file": "a.jpg"}', "line 2 needs"),
         ("x.jsonl", '{"file": "a.jpg", "caption": "a"}\n{"file": "a.j', "line 2 is not valid"),
         ("x.json", "[" * 100_000, "nested too deeply"),
-        ("x.json", "", "not valid JSON"),
+        ("x.json", "", "is empty"),
         ("x.xlsx", FILES["long.xlsx"][:2000], "not a whole xlsx"),
         ("x.xls", b"\xd0\xcf\x11\xe0rest", "save it as .xlsx"),
     ],

@@ -113,9 +113,9 @@ def test_val_is_set_aside_by_image_and_by_name_alone():
     records = [
         {"image_id": i, "file_name": f"a/{i}.jpg", "captions": ["x"][: i % 5]} for i in range(250)
     ]
-    parts = splits.set_aside(records).parts
+    parts = splits.set_aside(records, bool).parts
     moved = [x | {"file_name": f"b/{x['image_id']}.jpg"} for x in reversed(records)]
-    assert splits.set_aside(moved).parts == parts
+    assert splits.set_aside(moved, bool).parts == parts
     assert (
         len(parts["val"]) == 20 and len(parts["train"]) == 230 and all(i % 5 for i in parts["val"])
     )

@@ -63,6 +63,12 @@ def test_a_detector_without_heads_is_refused(tmp_path):
     DetectionCheckpointer(GeneralizedRCNN(tiny_config()), str(tmp_path)).save("stock")
     with pytest.raises(ValueError, match="no caption head"):
         Captioner.from_pretrained(tmp_path / "stock.pth")
+    output = DefaultPredictor(tiny_config("MODEL.WEIGHTS", tmp_path / "stock.pth"))(
+        np.asarray(photo())
+    )
+    assert len(output["instances"]) > 0
+    with pytest.raises(ValueError, match="no caption head"):
+        output["captions"]
 
 
 def test_stored_files_run_no_code(tiny_weights, tmp_path):

@@ -131,6 +131,13 @@ def test_unreadable_images_are_skipped_up_to_a_limit(make_cfg, scenes, tmp_path,
         start(make_cfg(*options, "DATALOADER.MAX_UNREADABLE", 1)).train()
 
 
+def test_an_unreadable_test_image_is_found_before_the_first_step(make_cfg, scenes, tmp_path):
+    root = shutil.copytree(scenes, tmp_path / "data")
+    (root / "images/val_00005.png").write_bytes(b"junk")
+    with pytest.raises(ValueError, match=r"1 bad images.*val_00005"):
+        start(make_cfg("DATASETS.ROOT", root))
+
+
 def test_starting_afresh_moves_the_earlier_run_aside(make_cfg, tmp_path, caplog):
     start(make_cfg()).train()
     before = {x: (tmp_path / x).read_bytes() for x in ("model_best.pth", "metrics.json")}

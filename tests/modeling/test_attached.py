@@ -52,6 +52,7 @@ def test_detections_are_stocks_and_the_heads_are_one_graph(kind, graph_device, t
     assert all(key.startswith("caption") for key in checkpointer.unloaded)
     assert {k for k in model.state_dict() if not k.startswith("caption")} == set(stock.state_dict())
 
+    model.load_state_dict(model.state_dict())  # take the random heads for trained ones
     inputs = [picture(0, height=128, width=192), picture(1, (96, 64))]
     outputs = model(inputs)
     assert len(model.graphs) == 1
