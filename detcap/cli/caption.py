@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from ..visualization.result import Result, read_caption
 
 logger = logging.getLogger(__name__)
 
+_REPORT_SECONDS = 10
 _OPTIONS = "head", "guide", "like", "require", "each_object", "beam", "neutral", "batch_size"
 
 
@@ -91,11 +93,16 @@ def _category_names(captioner: Captioner) -> dict[int, str]:
 
 
 def _progress(results: Iterator[Result], total: int, done: int) -> Iterator[Result]:
-    # In a log file, a line every few seconds is enough.
-    pause = 0.1 if sys.stderr.isatty() else 10
-    return tqdm(
-        results, total=total, initial=done, unit="photo", mininterval=pause, disable=total < 2
-    )
+    """A bar on a terminal, and in a log file a line now and then."""
+    if sys.stderr.isatty():
+        yield from tqdm(results, total=total, initial=done, unit="photo", leave=False)
+        return
+    reported = time.monotonic()
+    for count, result in enumerate(results, done + 1):
+        yield result
+        if time.monotonic() - reported > _REPORT_SECONDS or 1 < count == total:
+            print(f"detcap: {count} of {total} photos", file=sys.stderr)
+            reported = time.monotonic()
 
 
 def _show(result: Result, quiet: bool) -> None:

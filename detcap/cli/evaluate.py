@@ -45,9 +45,7 @@ def run(args: argparse.Namespace) -> None:
         truth = ObjectTruth(classes, build_lexicon(classes, args.synonyms or ""), held_out)
     results: dict[str, Any] = {}
     if args.detections:
-        results["bbox"] = score_detections(
-            args.detections, dataset, written if args.subset else None
-        )
+        results["bbox"] = score_detections(args.detections, dataset, written)
     references = {image: records[image]["captions"] for image in written}
     with contextlib.closing(Scorer(references, metrics)) as scorer:
         families, scores = judge(scorer, records, written, truth)

@@ -56,12 +56,18 @@ class PhotoFolder:
         if not os.path.isdir(self.root) or os.path.isfile(path):
             return path
         found = self._index.find(name, where)
-        return path if found is None else os.path.join(self.root, found)
+        return os.path.join(self.root, found) if found and folders_agree(found, name) else path
 
     @functools.cached_property
     def _index(self) -> NameIndex:
         assert self.root is not None
         return NameIndex(os.path.relpath(path, self.root) for path in _walk(self.root))
+
+
+def folders_agree(first: str, second: str) -> bool:
+    """Whether the folders that two paths both give, counted from the end, are the same."""
+    pairs = zip(_parts(first)[-2::-1], _parts(second)[-2::-1], strict=False)
+    return all(a.lower() == b.lower() for a, b in pairs)
 
 
 def find_photos(patterns: Sequence[str], leave_out: str | None = None) -> list[str]:

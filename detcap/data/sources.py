@@ -9,7 +9,7 @@ from typing import Any
 from ..reading import clean_caption, id_key, parse_json, read_text, without_collector
 from . import coco, tables
 from .coco import CocoSet, Record
-from .folders import NameIndex, PhotoFolder
+from .folders import NameIndex, PhotoFolder, folders_agree
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,9 @@ def load_dataset(captions: str, image_root: str | None, instances: str | None = 
         if has_ids:
             _locate(records, folder, captions)
             _locate(labelled.records, folder, instances or "")
-            records = join_by_id(records, labelled.records, captions, instances)
+            records = join_by_id(
+                records, labelled.records, captions, instances, image_root is not None
+            )
         else:
             records = _join_by_name(records, labelled.records, folder, captions, instances)
     return CocoSet(records, labelled.categories)
@@ -81,14 +83,19 @@ def read_karpathy(path: str, document: Any) -> list[Record]:
 
 
 def join_by_id(
-    records: list[Record], labelled: list[Record], captions: str, instances: str | None
+    records: list[Record],
+    labelled: list[Record],
+    captions: str,
+    instances: str | None,
+    same_files: bool = True,
 ) -> list[Record]:
+    """Without `same_files`, names may differ, as COCO's do between 2014 and 2017."""
     by_id = {id_key(record["image_id"]): record for record in records}
     if instances is not None and not any(id_key(x["image_id"]) in by_id for x in labelled):
         raise ValueError(f"{instances} and {captions} have no image id in common")
     for record in labelled:
         known = by_id.setdefault(id_key(record["image_id"]), record)
-        for key in "file_name", "height", "width":
+        for key in ["file_name"] * same_files + ["height", "width"]:
             if key in known and key in record and known[key] != record[key]:
                 raise ValueError(
                     f"image {record['image_id']!r} has {key} {known[key]!r} in {captions} "
@@ -111,9 +118,8 @@ def _join_by_name(
     by_path = {os.path.normpath(record["file_name"]): record for record in labelled}
     by_id = {id_key(record["image_id"]): record for record in labelled}
     joined = 0
-    for record in records:
+    for record, path in zip(records, _paths(records, folder, captions), strict=True):
         name = record["file_name"]
-        path = folder.locate(name, captions)
         known = by_path.get(os.path.normpath(path))
         if known is None and not os.path.isfile(path):
             known = by_name.get(names.find(name, captions)) or by_id.get(id_key(name))
@@ -133,13 +139,18 @@ def _join_by_name(
 
 
 def _locate(records: list[Record], folder: PhotoFolder, where: str) -> None:
-    """A photo that is not where it is listed may be found by its name, but only once."""
-    taken: dict[str, str] = {}
-    for record in records:
-        name = record["file_name"]
-        record["file_name"] = path = folder.locate(name, where)
-        if taken.setdefault(path, name) != name:
+    for record, path in zip(records, _paths(records, folder, where), strict=True):
+        record["file_name"] = path
+
+
+def _paths(records: list[Record], folder: PhotoFolder, where: str) -> list[str]:
+    """A photo that is not where it is listed may be found by its name, but not by two folders'."""
+    names = [record["file_name"] for record in records]
+    paths, taken = [folder.locate(name, where) for name in names], dict[str, str]()
+    for name, path in zip(names, paths, strict=True):
+        if taken.setdefault(path, name) != name and not folders_agree(taken[path], name):
             raise ValueError(f"{where}: both {taken[path]!r} and {name!r} would be {path}")
+    return paths
 
 
 def _group(rows: Sequence[tables.Listed], path: str) -> list[Record]:

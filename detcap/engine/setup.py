@@ -23,7 +23,7 @@ def find_config(path: str, shipped: bool = False) -> str:
     """A file, or else (with `shipped`, only) the name of one of the configs that detcap ships."""
     package = Path(__file__).parents[1]
     folders = [package / "configs", package.parent / "configs"]  # in a wheel, in a checkout
-    for folder in folders if shipped else [Path(), *folders]:
+    for folder in folders if shipped else [Path(), *folders, *(x.parent for x in folders)]:
         if (folder / path).is_file():
             return str(folder / path)
     raise FileNotFoundError(

@@ -69,11 +69,9 @@ class CaptionTrainer(DefaultTrainer):
         self.start_iter, self.max_iter = 0, cfg.SOLVER.MAX_ITER
 
         passes = check_batch_size(cfg)
-        source = with_last_checkpoint(cfg) if resume else cfg
-        with (
-            fine_tuning() if source.MODEL.WEIGHTS == cfg.MODEL.WEIGHTS else contextlib.nullcontext()
-        ):
-            self._model = model = self.build_model(source)
+        resuming = resume and _last_checkpoint(cfg)
+        with contextlib.nullcontext() if resuming else fine_tuning():
+            self._model = model = self.build_model(with_last_checkpoint(cfg) if resume else cfg)
         self.check_evaluation(cfg, model)
         if self._fits_thresholds():
             check_test_set(cfg, model, cfg.MODEL.CAPTION.CGO.THRESHOLD_DATASET, needs_captions=True)
@@ -269,7 +267,10 @@ class CaptionTrainer(DefaultTrainer):
 
 
 def with_last_checkpoint(cfg: CfgNode) -> CfgNode:
-    last = CaptionCheckpointer(nn.Module(), cfg.OUTPUT_DIR).get_checkpoint_file()
     cfg = overridden(cfg, [])
-    cfg.MODEL.WEIGHTS = last or cfg.MODEL.WEIGHTS
+    cfg.MODEL.WEIGHTS = _last_checkpoint(cfg) or cfg.MODEL.WEIGHTS
     return cfg
+
+
+def _last_checkpoint(cfg: CfgNode) -> str:
+    return CaptionCheckpointer(nn.Module(), cfg.OUTPUT_DIR).get_checkpoint_file()

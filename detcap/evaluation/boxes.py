@@ -41,20 +41,31 @@ class BoxEvaluator(COCOEvaluator):
             finally:
                 MetadataCatalog.remove(name)
 
+    def _tasks_from_predictions(self, predictions: Any) -> list[str]:
+        """Masks and keypoints are scored only where the labels have them too."""
+        needs, boxes = {"segm": "segmentation", "keypoints": "keypoints"}, self._coco_api.anns
+        tasks = super()._tasks_from_predictions(predictions)
+        return [x for x in tasks if all(needs.get(x, "bbox") in box for box in boxes.values())]
+
+    def _derive_coco_results(self, coco_eval: Any, iou_type: str, class_names: Any = None) -> Any:
+        """pycocotools orders classes by id, which need not be the detector's order."""
+        names = [category["name"] for _, category in sorted(self._coco_api.cats.items())]
+        return super()._derive_coco_results(coco_eval, iou_type, names)
+
     def process(self, inputs: list[Record], outputs: list[dict[str, Any]]) -> None:
         for item, output in zip(inputs, outputs, strict=True):
             if item["image_id"] in self._coco_api.imgs:
                 super().process([item], [output])
 
 
-def score_detections(path: str, dataset: CocoSet, only: Collection[Any] | None) -> dict[str, float]:
-    """Box AP of a COCO results file, on the labelled images or `only` some of them."""
+def score_detections(path: str, dataset: CocoSet, only: Collection[Any]) -> dict[str, float]:
+    """Box AP of a COCO results file, on `only` those images, if their boxes are labelled."""
     ids = {id_key(record["image_id"]): record["image_id"] for record in dataset.records}
     categories = {category["id"]: category["id"] for category in dataset.categories}
     found = load_detections(path, categories)
     if unknown := [image for image in found if image not in ids]:
         raise ValueError(f"{path} has {len(unknown)} unknown image ids, such as {unknown[:10]}")
-    records = [x for x in dataset.records if only is None or x["image_id"] in only]
+    records = [x for x in dataset.records if x["image_id"] in only]
     names = [category["name"] for category in dataset.categories]
     labels = {category_id: label for label, category_id in enumerate(categories)}
     by_name = dict(zip(names, categories, strict=True))

@@ -162,6 +162,14 @@ def test_a_name_that_fits_two_photos_is_refused(load, tmp_path):
         load("x.csv", "image,caption\na.jpg,x\nd.jpg,y\n")
 
 
+def test_a_namesake_in_another_folder_is_not_taken_for_a_missing_photo(load):
+    assert (
+        load("x.csv", "image,caption\na.jpg,x\nelse/é b.png,y\n")["sub/é b.png"]["captions"] == []
+    )
+    with pytest.raises(ValueError, match=r"both 'one/a\.jpg' and 'two/a\.jpg'"):
+        load("x.csv", "image,caption\none/a.jpg,x\ntwo/a.jpg,y\n")
+
+
 def test_limits_refuse_before_reading(load, tmp_path, monkeypatch):
     monkeypatch.setattr("detcap.data.coco.MAX_BOXES_PER_IMAGE", 0)
     with pytest.raises(ValueError, match="image '2' has more boxes than the limit"):

@@ -1,7 +1,9 @@
 """The gallery in a real browser."""
 
+import os
 import re
 import shutil
+import sys
 
 import pytest
 from selenium import webdriver
@@ -43,7 +45,9 @@ def test_pointing_at_a_word_lights_its_box_and_markup_stays_text(page):
     options.binary_location = (
         shutil.which("firefox", path=f"{driver.rpartition('/')[0]}/FirefoxApp") or ""
     )
-    with webdriver.Firefox(options, webdriver.FirefoxService(driver)) as browser:
+    # conda-forge's Firefox brings no GTK, but the Python environment has one for OpenCV and Java.
+    env = os.environ | {"LD_LIBRARY_PATH": f"{sys.prefix}/lib"}
+    with webdriver.Firefox(options, webdriver.FirefoxService(driver, env=env)) as browser:
         browser.get(page.as_uri())
 
         def select(selector):

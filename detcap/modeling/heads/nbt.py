@@ -42,6 +42,7 @@ class FilledTemplate(NamedTuple):
 class NBT(CaptionHead):
     accepts = ("required",)
     is_novel: Tensor
+    nouns: Tensor
 
     @configurable
     def __init__(
@@ -68,6 +69,10 @@ class NBT(CaptionHead):
         self.num_words, classes = len(language.vocabulary), len(language.class_names)
         novel = torch.tensor([language.is_novel(c) for c in range(classes)])
         self.register_buffer("is_novel", novel, persistent=False)
+        # To the repeat penalty, a slot is its class's noun.
+        names = [(language.trained_name(c) or "<end>").split()[-1] for c in range(classes)]
+        nouns = torch.tensor(language.vocabulary.encode(names))
+        self.register_buffer("nouns", nouns, persistent=False)
 
         hidden = sizes.hidden
         # After a slot the decoder reads its class, so each class has an embedding too.
@@ -146,10 +151,8 @@ class NBT(CaptionHead):
     ) -> FilledTemplate:
         classes = requests.read_as.gather(1, regions.labels)
         memory = self.decoder.remember(regions, self.slots.label_vectors(classes))
-        step, state = self.steering(
-            self._step(memory, classes),
-            (*self.decoder.start(memory), ~regions.mask[:, None]),
-        )
+        state, nouns = (*self.decoder.start(memory), ~regions.mask[:, None]), self.nouns[classes]
+        step, state = self.steering(self._step(memory, classes), state, nouns)
         options: dict[str, Any] = {
             "beam_size": self.beam_size,
             "max_length": self.max_length,
@@ -169,7 +172,7 @@ class NBT(CaptionHead):
         plural, names = self.slots(
             found.outputs[:, 0], take(memory.regions, slots), classes.gather(1, slots)
         )
-        score = self.steering.log_probs(actions, found.scores[:, 0])
+        score = self.steering.log_probs(found.actions, found.scores, nouns)[:, 0]
         return FilledTemplate(
             actions, score, plural.argmax(-1), names.argmax(-1), wanted, positions
         )
