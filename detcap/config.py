@@ -124,6 +124,8 @@ def _defaults() -> CN:
     # N in NBT: regions per image.
     regions.MAX_PER_IMAGE = 100
     regions.SCORE_THRESH = 0.5
+    # At inference a region must reach this too, so that fewer wrong boxes become words.
+    regions.SCORE_THRESH_TEST = 0.0
     regions.NMS_THRESH = 0.3
     # Side of the grid pooled over the whole image (K in NBT is its square).
     regions.GRID_SIZE = 16

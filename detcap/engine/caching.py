@@ -55,6 +55,7 @@ def _settings(cfg: CfgNode, model: CaptionModel) -> dict[str, Any]:
         "detector weights": weights.hexdigest(),
         "classes": model.language.class_names,
         "MODEL.CAPTION.REGIONS.IN_FEATURE": model.region_pooler.in_feature,
+        "MODEL.CAPTION.PRECISION": str(model.execution.dtype(model.device, training=False)),
         "TEST.DETECTIONS_PER_IMAGE": cfg.TEST.DETECTIONS_PER_IMAGE,
     }
     for key in "FORMAT", "MIN_SIZE_TEST", "MAX_SIZE_TEST", "PAD_STEP":

@@ -28,6 +28,7 @@ class RegionPooler(nn.Module):
         shape: ShapeSpec,
         max_regions: int = 100,
         score_thresh: float = 0.5,
+        test_score_thresh: float = 0.0,
         nms_thresh: float = 0.3,
         grid_size: int = 16,
         grad_scale: float = 1.0,
@@ -37,6 +38,7 @@ class RegionPooler(nn.Module):
         self.shape = shape
         self.max_regions = max_regions
         self.score_thresh = score_thresh
+        self.test_score_thresh = max(score_thresh, test_score_thresh)
         self.nms_thresh = nms_thresh
         self.grid_size = grid_size
         self.grad_scale = grad_scale
@@ -49,6 +51,7 @@ class RegionPooler(nn.Module):
             "shape": input_shape[options.IN_FEATURE],
             "max_regions": within(f"{key}.MAX_PER_IMAGE", options.MAX_PER_IMAGE, 1),
             "score_thresh": options.SCORE_THRESH,
+            "test_score_thresh": options.SCORE_THRESH_TEST,
             "nms_thresh": options.NMS_THRESH,
             "grid_size": within(f"{key}.GRID_SIZE", options.GRID_SIZE, 1),
             "grad_scale": cfg.MODEL.CAPTION.GRAD_SCALE,
@@ -59,7 +62,8 @@ class RegionPooler(nn.Module):
     ) -> Regions:
         """Select and pool. `trim` drops padding that all images share, which reads the device."""
         found = found if trim else widen(found, self.max_regions)
-        valid = found.mask & (found.scores >= self.score_thresh) & nonempty(found.boxes)
+        threshold = self.score_thresh if self.training else self.test_score_thresh
+        valid = found.mask & (found.scores >= threshold) & nonempty(found.boxes)
         order = found.scores.masked_fill(~valid, -1).argsort(dim=1, descending=True, stable=True)
         boxes, labels, valid = (take(x, order) for x in (found.boxes, found.labels, valid))
         keep = nms_mask(boxes, labels, valid, self.nms_thresh)
