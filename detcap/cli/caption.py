@@ -43,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
     boxes = None
     if args.detections:
         boxes = detections_for(args.detections, photos, _category_names(captioner))
+        _count_unsure(args.detections, boxes, captioner.model.region_pooler.test_score_thresh)
 
     with contextlib.ExitStack() as stack:
         add_figure = stack.enter_context(open_gallery(args.html)) if args.html else None
@@ -90,6 +91,13 @@ def _category_names(captioner: Captioner) -> dict[int, str]:
     """A model does not store its data set's category ids, but COCO's are well known."""
     coco = {x["id"]: x["name"] for x in COCO_CATEGORIES if x["isthing"]}
     return coco if list(coco.values()) == captioner.model.language.class_names else {}
+
+
+def _count_unsure(path: str, boxes: list[list[dict[str, Any]]], threshold: float) -> None:
+    scores = [box.get("score") for photo in boxes for box in photo]
+    if count := sum(isinstance(score, int | float) and score < threshold for score in scores):
+        message = "%s: %d of %d boxes score under this model's %g, so they will not become words"
+        logger.warning(message, path, count, len(scores), threshold)
 
 
 def _progress(results: Iterator[Result], total: int, done: int) -> Iterator[Result]:

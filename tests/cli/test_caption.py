@@ -150,6 +150,8 @@ def test_given_detections(caption, photos, tmp_path):
 
     (tmp_path / "again.jsonl").write_text(output)
     assert caption(photos / "two/x.png", *options, tmp_path / "again.jsonl").out in output
+    unsure = write_json(tmp_path / "d.json", [entries[0], {**entries[0], "score": 0.2}])
+    assert "1 of 2 boxes score under this model's 0.3" in caption(photos, *options, unsure).err
     stranger = write_json(tmp_path / "d.json", [{**entries[0], "image_id": 7}])
     assert "none of these photos" in caption(photos, *options, stranger, status=2).err
 

@@ -89,7 +89,12 @@ def test_it_resumes_after_any_cut_and_notices_an_edited_photo(frozen, tmp_path, 
 def test_other_weights_or_preprocessing_are_refused(frozen):
     cfg, model = frozen()
     filled(cfg, model, ())
-    for key, value in ("INPUT.MIN_SIZE_TEST", 64), ("MODEL.PIXEL_STD", [9.0] * 3):
+    changes = {
+        "INPUT.MIN_SIZE_TEST": 64,
+        "MODEL.PIXEL_STD": [9.0] * 3,
+        "MODEL.CAPTION.PRECISION": "bf16",
+    }
+    for key, value in changes.items():
         with pytest.raises(ValueError, match=f"made with other {key};"):
             filled(*frozen(key, value), ())
     model.roi_heads.box_predictor.cls_score.bias[0] += 1e-3

@@ -95,6 +95,18 @@ def test_what_cannot_be_met_is_flagged():
     assert no_region.unmet == ["box [10.0, 10.0, 40.0, 40.0]"]
 
 
+def test_the_inference_threshold_drops_words_and_leaves_training_alone():
+    forced = "MODEL.CAPTION.NBT.CONSTRAINTS", 2, "MODEL.CAPTION.NBT.CONSTRAINT_MODE", "all"
+    boxes = [{"box": BOX, "label": x, "score": p} for x, p in (("dog", 0.9), ("car", 0.89))]
+    named, losses = [], []
+    for threshold in 0.0, 0.9, 1.0:
+        model = tiny_model(*forced, "MODEL.CAPTION.REGIONS.SCORE_THRESH_TEST", threshold, *FIXED)
+        caption = model([picture(detections=boxes)])[0]["captions"][0]
+        named.append(sorted(g.category for g in caption.groundings))
+        losses.append(model.train()([picture()]))
+    assert named == [["car", "dog"], ["dog"], []] and losses[0] == losses[2]
+
+
 def test_sources_and_class_subsets():
     forced = "MODEL.CAPTION.NBT.CONSTRAINTS", 3, "MODEL.CAPTION.NBT.CONSTRAINT_MODE", "all"
 
