@@ -101,7 +101,7 @@ def _as_coco(
     images: list[Record] = []
     boxes: list[Record] = []
     for record in (record for record in records if "annotations" in record):
-        size = {key: record[key] for key in ("height", "width") if key in record}
+        size: Record = {key: record[key] for key in ("height", "width") if key in record}
         images.append({"id": record["image_id"], **size})
         for annotation in record["annotations"]:
             box = BoxMode.convert(annotation["bbox"], annotation["bbox_mode"], BoxMode.XYWH_ABS)

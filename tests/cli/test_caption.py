@@ -129,7 +129,7 @@ def test_options(caption, photos):
         assert message in caption(photos, *options, status=2).err
 
 
-def test_given_detections(caption, photos, tmp_path):
+def test_given_detections(caption, photos, tmp_path, caplog):
     shutil.copy(photos / NAMES[0], photos / "COCO_000042.jpg")
     box = {"bbox": [5, 5, 40, 40], "score": 0.9}
     entries = [
@@ -151,7 +151,8 @@ def test_given_detections(caption, photos, tmp_path):
     (tmp_path / "again.jsonl").write_text(output)
     assert caption(photos / "two/x.png", *options, tmp_path / "again.jsonl").out in output
     unsure = write_json(tmp_path / "d.json", [entries[0], {**entries[0], "score": 0.2}])
-    assert "1 of 2 boxes score under this model's 0.3" in caption(photos, *options, unsure).err
+    caption(photos, *options, unsure)
+    assert "1 of 2 boxes score under this model's 0.3" in caplog.text
     stranger = write_json(tmp_path / "d.json", [{**entries[0], "image_id": 7}])
     assert "none of these photos" in caption(photos, *options, stranger, status=2).err
 
