@@ -77,7 +77,7 @@ SOLVER:
       - {NAME: UpDown.decoder.summary, BASE_LR: 0.0006}
       - {NAME: CGO.classifier, BASE_LR: 0.0006}
 TEST:
-  EVAL_PERIOD: 342
+  EVAL_PERIOD: 684
   IMS_PER_BATCH: 16
   ROWS_DATASET: sample_test
 SEED: 1

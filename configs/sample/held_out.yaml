@@ -17,7 +17,7 @@ MODEL:
       CLASSIFIER_LABELS: captions
       THRESHOLD_DATASET: sample_val
 SOLVER:
-  MAX_ITER: 1368
+  MAX_ITER: 684
 TEST:
   ROWS:
     - NAME: CGO
