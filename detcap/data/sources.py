@@ -122,7 +122,9 @@ def _join_by_name(
         name = record["file_name"]
         known = by_path.get(os.path.normpath(path))
         if known is None and not os.path.isfile(path):
-            known = by_name.get(names.find(name, captions)) or by_id.get(id_key(name))
+            match = names.find(name, captions)
+            same = match is not None and folders_agree(match, name)
+            known = by_name[match] if same else by_id.get(id_key(name))
         elif known is not None and by_id.get(id_key(name), known) is not known:
             raise ValueError(f"{captions}: {name} is one photo's id and another's name; give names")
         if known is None:
