@@ -17,10 +17,13 @@ MODEL:
       CLASSIFIER_LABELS: captions
       THRESHOLD_DATASET: sample_val
 SOLVER:
-  MAX_ITER: 684
+  MAX_ITER: 1368
 TEST:
   ROWS:
+    # Better on val: only held-out classes guide, and other photos get a plain caption.
     - NAME: CGO
+      SET: [MODEL.CAPTION.HEADS, [CGO], MODEL.CAPTION.CGO.P_O, 1.0]
+    - NAME: CGO p_o=0.9
       SET: [MODEL.CAPTION.HEADS, [CGO]]
     - NAME: NBT+G
       SET: [MODEL.CAPTION.HEADS, [NBT], MODEL.CAPTION.BEAM_SIZE, 1]
