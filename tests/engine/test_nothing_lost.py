@@ -21,22 +21,27 @@ from tests.helpers import HEADS, read_json, start, tiny_model
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 
-def in_background(cfg, before=lambda: None):
-    """Resume a run in a forked process, which saves importing PyTorch, and wait for its start."""
+def in_background(cfg, before=lambda: None, step=1):
+    """Resume a run in a fork, which saves importing PyTorch, and wait until that step begins."""
     context = multiprocessing.get_context("fork")
-    started = context.Event()
+    begun = context.RawValue("i")
 
     def train():
         os.setsid()
         trainer = start(cfg, resume=True)
         before_step = trainer.before_step
-        trainer.before_step = lambda: (before_step(), started.set())
+
+        def counted():
+            before_step()
+            begun.value += 1
+
+        trainer.before_step = counted
         before()
         trainer.train()
 
     (process := context.Process(target=train)).start()
-    while process.is_alive() and not started.wait(0.05):
-        pass
+    while process.is_alive() and begun.value < step:
+        time.sleep(0.01)
     return process
 
 
@@ -51,15 +56,12 @@ def test_twenty_four_kills_at_random_moments(make_cfg, tmp_path, monkeypatch):
 
     monkeypatch.setattr(CaptionTrainer, "test", classmethod(evaluate))
     cfg = make_cfg("SOLVER.MAX_ITER", 5000, "TEST.EVAL_PERIOD", 1, "SOLVER.CHECKPOINT_PERIOD", 4)
-    rng, reached, in_a_save, words = (
-        random.Random(0),
-        0,
-        0,
-        start(cfg).model.language.vocabulary.words,
-    )
+    rng, reached, in_a_save = random.Random(0), 0, 0
+    words = start(cfg).model.language.vocabulary.words
     for kill in range(24):
-        process = in_background(cfg)
-        time.sleep(rng.uniform(0, 0.4))
+        # By steps as well as by the clock, so that a slow machine gets somewhere too.
+        process = in_background(cfg, step=rng.randint(1, 2))
+        time.sleep(rng.uniform(0, 0.3))
         while kill % 2 and process.is_alive() and not any(tmp_path.glob(".*.part")):
             pass
         process.kill()
