@@ -72,11 +72,14 @@ class _Packed:
 
     def __init__(self, source: Source) -> None:
         self._split = read_split(source.split) if source.split else None
-        dataset = source.load()
+        with without_collector():
+            dataset = source.load()
+            # The first selection gets the records as they were read, which saves unpacking them.
+            self.records = [
+                {"image_id": x["image_id"], "packed": pickle.dumps(x), "as_read": x}
+                for x in dataset.records
+            ]
         self.categories = dataset.categories
-        self.records = [
-            {"image_id": x["image_id"], "packed": pickle.dumps(x)} for x in dataset.records
-        ]
 
     @functools.cached_property
     def split(self) -> Split:
@@ -86,7 +89,7 @@ class _Packed:
 
 def _unpack(stubs: list[Record]) -> list[Record]:
     with without_collector():
-        records = [pickle.loads(stub["packed"]) for stub in stubs]  # our own bytes
+        records = [x.get("as_read") or pickle.loads(x["packed"]) for x in stubs]  # our own bytes
     return [
         x | {"held_out": True} if "held_out" in stub else x
         for x, stub in zip(records, stubs, strict=True)
@@ -201,7 +204,10 @@ def _select(source: Source, part: str | None) -> list[Record]:
                 "%d of the %d %s images of %s are not in the annotations, such as %s",
                 *(len(absent), len(packed.split.parts[part]), part, source.split, absent.pop()),
             )
-    return _unpack(chosen)
+    records = _unpack(chosen)
+    for stub in packed.records:
+        stub.pop("as_read", None)
+    return records
 
 
 def _read(source: Source) -> _Packed:

@@ -96,6 +96,9 @@ def entries(path: str, document: Any, key: str) -> Iterator[tuple[str, dict[str,
 
 
 def field(where: str, entry: dict[str, Any], key: str, kinds: Any) -> Any:
+    value = entry.get(key)
+    if type(value) in (int, str, list) and isinstance(value, kinds):  # millions of times for COCO
+        return value
     if key not in entry:
         raise ValueError(f'{where} has no "{key}"; is it the right file, in COCO format?')
     if kinds is ID and isinstance(entry[key], float) and entry[key].is_integer():

@@ -41,6 +41,15 @@ def files(tmp_path):
     return write
 
 
+def test_changing_the_records_does_not_change_the_next_reading(files):
+    register_coco_captions("twice", *files())
+    for _ in range(3):
+        first = DatasetCatalog.get("twice")[0]
+        assert first["captions"] == ["a dog"] and first["annotations"][0]["bbox"] == [1, 2, 30, 40]
+        first["captions"].clear()
+        first["annotations"][0]["bbox"][0] = 99
+
+
 def test_records_equal_detectron2s(shared):
     folder = shared / "coco-native"
     captions, boxes = (
