@@ -95,7 +95,8 @@ class ToyRuns:
             options += ["MODEL.CAPTION.LEXICON", self.data / "lexicon.txt"]
             with open(self.folder / f"{name}.log", "w") as log:
                 self.jobs[name] = subprocess.Popen(
-                    train_net(f"toy/{name}.yaml", "--resume", *options),
+                    # With low priority, so that the other tests keep a whole core.
+                    ["nice", *train_net(f"toy/{name}.yaml", "--resume", *options)],
                     cwd=ROOT,
                     env=os.environ | {"OMP_NUM_THREADS": "1"},
                     stdout=log,
