@@ -42,9 +42,9 @@ def files(tmp_path):
 
 
 def test_changing_the_records_does_not_change_the_next_reading(files):
-    register_coco_captions("twice", *files())
+    register_coco_captions("reread", *files())
     for _ in range(3):
-        first = DatasetCatalog.get("twice")[0]
+        first = DatasetCatalog.get("reread")[0]
         assert first["captions"] == ["a dog"] and first["annotations"][0]["bbox"] == [1, 2, 30, 40]
         first["captions"].clear()
         first["annotations"][0]["bbox"][0] = 99
