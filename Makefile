@@ -6,7 +6,7 @@ BUILD ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo
 TOY := --config-file configs/toy/nbt.yaml
 TRAINED := MODEL.WEIGHTS output/toy_nbt/model_best.pth DATASETS.TEST '("toy_test",)'
 
-.PHONY: caption demo test lint env
+.PHONY: caption demo test quality lint env
 
 export PHOTOS
 # The shell reads PHOTOS from the environment, so any folder name is safe.
@@ -24,10 +24,15 @@ demo: env
 test: env $(BROWSER)/.created
 	$(RUN):"$(abspath $(BROWSER))/bin" python -m pytest $(ARGS)
 
+# The long checks that models learn.
+quality: env
+	$(RUN) python -m pytest -m quality $(ARGS)
+
 lint: env
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	$(RUN) lint-imports
 
 env: $(VENV)/.installed
 
@@ -44,7 +49,7 @@ $(VENV)/.created: environment.yml
 	"$(CONDA)" env create --yes --quiet --prefix "$(abspath $(VENV))" --file build/environment.yml
 	touch $@
 
-$(VENV)/.installed: $(VENV)/.created pyproject.toml
+$(VENV)/.installed: $(VENV)/.created pyproject.toml setup.py
 	$(RUN) python -m pip install --quiet --editable ".[dev]"
 	touch $@
 

@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("detcap", description="Grounded image captioning.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in _caption, _fit, _train, _check, _evaluate, _export, _split:
+    for add in _caption, _fit, _train, _check, _evaluate, _export, _split, _doctor:
         command = commands.add_parser(add.__name__[1:], help=add.__doc__, description=add.__doc__)
         add(command)
         command.add_argument(
@@ -130,6 +130,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     add("--metrics", nargs="+", metavar="NAME", help="of BLEU METEOR ROUGE-L CIDEr, and SPICE")
     add("--held-out", nargs="*", metavar="CLASS", help="novel objects (default: the papers' 8)")
     add("--synonyms", metavar="FILE", help="the words for each class, one class a line")
+    add("--document-frequencies", metavar="REFS", help="other references, to weigh CIDEr's n-grams")
     add("--subset", action="store_true", help="score the images that have a result")
     add("--json", metavar="OUT", help="write the scores here too")
     add("--html", metavar="FILE", help="a gallery of up to 500 images, the worst first")
@@ -156,6 +157,13 @@ def _split(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=123)
     add("--out", required=True, metavar="FILE", help="for SPLIT in DATASETS.DECLARE")
     add("--overwrite", action="store_true", help="replace OUT")
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    """Check that the fast paths are right on this machine. Needs no data, weights or network."""
+    parser.epilog = "Exit status: 0 if no check failed, 1 if one did."
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
 
 
 def _data(parser: argparse.ArgumentParser, images: bool, captions: bool = True) -> None:

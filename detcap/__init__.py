@@ -9,19 +9,21 @@ if find_spec("detectron2") is None:
         "`pip install --no-build-isolation git+https://github.com/facebookresearch/detectron2`."
     )
 
+from .checkpoint.checkpointer import CaptionCheckpointer
 from .config import add_detcap_config
 from .data.catalog import register_coco_captions
 from .data.mapper import CaptionMapper
-from .engine.captioner import Captioner
-from .engine.checkpoint import CaptionCheckpointer
 from .engine.trainer import CaptionTrainer
 from .evaluation.captions import CaptionEvaluator
 from .modeling.attached import CaptionedDetector, attach_caption_heads
 from .modeling.heads import CAPTION_HEADS_REGISTRY, SequenceHead
 from .modeling.meta_arch import CaptionRCNN
+from .predict.captioner import Captioner
+from .predict.result import Result
 from .structures import Caption, Grounding, Guide, Regions
 from .text.tokenizer import TOKENIZER_REGISTRY
-from .visualization.result import Result
+
+__version__ = "0.2.0"
 
 __all__ = [
     "CAPTION_HEADS_REGISTRY",

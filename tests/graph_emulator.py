@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from detcap.modeling.execution import Execution
-from detcap.modeling.graphs import GraphCache
+from detcap.runtime.execution import Execution
+from detcap.runtime.graphs import GraphCache
 
 
 class Recorder(TorchDispatchMode):

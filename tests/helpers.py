@@ -16,7 +16,7 @@ from PIL import Image
 
 from detcap import CaptionRCNN, CaptionTrainer
 from detcap.engine.setup import load_config
-from detcap.modeling import hub
+from detcap.utils import hub
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.getenv("DETCAP_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -10,7 +10,7 @@ from detectron2.config import get_cfg
 from detectron2.projects.point_rend import add_pointrend_config
 
 import detcap
-from detcap.config import _defaults
+from detcap.config.defaults import _defaults
 from tests.helpers import ROOT, config, hub_file, photo, run, write_json
 
 

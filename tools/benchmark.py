@@ -7,8 +7,8 @@ import platform
 from pathlib import Path
 
 import torch
+from benchmarks.compare import compare, describe
 
-from detcap.benchmark.compare import compare, describe
 from detcap.engine.setup import keep_freed_memory, load_config, silence_known_noise
 
 CONFIG = Path(__file__).resolve().parents[1] / "configs" / "nbt_R101.yaml"

@@ -6,7 +6,7 @@ import multiprocessing
 import tempfile
 from pathlib import Path
 
-from detcap.benchmark.annotations import measure, write_annotations
+from benchmarks.annotations import measure, write_annotations
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from detcap import CaptionTrainer
 from detcap.engine.setup import load_config, silence_known_noise
-from detcap.visualization.draw import draw_captions
+from detcap.predict.draw import draw_captions
 
 
 def main(args: argparse.Namespace) -> None:

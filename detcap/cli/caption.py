@@ -14,14 +14,14 @@ from tqdm import tqdm
 
 from ..data.folders import find_photos
 from ..data.photos import UnreadablePhoto, read_photo
-from ..data.results import detections_for
-from ..engine.captioner import Captioner
-from ..engine.journal import Journal
+from ..data.readers.results import detections_for
 from ..engine.setup import keep_freed_memory
-from ..files import refuse_existing, refuse_input, write_whole
-from ..visualization.draw import preview
+from ..predict.captioner import Captioner
+from ..predict.draw import preview
+from ..predict.result import Result, read_caption
+from ..utils.files import refuse_existing, refuse_input, write_whole
 from ..visualization.gallery import open_gallery
-from ..visualization.result import Result, read_caption
+from .journal import Journal
 
 logger = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from tqdm import tqdm
 
-from ..config import overridden
+from ..config import find_config, overridden
 from ..data.audit import Audit, audit_captions, audit_photos
 from ..data.catalog import Source
-from ..data.coco import Record
 from ..engine.own_data import read_class_names
-from ..engine.setup import find_config, load_config
-from ..files import write_json
+from ..engine.setup import load_config
+from ..structures import Record
 from ..text.lexicon import build_lexicon
+from ..utils.files import write_json
 
 _SHOWN = 10
 

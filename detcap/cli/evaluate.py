@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..config import one_of
-from ..data.coco import Record, field
-from ..data.results import match_results
-from ..data.sources import load_dataset
+from ..data.readers.coco import field
+from ..data.readers.results import match_results
+from ..data.readers.sources import load_dataset
 from ..evaluation.boxes import score_detections
 from ..evaluation.judge import ObjectTruth, judge
 from ..evaluation.novel import PAPERS_CLASSES
@@ -17,11 +17,11 @@ from ..evaluation.scores import DEFAULT_METRICS, METRICS, Scorer
 from ..evaluation.spice import spice_command
 from ..evaluation.table import format_table
 from ..evaluation.uncertainty import compare
-from ..files import refuse_input, write_json
-from ..structures import Caption
+from ..predict.result import read_caption
+from ..structures import Caption, Record
 from ..text.lexicon import build_lexicon
+from ..utils.files import refuse_input, write_json
 from ..visualization.gallery import write_worst_first
-from ..visualization.result import read_caption
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import argparse
 import os
 
-from ..engine.export import export
-from ..files import refuse_existing
+from ..checkpoint.export import export
+from ..utils.files import refuse_existing
 
 
 def run(args: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ import shlex
 
 from ..engine.experiment import main
 from ..engine.own_data import own_data_config
-from ..files import write_whole
+from ..utils.files import write_whole
 
 
 def run(args: argparse.Namespace) -> None:

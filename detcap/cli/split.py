@@ -3,11 +3,11 @@
 import argparse
 
 from ..config import one_of
-from ..data.sources import load_dataset
+from ..data.readers.sources import load_dataset
 from ..data.splits import build_held_out, build_robust
 from ..evaluation.novel import PAPERS_CLASSES
-from ..files import refuse_existing, write_json
 from ..text.lexicon import build_lexicon
+from ..utils.files import refuse_existing, write_json
 
 
 def run(args: argparse.Namespace) -> None:

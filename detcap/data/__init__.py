@@ -1,3 +1,3 @@
 """Data set readers, registration and loading."""
 
-from . import builtin  # noqa: F401  (registers them)
+from . import builtin  # noqa: F401  (registers it)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from detectron2.structures import BoxMode
 
+from ..structures import Record
 from ..text.lexicon import Lexicon
-from .coco import Record
 from .photos import UnreadablePhoto, read_photo
 
 # Below this share of captions that name a class, grounding cannot be learned.

@@ -21,12 +21,13 @@ from detectron2.utils.file_io import PathManager
 from torch.utils.data import DataLoader, get_worker_info
 
 from ..config import within
-from ..reading import id_key
+from ..structures import Record
+from ..utils.reading import id_key
 from .cache import FeatureCache
 from .catalog import register_declared
-from .coco import Record, load_detections
 from .mapper import CachedMapper, CaptionMapper
 from .photos import UnreadablePhoto
+from .readers.coco import load_detections
 
 logger = logging.getLogger(__name__)
 

@@ -4,10 +4,11 @@ import functools
 import os
 import re
 
-from ..reading import read_json, without_collector
-from . import coco, sources
+from ..structures import Record
+from ..utils.reading import read_json, without_collector
 from .catalog import Source, register_coco_captions, register_source
-from .coco import CocoSet, Record
+from .readers import coco, sources
+from .readers.coco import CocoSet
 from .splits import PARTS
 
 SPLIT_FILES = {

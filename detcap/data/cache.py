@@ -20,9 +20,9 @@ import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
 
-from ..files import check_version, write_whole
-from ..reading import local_path
 from ..structures import Detected
+from ..utils.files import check_version, write_whole
+from ..utils.reading import local_path
 
 FORMAT_VERSION = 1
 _ROW = np.dtype(

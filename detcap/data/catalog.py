@@ -13,12 +13,13 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..config import one_of
-from ..files import StrPath
-from ..reading import id_key, without_collector
-from . import flickr
-from .coco import CocoSet, Record
+from ..structures import Record
+from ..utils.files import StrPath
+from ..utils.reading import id_key, without_collector
 from .photos import is_readable
-from .sources import load_dataset
+from .readers import flickr
+from .readers.coco import CocoSet
+from .readers.sources import load_dataset
 from .splits import PARTS, Split, read_split, set_aside
 
 logger = logging.getLogger(__name__)

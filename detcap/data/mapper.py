@@ -11,9 +11,9 @@ from detectron2.data import DatasetMapper
 from detectron2.data import detection_utils as utils
 from detectron2.data import transforms as T
 
+from ..structures import Record
 from ..text.tokenizer import tokenize
 from .cache import FeatureCache
-from .coco import Record
 from .photos import UnreadablePhoto, read_photo
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from ..reading import local_path
+from ..utils.reading import local_path
 
 MAX_PIXELS = 175_000_000
 EXTENSIONS = (

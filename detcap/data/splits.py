@@ -10,11 +10,12 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..files import check_version
-from ..reading import id_key, read_json, read_text
+from ..structures import Record
 from ..text.lexicon import Lexicon
-from . import sources
-from .coco import ID, Record, entries, field
+from ..utils.files import check_version
+from ..utils.reading import id_key, read_json, read_text
+from .readers import sources
+from .readers.coco import ID, entries, field
 
 logger = logging.getLogger(__name__)
 

@@ -14,14 +14,14 @@ from detectron2.utils import comm
 from detectron2.utils.logger import log_every_n_seconds
 from torch.utils.data import DataLoader
 
+from ..batching.images import original_size
 from ..data.build import load_records
 from ..data.cache import FeatureCache
-from ..data.coco import Record
 from ..data.mapper import CaptionMapper, resized_size
 from ..data.photos import UnreadablePhoto
 from ..modeling.base import CaptionModel
-from ..modeling.images import original_size
 from ..modeling.inference import detect_alone
+from ..structures import Record
 
 logger = logging.getLogger(__name__)
 

@@ -79,14 +79,3 @@ def check_readable(name: str) -> None:
     audit_photos(DatasetCatalog.get(name), audit)
     if faults := [*audit.faults["unreadable images"], *audit.faults["sizes that disagree"]]:
         raise ValueError(f"data set {name!r} has {len(faults)} bad images; the first: {faults[0]}")
-
-
-def check_loaded(unloaded: list[str], weights: str, *, heads: bool, detector: bool) -> None:
-    """Refuse weights that leave a part at random when nothing is going to train it."""
-    for wanted, is_caption, part in (detector, False, "detector"), (heads, True, "caption heads"):
-        missing = [key for key in unloaded if key.startswith("caption") == is_caption]
-        if wanted and missing:
-            raise ValueError(
-                f"MODEL.WEIGHTS {weights!r} lacks {len(missing)} weights of the {part}, or has "
-                f"them in other sizes, such as {missing[-1]}; use a checkpoint of this config"
-            )

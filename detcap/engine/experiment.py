@@ -14,7 +14,7 @@ from detectron2.utils import comm
 from ..config import overridden
 from ..data.build import load_records
 from ..evaluation.table import by_head, format_table
-from ..files import write_json
+from ..utils.files import write_json
 from .reports import FORMAT_VERSION
 from .setup import setup
 from .trainer import CaptionTrainer, with_last_checkpoint

@@ -9,24 +9,14 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 
-from ..data.coco import Record
-from ..modeling.stored import read_stored
-from ..reading import id_key, read_json
+from ..checkpoint.origin import origin_of
+from ..structures import Record
+from ..utils.reading import id_key, read_json
 
 logger = logging.getLogger(__name__)
 
 # The zoo's COCO and LVIS models, by their folder or file name, and the hub's DETR.
 _SAW_TRAIN2017 = re.compile(r"(COCO|LVISv[\d.]+)-\w+/|model_final_[0-9a-f]{6}\.pkl|detr-resnet")
-
-
-def origin_of(cfg: CfgNode, weights: str) -> str:
-    """The weights that the detector first started from, however many checkpoints lie between."""
-    stored = read_stored(weights).get("detcap") if os.path.isfile(weights) else None
-    if stored is None:
-        return weights or cfg.MODEL.CAPTION.DETECTOR
-    if "origin" in stored:
-        return stored["origin"]
-    return CfgNode.load_cfg(stored["config"]).MODEL.WEIGHTS if stored.get("config") else ""
 
 
 def count_leaks(cfg: CfgNode, name: str) -> dict[str, int]:

@@ -11,9 +11,9 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor, distributed
 from torch.utils._pytree import tree_map_only
 
-from ..data.coco import Record
-from ..modeling.batches import TrainingBatch
-from ..modeling.images import Size
+from ..batching.images import Size
+from ..batching.training import TrainingBatch
+from ..structures import Record
 from .step import TrainingStep
 
 logger = logging.getLogger(__name__)

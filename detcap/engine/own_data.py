@@ -8,11 +8,10 @@ from detectron2.config import CfgNode, get_cfg
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.modeling import build_backbone
 
-from ..config import add_detcap_config, overridden
+from ..config import add_detcap_config, find_config, merge_file, overridden
 from ..data.catalog import register_declared
-from ..modeling.backbone import feature_shapes, trunk_of
-from ..reading import read_text
-from .setup import find_config, merge_file
+from ..modeling.backbone.folding import feature_shapes, trunk_of
+from ..utils.reading import read_text
 
 EPOCHS = 30
 _PARTS = "train", "val"

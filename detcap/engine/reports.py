@@ -7,11 +7,12 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 
+from ..checkpoint.origin import origin_of
 from ..data.build import detection_file
 from ..evaluation.table import by_head, format_table
-from ..files import write_json
 from ..modeling.base import CaptionModel
-from .leaks import count_leaks, origin_of
+from ..utils.files import write_json
+from .leaks import count_leaks
 
 logger = logging.getLogger(__name__)
 

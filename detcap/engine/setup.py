@@ -3,41 +3,17 @@
 import argparse
 import ctypes
 import logging
-import os
 import platform
 import warnings
-from pathlib import Path
 
 import torch
-import yaml
 from detectron2.config import CfgNode, get_cfg
 from detectron2.engine import default_setup
 from detectron2.utils import comm
 from detectron2.utils.logger import setup_logger
 
-from ..config import add_detcap_config, overridden
+from ..config import add_detcap_config, find_config, merge_file, overridden
 from ..data.catalog import register_declared
-
-
-def find_config(path: str, shipped: bool = False) -> str:
-    """A file, or else (with `shipped`, only) the name of one of the configs that detcap ships."""
-    package = Path(__file__).parents[1]
-    folders = [package / "configs", package.parent / "configs"]  # in a wheel, in a checkout
-    for folder in folders if shipped else [Path(), *folders, *(x.parent for x in folders)]:
-        if (folder / path).is_file():
-            return str(folder / path)
-    raise FileNotFoundError(
-        f"--config-file {path!r} does not exist, and is not one of detcap's, such as nbt_R101.yaml"
-    )
-
-
-def merge_file(cfg: CfgNode, path: str) -> None:
-    if not os.path.isfile(path):
-        raise FileNotFoundError(f"the config {path} does not exist")
-    try:
-        cfg.merge_from_file(path)
-    except (AssertionError, KeyError, yaml.YAMLError) as error:  # yacs asserts on a bad key
-        raise ValueError(f"bad config {path}: {error}") from None
 
 
 def load_config(path: str, overrides: list[str]) -> CfgNode:

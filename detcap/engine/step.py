@@ -12,10 +12,10 @@ from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from ..batching.images import round_up
+from ..batching.training import TrainingBatch
 from ..modeling.base import CaptionModel, Losses
-from ..modeling.batches import TrainingBatch
-from ..modeling.graphs import GraphCache
-from ..modeling.images import round_up
+from ..runtime.graphs import GraphCache
 from ..structures import CaptionTargets, Regions
 from .solver import JointOptimizer
 

@@ -7,8 +7,8 @@ import torch
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 
-from ..data.coco import Record
 from ..modeling.base import CaptionModel
+from ..structures import Record
 
 # Classes with fewer validation mentions share one threshold, since their own would be noise.
 MIN_POSITIVES = 10

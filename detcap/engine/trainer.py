@@ -21,6 +21,8 @@ from detectron2.modeling import build_model
 from detectron2.utils import comm
 from torch import nn
 
+from ..checkpoint.checkpointer import CaptionCheckpointer
+from ..checkpoint.loading import check_loaded, load_trained
 from ..config import overridden, within
 from ..data.build import (
     build_test_loader,
@@ -28,23 +30,15 @@ from ..data.build import (
     detection_file,
     largest_training_size,
 )
-from ..data.coco import Record
 from ..evaluation.boxes import BoxEvaluator
 from ..evaluation.captions import CaptionEvaluator
 from ..evaluation.table import split_task
 from ..modeling.base import CaptionModel
 from ..modeling.language import fine_tuning
+from ..structures import Record
 from . import solver
 from .caching import prepare_cache
-from .checkpoint import CaptionCheckpointer
-from .checks import (
-    check_batch_size,
-    check_captions,
-    check_classes,
-    check_loaded,
-    check_readable,
-    check_test_set,
-)
+from .checks import check_batch_size, check_captions, check_classes, check_readable, check_test_set
 from .hooks import LATEST, ClearFolder, KeepBest, SaveOnSigterm, StopEarly
 from .leaks import count_leaks
 from .loop import LOG_PERIOD, TrainingLoop, share
@@ -211,11 +205,7 @@ class CaptionTrainer(DefaultTrainer):
     def load_trained(cls, cfg: CfgNode, *, resume: bool = False) -> CaptionModel:
         """The model of MODEL.WEIGHTS, or with `resume` of the last checkpoint, for inference."""
         cfg = with_last_checkpoint(cfg) if resume else cfg
-        model = cls.build_model(cfg)
-        checkpointer = CaptionCheckpointer(model)
-        checkpointer.load(cfg.MODEL.WEIGHTS)
-        check_loaded(checkpointer.unloaded, cfg.MODEL.WEIGHTS, heads=True, detector=True)
-        return model.eval()
+        return load_trained(cfg, cls.build_model(cfg))
 
     @classmethod
     def test(cls, cfg: CfgNode, model: Any, evaluators: Any = None) -> dict[str, Any]:

@@ -16,8 +16,9 @@ from detectron2.structures import BoxMode
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from ..data.coco import CocoSet, Record, load_detections
-from ..reading import id_key
+from ..data.readers.coco import CocoSet, load_detections
+from ..structures import Record
+from ..utils.reading import id_key
 
 
 class BoxEvaluator(COCOEvaluator):

@@ -14,8 +14,7 @@ from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
 
 from ..config import one_of
-from ..data.coco import Record
-from ..structures import Caption
+from ..structures import Caption, Record
 from ..text.language import Language
 from ..text.lexicon import build_lexicon
 from ..text.tokenizer import DEFAULT_TOKENIZER

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from detectron2.structures import BoxMode
 
-from ..modeling.regions import SAME_OBJECT
+from ..layers.boxes import SAME_OBJECT
 from ..text.lexicon import Lexicon
 from .objects import Captioned, named
 

@@ -9,9 +9,8 @@ from detectron2.data import MetadataCatalog
 
 from ..config import one_of
 from ..data.catalog import robust_training_part
-from ..data.coco import Record
 from ..data.splits import Pair, pairs_of
-from ..structures import Caption
+from ..structures import Caption, Record
 from ..text.lexicon import Lexicon
 from . import grounding, novel, objects
 from .objects import Captioned

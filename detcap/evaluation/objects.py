@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from ..data.coco import Record
 from ..data.splits import Pair, boxed, pairs_of
-from ..structures import Caption
+from ..structures import Caption, Record
 from ..text.lexicon import Lexicon
 
 _ANIMALS = {"bird", "cat", "dog", "horse", "sheep", "cow", "elephant", "bear", "zebra", "giraffe"}

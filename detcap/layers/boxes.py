@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+# Two boxes show the same object above this IoU.
+SAME_OBJECT = 0.5
+
 
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Pick along the second axis: (B, N, ...) by (B, M) gives (B, M, ...)."""

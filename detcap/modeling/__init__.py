@@ -1,3 +1,3 @@
 """The model: detection, regions, heads and search."""
 
-from . import toy_backbone  # noqa: F401  (registers it)
+from .backbone import toy  # noqa: F401  (registers it)

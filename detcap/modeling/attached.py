@@ -10,15 +10,16 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from ..batching import detections as given
+from ..batching.images import Input, Padding, Size, image_sizes
+from ..batching.training import TrainingBatch
 from ..config import add_detcap_config, merge_options, one_of
 from ..structures import Detections
 from ..text.language import Language
-from .backbone import BackboneRunner, feature_shapes
+from .backbone.folding import BackboneRunner, feature_shapes
 from .base import CaptionModel, Losses, Maps, caption_arguments
-from .batches import TrainingBatch
-from .detection import given, stock
-from .detection.detr import HubDetr, names_detr
-from .images import Input, Padding, Size, image_sizes
+from .detectors.detr import HubDetr, names_detr
+from .detectors.rcnn import stock
 from .language import build_language, check_class_count
 
 _WRAPPED = "detector."

@@ -10,22 +10,22 @@ from detectron2.layers import ShapeSpec
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from ..batching import detections as given
+from ..batching.images import Input, Padding, Size
+from ..batching.requests import RequestEncoder
+from ..batching.targets import TargetEncoder
+from ..batching.training import TrainingBatch, make_batch
 from ..config import one_of, within
+from ..runtime.execution import Execution
+from ..runtime.graphs import GraphCache, to_device
 from ..structures import CaptionTargets, Detections, Regions, Requests
 from ..text.language import Language
 from ..text.substitutes import Substitutes
-from .backbone import BackboneRunner
-from .batches import TrainingBatch, make_batch
-from .detection import given
-from .execution import Execution
-from .graphs import GraphCache, to_device
+from .backbone.folding import BackboneRunner
 from .heads import CaptionHead, build_caption_heads
-from .images import Input, Padding, Size
 from .inference import CaptionIds, infer
 from .language import STATE_KEY, StoredLanguage, language_mismatch
 from .regions import RegionPooler
-from .requests import RequestEncoder
-from .targets import TargetEncoder
 
 Maps = dict[str, Tensor]
 Losses = dict[str, Tensor]

@@ -11,14 +11,14 @@ from detectron2.structures import Instances
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..batching import detections as given
+from ..batching.images import Input, Size, image_sizes, pad_images
+from ..batching.requests import Request
+from ..batching.scene import Scene
+from ..runtime.graphs import to_device
 from ..structures import Detected, Detections, Requests
 from ..text.editing import close_up
 from ..text.tokenizer import DEFAULT_TOKENIZER
-from .detection import given
-from .graphs import to_device
-from .images import Input, Size, image_sizes, pad_images
-from .requests import Request
-from .scene import Scene
 
 if TYPE_CHECKING:
     from .base import CaptionModel

@@ -17,7 +17,7 @@ from ..text.language import Language
 from ..text.lexicon import Lexicon, build_lexicon
 from ..text.tokenizer import DEFAULT_TOKENIZER
 from ..text.vectors import read_phrase_vectors
-from .stored import read_stored
+from ..utils.stored import read_stored
 
 logger = logging.getLogger(__name__)
 

@@ -9,13 +9,14 @@ from detectron2.modeling import META_ARCH_REGISTRY, Backbone, GeneralizedRCNN
 from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
 
+from ..batching import detections as given
+from ..batching.images import Input, Padding, Size, image_sizes, normalise, pad_images, round_up
+from ..batching.training import TrainingBatch
 from ..config import overridden
 from ..structures import Detections, Requests
-from .backbone import feature_shapes
+from .backbone.folding import feature_shapes
 from .base import CaptionModel, Losses, Maps, caption_arguments
-from .batches import TrainingBatch
-from .detection import fixed, fixed_losses, given, stock
-from .images import Input, Padding, Size, image_sizes, normalise, pad_images, round_up
+from .detectors.rcnn import fixed, fixed_losses, stock
 from .inference import CaptionIds
 from .language import build_language, check_class_count
 

@@ -7,16 +7,13 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
+from ..batching.detections import widen
 from ..config import one_of, within
-from ..layers.boxes import extents, nonempty, pairwise_iou, take
+from ..layers.boxes import SAME_OBJECT, extents, nonempty, pairwise_iou, take
 from ..layers.masks import front
 from ..layers.nms import nms_mask
 from ..layers.roi_align import dense_roi_align
 from ..structures import Detections, Regions
-from .detection.given import widen
-
-# Two boxes show the same object above this IoU.
-SAME_OBJECT = 0.5
 
 
 class RegionPooler(nn.Module):

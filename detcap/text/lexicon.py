@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import NamedTuple
 
-from ..reading import read_text
+from ..utils.reading import read_text
 from .tokenizer import DEFAULT_TOKENIZER, get_tokenizer
 
 logger = logging.getLogger(__name__)

@@ -1,18 +1,16 @@
 """One self-contained web page of photos, in which pointing at a word lights its box."""
 
-import base64
 import contextlib
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from html import escape
 from typing import Any
 
-from ..data.coco import Record
 from ..data.photos import UnreadablePhoto, read_photo
-from ..files import StrPath, write_whole
-from ..structures import Caption
-from .draw import colours_of, preview
+from ..predict.draw import preview
+from ..predict.figure import failure, figure
+from ..structures import Caption, Record
+from ..utils.files import StrPath, write_whole
 
 logger = logging.getLogger(__name__)
 
@@ -63,48 +61,6 @@ def open_gallery(path: StrPath) -> Iterator[Callable[[str], object]]:
         file.write(_HEAD.encode())
         yield lambda html: file.write(html.encode(errors="replace"))
         file.write(_TAIL.encode())
-
-
-def figure(
-    name: str,
-    jpeg: bytes,
-    size: tuple[int, int],
-    captions: Sequence[Caption],
-    references: Sequence[str] = (),
-    note: str = "",
-) -> str:
-    """`size` is the width and height that the boxes refer to."""
-    colours = colours_of(captions)
-    marks = {
-        box: f'data-box="{i}" style="--ink:{ink}' for i, (box, ink) in enumerate(colours.items())
-    }
-    boxes = []
-    for box, mark in marks.items():
-        x0, y0, x1, y1 = (100 * side / whole for side, whole in zip(box, size * 2, strict=True))
-        place = f"left:{x0:.2f}%;top:{y0:.2f}%;width:{x1 - x0:.2f}%;height:{y1 - y0:.2f}%"
-        boxes.append(f'<div class="box" {mark};{place}"></div>')
-    lines = []
-    for caption in captions:
-        line, done = "", 0
-        for word in sorted(caption.groundings, key=lambda grounding: grounding.span):
-            start, end = word.span
-            opening = f'<span class="word" tabindex="0" title="{escape(word.category)}" '
-            line += f'{escape(caption.text[done:start])}{opening}{marks[word.box]}">'
-            line, done = f"{line}{escape(caption.text[start:end])}</span>", end
-        lines.append(f"<p>{line}{escape(caption.text[done:])}</p>")
-    if references:
-        lines.append(f"<ul>{''.join(f'<li>{escape(text)}</li>' for text in references)}</ul>")
-    source = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
-    photo = f'<img src="{source}" alt="{escape(captions[0].text if captions else name)}">'
-    footer = f"<p><small>{escape(' · '.join(filter(None, [note, name])))}</small></p>"
-    return (
-        f'<figure><div class="photo">{photo}{"".join(boxes)}</div>'
-        f"<figcaption>{''.join(lines)}{footer}</figcaption></figure>\n"
-    )
-
-
-def failure(message: str) -> str:
-    return f'<figure><figcaption><p class="error">{escape(message)}</p></figcaption></figure>\n'
 
 
 def write_worst_first(

@@ -8,8 +8,8 @@ import json
 import openpyxl
 import pytest
 
-from detcap import reading
-from detcap.data.sources import load_dataset
+from detcap.data.readers.sources import load_dataset
+from detcap.utils import reading
 from tests.helpers import write_json
 
 CAPTIONS = {
@@ -171,7 +171,7 @@ def test_a_namesake_in_another_folder_is_not_taken_for_a_missing_photo(load):
 
 
 def test_limits_refuse_before_reading(load, tmp_path, monkeypatch):
-    monkeypatch.setattr("detcap.data.coco.MAX_BOXES_PER_IMAGE", 0)
+    monkeypatch.setattr("detcap.data.readers.coco.MAX_BOXES_PER_IMAGE", 0)
     with pytest.raises(ValueError, match="image '2' has more boxes than the limit"):
         load("x.csv", FILES["plain.csv"])
     with open(tmp_path / "huge.json", "wb") as file:

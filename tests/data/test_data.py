@@ -8,8 +8,8 @@ from detectron2.data.datasets import load_coco_json
 from PIL import Image
 
 from detcap import CaptionMapper, CaptionTrainer, register_coco_captions
-from detcap.data.coco import load_detections
-from detcap.data.sources import load_dataset
+from detcap.data.readers.coco import load_detections
+from detcap.data.readers.sources import load_dataset
 from tests.helpers import tiny_config
 
 

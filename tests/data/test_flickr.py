@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from detcap import CaptionMapper, Regions
-from detcap.data import flickr
+from detcap.batching.targets import TargetEncoder
+from detcap.data.readers import flickr
 from detcap.modeling.heads.visual_words import build_template
-from detcap.modeling.targets import TargetEncoder
 from detcap.text.language import Language
 from detcap.text.lexicon import build_lexicon
 from tests.helpers import tiny_config

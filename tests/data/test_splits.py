@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
+from detcap.batching.targets import TargetEncoder
 from detcap.data import splits
 from detcap.data.builtin import load_all_of_coco
 from detcap.data.catalog import Source, register_source
-from detcap.modeling.targets import TargetEncoder
 from detcap.text.lexicon import build_lexicon
 from tests.helpers import CLASSES, picture, read_json, tiny_model, write_json
 from tests.paper_data import write_coco

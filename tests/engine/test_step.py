@@ -13,8 +13,8 @@ from detcap.engine import solver
 from detcap.engine.loop import TrainingLoop
 from detcap.engine.step import TrainingStep
 from detcap.layers import matching
-from detcap.modeling.graphs import to_device
 from detcap.modeling.heads import UpDown
+from detcap.runtime.graphs import to_device
 from tests.helpers import (
     FIXED,
     HEADS,

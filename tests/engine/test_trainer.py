@@ -6,10 +6,10 @@ import sys
 import numpy as np
 import pytest
 import torch
+from benchmarks import workload
 from PIL import Image
 
 from detcap import CaptionTrainer
-from detcap.benchmark import workload
 from detcap.engine.thresholds import best_thresholds
 from tests.helpers import HEADS, SMALL, config, run, start, train_net
 

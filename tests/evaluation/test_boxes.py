@@ -1,9 +1,9 @@
 import torch
 from detectron2.data import DatasetCatalog
 
+from detcap.batching.detections import make_instances
 from detcap.data.catalog import Source, register_source
 from detcap.evaluation.boxes import BoxEvaluator
-from detcap.modeling.detection.given import make_instances
 from tests.helpers import write_json
 
 

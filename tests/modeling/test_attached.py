@@ -8,8 +8,8 @@ from detectron2.modeling import META_ARCH_REGISTRY, build_model
 from detectron2.utils.events import EventStorage
 
 from detcap import CaptionCheckpointer, CaptionMapper, attach_caption_heads
-from detcap.engine.captioner import STARTER
-from detcap.engine.export import stored_config
+from detcap.checkpoint.export import stored_config
+from detcap.predict.captioner import STARTER
 from tests.helpers import NARROW, assert_same_captions, photo, picture, tiny_config
 
 RESNET = (

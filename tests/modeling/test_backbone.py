@@ -3,7 +3,7 @@ import torch
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import build_backbone
 
-from detcap.modeling.backbone import BackboneRunner
+from detcap.modeling.backbone.folding import BackboneRunner
 from tests.helpers import config, picture, tiny_model
 
 CPU = torch.device("cpu")

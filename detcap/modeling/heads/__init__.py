@@ -1,10 +1,10 @@
 """Caption heads. Importing them registers them."""
 
 from .base import CAPTION_HEADS_REGISTRY, CaptionHead, build_caption_heads
-from .cgo import CGO
-from .nbt import NBT
+from .cgo.head import CGO
+from .nbt.head import NBT
+from .plain import UpDown
 from .sequence import SequenceHead
-from .updown import UpDown
 
 __all__ = [
     "CAPTION_HEADS_REGISTRY",

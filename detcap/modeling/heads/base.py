@@ -7,12 +7,12 @@ from detectron2.layers import ShapeSpec
 from detectron2.utils.registry import Registry
 from torch import Tensor, nn
 
+from ...batching.scene import Scene
 from ...config import one_of, within
 from ...structures import Caption, CaptionTargets, Regions, Requests
 from ...text.language import Language
-from ..scene import Scene
-from ..search.steering import Leaning
-from .decoder import DecoderSizes
+from ..decoders.updown import DecoderSizes
+from ..search.penalties import Leaning
 
 CAPTION_HEADS_REGISTRY = Registry("CAPTION_HEADS")
 CAPTION_HEADS_REGISTRY.__doc__ = "Called as `obj(cfg, input_shape, language)` for a `CaptionHead`."

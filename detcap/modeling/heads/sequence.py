@@ -7,17 +7,17 @@ from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from torch import Tensor
 
+from ...batching.scene import Scene
 from ...config import within
 from ...layers.masks import masked_mean
 from ...structures import Caption, CaptionTargets, Regions, Requests
 from ...text.language import Language
 from ...text.tokenizer import detokenize
 from ...text.vocabulary import END
-from ..scene import Scene
+from ..decoders.updown import shift_right
 from ..search.beam import State, beam_search
-from ..search.steering import Leaning, Steering
+from ..search.penalties import Leaning, Steering
 from .base import CaptionHead, search_arguments
-from .decoder import shift_right
 
 
 class Sentences(NamedTuple):

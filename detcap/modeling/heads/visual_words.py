@@ -5,10 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...layers.boxes import nonempty, pairwise_iou
+from ...layers.boxes import SAME_OBJECT, nonempty, pairwise_iou
 from ...layers.masks import front
 from ...structures import CaptionTargets, Regions
-from ..regions import SAME_OBJECT
 
 
 class Template(NamedTuple):

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from detcap import Guide
-from detcap.modeling.heads.cgo_targets import draw, leftwards
-from detcap.modeling.heads.decoder import DecoderSizes
-from detcap.modeling.heads.objects import ObjectChooser
+from detcap.modeling.decoders.updown import DecoderSizes
+from detcap.modeling.heads.cgo.objects import ObjectChooser
+from detcap.modeling.heads.cgo.targets import draw, leftwards
 from detcap.text.vocabulary import END, UNK
 from tests.helpers import CLASSES, HEADS, picture, regions_and_requests, tiny_model
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from detcap.modeling.heads.decoder import PLACE_SCALE
+from detcap.modeling.decoders.updown import PLACE_SCALE
 from detcap.modeling.heads.visual_words import build_template
 from detcap.text.vocabulary import END, UNK
 from tests.helpers import CLASSES, HEADS, captions_of, picture, regions_and_requests, tiny_model

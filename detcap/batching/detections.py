@@ -1,0 +1,91 @@
+"""Detections that do not come from the detector, and conversion to and from `Instances`."""
+
+from collections.abc import Sequence
+
+import torch
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..structures import Detections
+from .images import round_up
+
+
+def capacity(instances: Sequence[Instances]) -> int:
+    """A width that holds them all and seldom changes."""
+    return round_up(max(1, *map(len, instances)), 128)
+
+
+def stack_maps(maps: Sequence[Tensor]) -> Tensor:
+    """(C, h, w) maps as a batch. Edges are repeated, which is how RoIAlign reads past them."""
+    height, width = (max(x.shape[axis] for x in maps) for axis in (1, 2))
+    batch = maps[0].new_empty(len(maps), height, width, len(maps[0]))
+    for row, feature in zip(batch, maps, strict=True):
+        _, h, w = feature.shape
+        row[:h, :w] = feature.permute(1, 2, 0)
+        row[:h, w:] = row[:h, w - 1 : w]
+        row[h:] = row[h - 1 : h]
+    return batch.permute(0, 3, 1, 2)
+
+
+def from_instances(instances: Sequence[Instances], width: int | None = None) -> Detections:
+    width = max(1, *map(len, instances)) if width is None else width
+
+    def stack(rows: list[Tensor]) -> Tensor:
+        return torch.stack([_widen(row[None], width)[0] for row in rows])
+
+    return Detections(
+        stack([x.pred_boxes.tensor.float() for x in instances]),
+        stack([x.scores.float() for x in instances]),
+        stack([x.pred_classes for x in instances]),
+        stack([torch.ones_like(x.scores, dtype=torch.bool) for x in instances]),
+    )
+
+
+def to_instances(detections: Detections, sizes: Sequence[tuple[int, int]]) -> list[Instances]:
+    boxes, scores, labels, mask = detections
+    return [
+        make_instances(size, boxes[i, :count], scores[i, :count], labels[i, :count])
+        for i, (size, count) in enumerate(zip(sizes, mask.sum(1).tolist(), strict=False))
+    ]
+
+
+def make_instances(
+    size: tuple[int, int], boxes: Tensor, scores: Tensor, labels: Tensor
+) -> Instances:
+    return Instances(size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=labels)
+
+
+def widen(found: Detections, width: int) -> Detections:
+    """Pad to at least this many."""
+    return found if found.mask.shape[1] >= width else Detections(*(_widen(x, width) for x in found))
+
+
+def choose(use_first: Tensor, first: Detections, second: Detections) -> Detections:
+    """Each image's detections from one of two sets, by a (B,) mask."""
+    width = max(first.mask.shape[1], second.mask.shape[1])
+    return Detections(
+        *(
+            torch.where(use_first.view(-1, *[1] * (a.ndim - 1)), _widen(a, width), _widen(b, width))
+            for a, b in zip(first, second, strict=True)
+        )
+    )
+
+
+def ground_truth(boxes: Tensor, labels: Tensor) -> Detections:
+    return Detections(boxes, torch.ones_like(boxes[..., 0]), labels.clamp(min=0), labels >= 0)
+
+
+def top_up(
+    detections: Detections, truth: Detections, chance: Tensor, min_score: float
+) -> Detections:
+    """Add the ground truth to each image's detections with the given chance."""
+    chosen = torch.rand_like(truth.scores[:, :1]) < chance
+    # Scores are drawn, so that a head cannot tell these boxes from detections.
+    scores = min_score + (1 - min_score) * torch.rand_like(truth.scores)
+    truth = truth._replace(scores=scores, mask=truth.mask & chosen)
+    return Detections(*(torch.cat(pair, 1) for pair in zip(detections, truth, strict=True)))
+
+
+def _widen(values: Tensor, width: int) -> Tensor:
+    return F.pad(values, (0, 0) * (values.ndim - 2) + (0, width - values.shape[1]))

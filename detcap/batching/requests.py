@@ -1,0 +1,279 @@
+"""Checking what each input asks for, and turning it into `Requests`."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from detectron2.structures import Instances
+
+from ..structures import Box, Guide, Guides, Requests
+from ..text.language import Language
+from ..text.substitutes import Substitutes
+from ..text.tokenizer import tokenize
+from .detections import from_instances, make_instances
+from .images import Input, image_sizes, original_size, round_up
+
+MAX_REQUIRED = 3
+# Words in CGO's object sequence S.
+MAX_SEQUENCE = 6
+
+
+def phrase_width(language: Language) -> int:
+    """Words in the longest guide."""
+    return max([4, *(len(name.split()) for name in language.trained_names)])
+
+
+@dataclass
+class Phrase:
+    """A checked `Guide`."""
+
+    word: str | None
+    box: Box | None
+    read: str = ""  # what the decoder reads for the word
+    label: int = -1
+    sequence: str = ""
+
+    def __str__(self) -> str:
+        return self.word or f"box {list(self.box or ())}"
+
+    def substitutions(self) -> dict[str, str]:
+        same = self.word is None or "".join(tokenize(self.word)) == self.read.replace(" ", "")
+        return {} if same else {str(self): self.read}
+
+
+@dataclass
+class Request:
+    """One image's requests, checked."""
+
+    size: tuple[int, int]  # of the original image
+    label_names: list[str]
+    read_as: list[int]
+    given: Instances | None = None  # in pixels of the resized image
+    allowed: Collection[int] | None = None
+    present: Collection[int] = ()
+    guides: list[Phrase] = field(default_factory=list)
+    required: list[Phrase] = field(default_factory=list)
+
+
+@dataclass
+class RequestEncoder:
+    substitutes: Substitutes
+    accepted: Collection[str]
+    """Which of the input keys "guides" and "required" some head acts on."""
+    max_length: int = 20
+    source: str = "detector"
+    classes: Sequence[str] = ()
+    needs_truth: bool = False
+    present_from_captions: bool = False
+    """Whether the objects taken to be present are those that the input's "captions" name."""
+
+    def read(self, item: Input) -> Request:
+        try:
+            return self._read(item)
+        except ValueError as error:
+            name = item.get("file_name", item.get("image_id", "input"))
+            raise ValueError(f"{name}: {error}") from None
+
+    def check(self, wishes: Input) -> None:
+        """Raise if these "guides" and "required" words would fail whatever the image."""
+        self._read({"image": torch.empty(3, 1, 1), **wishes})
+
+    def encode(self, requests: Sequence[Request]) -> Requests:
+        """Sizes are rounded up, so that most changes to a request reuse a captured graph."""
+        given = [r.given if r.given is not None else _nothing((1, 1)) for r in requests]
+        width = round_up(max(1, *map(len, given)), 128) if any(map(len, given)) else 1
+        labels = len(self.substitutes.read_as) + width
+        allowed = torch.ones(len(requests), labels, dtype=torch.bool)
+        present = torch.zeros_like(allowed)
+        read_as = torch.zeros(allowed.shape, dtype=torch.long)
+        for i, request in enumerate(requests):
+            read_as[i, : len(request.read_as)] = torch.tensor(request.read_as)
+            present[i, list(request.present)] = True
+            if request.allowed is not None:
+                allowed[i] = False
+                allowed[i, list(request.allowed)] = True
+        guides = 2 ** math.ceil(math.log2(max(1, *(len(r.guides) for r in requests))))
+        required = max(len(r.required) for r in requests)
+        return Requests(
+            use_detector=torch.tensor([r.given is None for r in requests]),
+            given=from_instances(given, width),
+            allowed=allowed,
+            read_as=read_as,
+            present=present,
+            guides=self._encode_phrases([(r.size, r.guides) for r in requests], guides),
+            required=self._encode_phrases([(r.size, r.required) for r in requests], required),
+        )
+
+    def _read(self, item: Input) -> Request:
+        names = list(self.substitutes.language.class_names)
+        request = Request(original_size(item), names, list(self.substitutes.read_as))
+        size, truth = image_sizes([item])[0], item.get("instances")
+        if truth is not None:
+            request.present = truth.gt_classes.tolist()
+        elif self.needs_truth:
+            raise ValueError('the config asks for "ground_truth", but the input has no "instances"')
+
+        if self.present_from_captions:
+            lexicon = self.substitutes.language.lexicon
+            request.present = [
+                m.category for x in item.get("captions", ()) for m in lexicon.find(x)
+            ]
+
+        if item.get("detections") is not None:
+            request.given = self._read_detections(item["detections"], request, size)
+        elif self.source == "ground_truth":
+            assert truth is not None
+            boxes, labels = truth.gt_boxes.tensor.cpu().clone(), truth.gt_classes.cpu()
+            request.given = make_instances(size, boxes, torch.ones(len(truth)), labels)
+        elif self.source == "none":
+            request.given = _nothing(size)
+
+        if (classes := item.get("classes", self.classes or None)) is not None:
+            request.allowed = [self._label(name, request) for name in _as_list(classes)]
+            if -1 in request.allowed:
+                unknown = _as_list(classes)[request.allowed.index(-1)]
+                raise ValueError(f"{unknown!r} is not among the classes {request.label_names}")
+
+        for key, head in ("guides", "CGO"), ("required", "NBT"):
+            wishes = _as_list(item.get(key))
+            if wishes and key not in self.accepted:
+                raise ValueError(f'"{key}" needs the {head} head in MODEL.CAPTION.HEADS')
+            setattr(request, key, [self._read_guide(wish, request) for wish in wishes])
+        if len(request.required) > MAX_REQUIRED:
+            raise ValueError(
+                f'"required" has {len(request.required)} entries; use {MAX_REQUIRED} at most'
+            )
+        if any(phrase.sequence for phrase in request.required):
+            raise ValueError('`before` is for "guides"; "required" entries come in any order')
+        return request
+
+    def _read_detections(self, entries: Any, request: Request, size: tuple[int, int]) -> Instances:
+        if isinstance(entries, Instances):
+            if tuple(entries.image_size) != request.size:
+                raise ValueError(f'"detections" must be for the original size, {request.size}')
+            fields = entries.pred_boxes.tensor, entries.pred_classes, entries.scores
+            rows = zip(*(x.tolist() for x in fields), strict=True)
+            entries = [{"box": box, "label": label, "score": score} for box, label, score in rows]
+        boxes, scores, labels = [], [], []
+        for entry in _as_list(entries):
+            keys = set(entry) if isinstance(entry, dict) else set()
+            if not {"box", "label"} <= keys <= {"box", "label", "score", "like"}:
+                raise ValueError(
+                    f'{entry!r} must have "box" and "label", and may have "score" and "like"'
+                )
+            scores.append(float(entry.get("score", 1)))
+            if not 0 <= scores[-1] <= 1:
+                raise ValueError(f"the score of {entry!r} must be from 0 to 1")
+            boxes.append(_checked_box(entry["box"], request.size))
+            labels.append(self._add_label(entry["label"], entry.get("like"), request))
+        scale = torch.tensor([size[1] / request.size[1], size[0] / request.size[0]] * 2)
+        resized = torch.tensor(boxes).view(-1, 4) * scale
+        return make_instances(size, resized, torch.tensor(scores), torch.tensor(labels).long())
+
+    def _add_label(self, name: str | int, like: str | None, request: Request) -> int:
+        if isinstance(name, int) and 0 <= name < len(self.substitutes.read_as):
+            name = request.label_names[name]
+        if not isinstance(name, str) or not self.substitutes.language.tokenize(name):
+            raise ValueError(f"label {name!r} is neither a name nor the index of a class")
+        if name not in request.label_names:
+            request.label_names.append(name)
+            request.read_as.append(self.substitutes.class_for(like or name))
+        label = request.label_names.index(name)
+        if like is not None:
+            request.read_as[label] = self.substitutes.class_for(like)
+        return label
+
+    def _label(self, word: str, request: Request) -> int:
+        words = self.substitutes.language.tokenize(word) if isinstance(word, str) else []
+        for label, name in reversed(list(enumerate(request.label_names))):
+            if self.substitutes.language.tokenize(name) == words:
+                return label
+        mention = self.substitutes.language.lexicon.lookup(" ".join(words))
+        return -1 if mention is None else mention.category
+
+    def _read_guide(self, guide: Guide | str, request: Request) -> Phrase:
+        guide = Guide(guide) if isinstance(guide, str) else guide
+        if not isinstance(guide, Guide) or (guide.word is None and guide.box is None):
+            raise ValueError(f"{guide!r} must be a word, or a Guide with a word or a box")
+        box = None if guide.box is None else _checked_box(guide.box, request.size)
+        sequence = " ".join(self._object_name(word, request) for word in _as_list(guide.before))
+        if len(sequence.split()) > MAX_SEQUENCE:
+            raise ValueError(f"`before` ({sequence}) is longer than {MAX_SEQUENCE} words")
+        if guide.word is None:
+            if guide.like is not None:
+                raise ValueError(f"{guide!r} has `like` but no word for it to stand for")
+            return Phrase(None, box, sequence=sequence)
+
+        language = self.substitutes.language
+        limit = min(phrase_width(language), self.max_length)
+        for text in guide.word, guide.like or guide.word:
+            if not 0 < len(self.substitutes.language.tokenize(text)) <= limit:
+                raise ValueError(f"guide {text!r} must have 1 to {limit} words")
+        label, like = self._label(guide.word, request), guide.like
+        if like is None and label >= 0:
+            classes = self.substitutes.read_as
+            if label >= len(classes) or request.read_as[label] != classes[label]:
+                like = language.trained_name(request.read_as[label])
+        elif label >= 0 and (similar := language.lexicon.lookup(like or "")) is not None:
+            request.read_as[label] = self.substitutes.read_as[similar.category]
+        read = self.substitutes.words_for(guide.word, like)
+        if len(read.split()) > limit:
+            raise ValueError(f"guide {guide.word!r} is read as {read!r}, over {limit} words")
+        return Phrase(" ".join(guide.word.split()), box, read, label, sequence)
+
+    def _object_name(self, word: str, request: Request) -> str:
+        """S holds class names in training, so it must at inference."""
+        label = self._label(word, request)
+        category = request.read_as[label] if label >= 0 else self.substitutes.class_for(word)
+        return self.substitutes.language.trained_name(category) or self.substitutes.words_for(word)
+
+    def _encode_phrases(
+        self, images: Sequence[tuple[tuple[int, int], list[Phrase]]], count: int
+    ) -> Guides:
+        language, shape = self.substitutes.language, (len(images), count)
+        guides = Guides(
+            mask=torch.zeros(shape, dtype=torch.bool),
+            words=torch.full((*shape, phrase_width(language)), -1),
+            labels=torch.full(shape, -1),
+            boxes=torch.zeros(*shape, 4),
+            has_box=torch.zeros(shape, dtype=torch.bool),
+            sequence=torch.full((*shape, MAX_SEQUENCE), -1),
+        )
+        for i, (size, phrases) in enumerate(images):
+            for g, phrase in enumerate(phrases):
+                guides.mask[i, g], guides.labels[i, g] = True, phrase.label
+                for target, text in (guides.words, phrase.read), (guides.sequence, phrase.sequence):
+                    ids = language.vocabulary.encode(text.split())
+                    target[i, g, : len(ids)] = torch.tensor(ids)
+                if phrase.box is not None:
+                    guides.has_box[i, g] = True
+                    guides.boxes[i, g] = torch.tensor(phrase.box) / torch.tensor(size[::-1] * 2)
+        return guides
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | dict | Guide) else list(value)
+
+
+def _nothing(size: tuple[int, int]) -> Instances:
+    return make_instances(size, torch.zeros(0, 4), torch.zeros(0), torch.zeros(0).long())
+
+
+def _checked_box(box: Any, size: tuple[int, int]) -> Box:
+    """Clip a box to the image. Detectors overshoot a little, so only a box mostly outside fails."""
+    height, width = size
+    try:
+        x0, y0, x1, y1 = map(float, box)
+    except (TypeError, ValueError):
+        raise ValueError(f"box {box!r} must be four numbers, (x0, y0, x1, y1)") from None
+    if not (x0 < x1 and y0 < y1 and math.isfinite(x0 + y0 + x1 + y1)):
+        raise ValueError(f"box {box!r} is empty; give (x0, y0, x1, y1) in pixels")
+    inside = max(x0, 0.0), max(y0, 0.0), min(x1, width), min(y1, height)
+    shown = max(inside[2] - inside[0], 0) * max(inside[3] - inside[1], 0)
+    if shown < 0.5 * (x1 - x0) * (y1 - y0):
+        raise ValueError(f"box {box!r} lies outside the {width}x{height} image")
+    return inside

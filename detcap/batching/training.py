@@ -1,0 +1,63 @@
+"""A training batch as the model takes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..structures import CaptionTargets, Detections
+from . import detections as given
+from .images import Input, Size, image_sizes, pad_images
+from .targets import TargetEncoder, padded_boxes
+
+
+@dataclass
+class StockInputs:
+    """The dicts themselves, for Detectron2's own code. A class, so that they stay on the host."""
+
+    inputs: Sequence[Input]
+
+
+class DetectedBatch(NamedTuple):
+    """What the feature cache holds in place of the images."""
+
+    maps: Tensor  # (B, channels, h, w)
+    found: Detections
+
+
+class TrainingBatch(NamedTuple):
+    images: Tensor | None  # (B, 3, H, W) not yet normalised; None with `detected`
+    sizes: Tensor  # (B, 2) heights and widths
+    boxes: Tensor  # (B, N, 4) `targets.boxes` in pixels, unrounded
+    targets: CaptionTargets
+    stock: StockInputs | None  # None on the fixed-shape path
+    detected: DetectedBatch | None = None
+
+
+def make_batch(
+    inputs: Sequence[Input],
+    shape: Size,
+    encode: TargetEncoder,
+    *,
+    fixed: bool,
+    padded: bool,
+    pin: bool,
+) -> TrainingBatch:
+    """`fixed` is for the fixed-shape detector path; `padded` gives the targets a fixed shape."""
+    images, detected = None, None
+    if "detected" in inputs[0]:
+        maps, instances = zip(*(item["detected"] for item in inputs), strict=True)
+        width = given.capacity(instances) if padded else None
+        detected = DetectedBatch(given.stack_maps(maps), given.from_instances(instances, width))
+    else:
+        images = pad_images(inputs, shape, "cpu", pin)[0]
+    return TrainingBatch(
+        images,
+        torch.tensor(image_sizes(inputs)),
+        padded_boxes(inputs, padded)[0],
+        encode(inputs, padded),
+        None if fixed else StockInputs(inputs),
+        detected,
+    )

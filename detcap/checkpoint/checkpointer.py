@@ -1,0 +1,104 @@
+"""Saving and loading checkpoints."""
+
+import os
+from typing import Any
+
+import torch
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.config import CfgNode
+from torch import nn
+
+from ..modeling.backbone.timm_layout import resnet_weights
+from ..modeling.base import CaptionModel
+from ..modeling.language import fit_to_language
+from ..utils import hub
+from ..utils.files import write_whole
+from ..utils.stored import CHECKPOINT_VERSION, read_stored
+from .origin import origin_of
+
+
+class CaptionCheckpointer(DetectionCheckpointer):
+    """Detectron2's checkpointer, which here also stores the config and a format version.
+
+    Beside Detectron2's files it loads exported models, and a backbone from `hf://owner/name` or
+    from a `.safetensors` file.
+    """
+
+    def __init__(
+        self, model: nn.Module, save_dir: str = "", *, cfg: CfgNode | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(model, save_dir, **kwargs)
+        self._cfg = cfg
+        self._origin: str | None = None
+        # The model's keys that the last load left as they were.
+        self.unloaded: list[str] = [key for key in self.model.state_dict() if key != "_extra_state"]
+
+    def save(self, name: str, *, resume_from: bool = True, **kwargs: Any) -> None:
+        """Write `name`.pth whole or not at all. With `resume_from`, it becomes the last one."""
+        if not self.save_dir or not self.save_to_disk:
+            return
+        data = {key: part.state_dict() for key, part in self.checkpointables.items()} | kwargs
+        data["model"] = self.model.state_dict()
+        config = None if self._cfg is None else self._cfg.dump()
+        data["detcap"] = {"version": CHECKPOINT_VERSION, "config": config}
+        if self._origin is not None:
+            data["detcap"]["origin"] = self._origin
+        path = os.path.join(self.save_dir, f"{name}.pth")
+        self.logger.info("Saving checkpoint to %s", path)
+        try:
+            with write_whole(path) as file:
+                torch.save(data, file)
+            if resume_from:
+                self.tag_last_checkpoint(f"{name}.pth")
+        except (OSError, RuntimeError) as error:  # the second is how PyTorch reports a full disk
+            raise OSError(
+                f"cannot save {path}: {error.__context__ or error}. Earlier checkpoints are whole; "
+                "make room on the disk, and continue with --resume."
+            ) from error
+
+    def stored_best(self, name: str) -> tuple[float | None, int]:
+        """`stored_score`, and the number of steps at which it was reached."""
+        path = os.path.join(self.save_dir, f"{name}.pth")
+        stored = read_stored(path) if os.path.isfile(path) else {}
+        return stored.get("score"), stored.get("iteration", -1) + 1
+
+    def stored_score(self, name: str) -> float | None:
+        """The `score` saved with `name`.pth, if there is such a file."""
+        return self.stored_best(name)[0]
+
+    def tag_last_checkpoint(self, last_filename_basename: str) -> None:
+        with write_whole(os.path.join(self.save_dir, "last_checkpoint")) as file:
+            file.write(last_filename_basename.encode())
+
+    def load(self, path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        reference = path or ""
+        if path and path.startswith(hub.PREFIX):
+            path = hub.download(path)
+        elif path:
+            try:
+                found = os.path.isfile(self.path_manager.get_local_path(path))
+            except OSError as error:
+                raise OSError(
+                    f"cannot fetch MODEL.WEIGHTS {path}: {error}. Download the file and set "
+                    "MODEL.WEIGHTS to its path."
+                ) from error
+            if not found:
+                raise FileNotFoundError(f"MODEL.WEIGHTS {path} does not exist")
+        if self._cfg is not None:
+            self._origin = origin_of(self._cfg, reference)
+        return super().load(path, *args, **kwargs)
+
+    def _load_file(self, filename: str) -> dict[str, Any]:
+        if stored := read_stored(filename, mapped=False):
+            return stored
+        if filename.endswith(".safetensors"):
+            return {"model": resnet_weights(filename, getattr(self.model, "detector", self.model))}
+        return super()._load_file(filename)
+
+    def _load_model(self, checkpoint: dict[str, Any]) -> Any:
+        if isinstance(self.model, CaptionModel):
+            fit_to_language(checkpoint["model"], self.model)
+        incompatible = super()._load_model(checkpoint)
+        # Includes the keys whose shapes did not fit.
+        self.unloaded = list(incompatible.missing_keys)
+        return incompatible

@@ -1,0 +1,96 @@
+"""Choosing the objects that guide CGO when the input names none."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ....layers.masks import masked_mean, one_hot
+from ....structures import CaptionTargets, Regions, Requests
+from ...decoders.updown import DecoderSizes, projection, standardise
+
+SOURCES = ("classifier", "detector", "ground_truth", "captions", "none")
+
+
+class ObjectChooser(nn.Module):
+    """CGO's multi-label classifier, and its rules for turning scores into guides."""
+
+    thresholds: Tensor
+    is_novel: Tensor
+
+    def __init__(
+        self,
+        sizes: DecoderSizes,
+        is_novel: list[bool],
+        *,
+        source: str = "classifier",
+        top_k: int = 0,
+        p_o: float = 0.9,
+        labels: str = "boxes",
+    ) -> None:
+        super().__init__()
+        self.source = source
+        self.top_k = top_k
+        self.p_o = p_o
+        self.labels = labels
+        self.hidden = projection(2 * sizes.channels, sizes.hidden, sizes.dropout)
+        self.logits = nn.Linear(sizes.hidden, len(is_novel))
+        nn.init.constant_(self.logits.bias, -3.0)  # most classes are absent from most images
+        # The detector's own verdict counts too; relearning it from pooled features is slow.
+        self.trust = nn.Parameter(torch.full((len(is_novel),), 4.0))
+        self.register_buffer("thresholds", torch.full((len(is_novel),), 0.5))
+        self.register_buffer("is_novel", torch.tensor(is_novel), persistent=False)
+
+    def forward(self, regions: Regions) -> Tensor:
+        """(B, classes) logits. Regions are max-pooled, so that a small object is not diluted."""
+        features = standardise(regions.features).masked_fill(~regions.mask[..., None], -torch.inf)
+        pooled = features.amax(1).masked_fill(~regions.mask.any(1, keepdim=True), 0)
+        hidden = self.hidden(torch.cat([pooled, standardise(regions.grid.mean(1))], -1))
+        return self.logits(hidden).float() + self.trust * _best_scores(regions, len(self.trust))
+
+    def loss(self, regions: Regions, targets: CaptionTargets) -> Tensor:
+        if self.labels == "boxes":
+            truth, known = one_hot(targets.box_labels, len(self.is_novel)).any(1), targets.has_boxes
+        else:
+            truth, known = targets.mentioned, targets.has_captions
+        losses = F.binary_cross_entropy_with_logits(self(regions), truth.float(), reduction="none")
+        return masked_mean(losses.mean(1), known)
+
+    def scores(self, regions: Regions, requests: Requests) -> Tensor:
+        """(B, labels) the chance that each label is in the image."""
+        detected = _best_scores(regions, requests.allowed.shape[1])
+        if self.source == "classifier":
+            # Labels that came with the input are beyond the classifier, so they keep their score.
+            scores = torch.cat([self(regions).sigmoid(), detected[:, len(self.is_novel) :]], 1)
+        elif self.source in ("ground_truth", "captions"):
+            scores = requests.present.float()
+        else:
+            scores = detected * (self.source == "detector")
+        return scores * requests.allowed
+
+    def choose(self, scores: Tensor) -> Tensor:
+        """(B, max(top_k, 1)) labels, or -1."""
+        if self.top_k:
+            return top_labels(scores, self.top_k)
+        spare = (0, scores.shape[1] - len(self.is_novel))
+        novel = F.pad(self.is_novel, spare, value=True)
+        # The thresholds were fitted to the classifier; other sources have applied their own.
+        thresholds = F.pad(self.thresholds, spare) * (self.source == "classifier")
+        first = top_labels(scores * (novel & (scores > thresholds)), 1)
+        return torch.where(
+            first >= 0, first, top_labels(scores * (~novel & (scores > self.p_o)), 1)
+        )
+
+    def likely(self, scores: Tensor) -> Tensor:
+        """The scores of the objects that are taken to be there; zero for the rest."""
+        return scores * (scores > 0.5) if self.source == "classifier" else scores
+
+
+def _best_scores(regions: Regions, count: int) -> Tensor:
+    """(B, count) the score of each label's best region."""
+    return (one_hot(regions.labels, count) * regions.scores[..., None]).amax(1)
+
+
+def top_labels(scores: Tensor, count: int) -> Tensor:
+    """(..., count) labels by falling score, lower labels first among equals; -1 for score zero."""
+    values, labels = (x[..., :count] for x in scores.sort(dim=-1, descending=True, stable=True))
+    return F.pad(labels.masked_fill(values <= 0, -1), (0, count - labels.shape[-1]), value=-1)

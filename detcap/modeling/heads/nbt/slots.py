@@ -1,0 +1,52 @@
+"""Filling NBT's slots: plurality and fine-grained name (NBT Eq. 11 and 12)."""
+
+import torch
+from torch import Tensor, nn
+
+from ....text.language import Language
+from ...decoders.updown import MASKED, projection
+
+
+class SlotFiller(nn.Module):
+    pretrained: Tensor
+    is_pretrained: Tensor
+    name_category: Tensor
+    own_name: Tensor
+
+    def __init__(self, language: Language, hidden: int, word_dim: int, dropout: float) -> None:
+        super().__init__()
+        lexicon, known = language.lexicon, language.name_vectors
+        if any(len(vector) != word_dim for vector in known.values()):
+            raise ValueError(f"MODEL.CAPTION.WORD_DIM is {word_dim}, unlike the stored vectors'")
+        rows = [known.get(name.singular) for name in lexicon.names]
+        # The language stores these, so the state dict need not.
+        tables = {
+            "pretrained": torch.stack(
+                [torch.zeros(word_dim) if row is None else torch.tensor(row) for row in rows]
+            ),
+            "is_pretrained": torch.tensor([row is not None for row in rows]),
+            "name_category": torch.tensor([name.category for name in lexicon.names]),
+            "own_name": torch.tensor(
+                [names[0] for _, names in sorted(lexicon.by_category.items())]
+            ),
+        }
+        for key, table in tables.items():
+            self.register_buffer(key, table, persistent=False)
+        self.learned = nn.Parameter(0.35 * torch.randn(len(rows), word_dim))  # GloVe's spread
+        self.plural = nn.Sequential(projection(2 * hidden, hidden, dropout), nn.Linear(hidden, 2))
+        self.name = nn.Sequential(
+            projection(2 * hidden, hidden, dropout), nn.Linear(hidden, word_dim)
+        )
+
+    def vectors(self) -> Tensor:
+        return torch.where(self.is_pretrained[:, None], self.pretrained, self.learned)
+
+    def label_vectors(self, categories: Tensor) -> Tensor:
+        return nn.functional.embedding(self.own_name[categories], self.vectors())
+
+    def forward(self, output: Tensor, region: Tensor, category: Tensor) -> tuple[Tensor, Tensor]:
+        """Log-probabilities: (..., 2) singular and plural, (..., names) within the category."""
+        both = torch.cat([region, output], -1)
+        names = (self.name(both) @ self.vectors().T).float()
+        names = names.masked_fill(self.name_category != category[..., None], MASKED)
+        return self.plural(both).float().log_softmax(-1), names.log_softmax(-1)

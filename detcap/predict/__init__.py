@@ -1,0 +1,1 @@
+"""Captioning photos with a trained model."""

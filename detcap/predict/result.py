@@ -1,0 +1,102 @@
+"""What was found in one photo, and the forms in which users get it."""
+
+import dataclasses
+import io
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+
+from ..structures import Box, Caption, Grounding
+from .draw import draw_captions
+from .figure import failure, figure
+
+
+@dataclass(frozen=True)
+class Detection:
+    category: str
+    score: float
+    box: Box
+
+
+@dataclass
+class Result:
+    """Sizes and boxes are in pixels of the upright photo. A notebook shows it as a picture."""
+
+    file: str | None
+    width: int = 0
+    height: int = 0
+    captions: list[Caption] = field(default_factory=list)
+    detections: list[Detection] = field(default_factory=list)
+    error: str | None = None
+    preview: bytes = field(default=b"", repr=False, compare=False)
+    """A small JPEG of the photo."""
+
+    @property
+    def text(self) -> str:
+        """The first caption."""
+        if self.error is not None:
+            raise ValueError(self.error)
+        return self.captions[0].text
+
+    def draw(self) -> Image.Image:
+        if self.error is not None:
+            raise ValueError(self.error)
+        photo = Image.open(io.BytesIO(self.preview))
+        return draw_captions(photo, self.captions, (self.width, self.height))
+
+    def to_html(self) -> str:
+        """A figure for a gallery."""
+        if self.error is not None:
+            return failure(self.error)
+        return figure(self.file or "", self.preview, (self.width, self.height), self.captions)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record that `detcap caption --jsonl` writes."""
+        if self.error is not None:
+            return {"file": self.file, "error": self.error}
+        return {
+            "file": self.file,
+            "width": self.width,
+            "height": self.height,
+            "captions": list(map(_caption_record, self.captions)),
+            "detections": [
+                {"category": x.category, "score": round(x.score, 4), "box": _rounded(x.box)}
+                for x in self.detections
+            ],
+        }
+
+    def _repr_png_(self) -> bytes | None:
+        if self.error is not None:
+            return None
+        self.draw().save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+
+def read_caption(record: dict[str, Any]) -> Caption:
+    """From a record of `to_dict` or of `grounded_captions.json`."""
+    groundings = [
+        Grounding(x["word"], (x["span"][0], x["span"][1]), x["category"], _box(x["box"]), None)
+        for x in record.get("groundings", ())
+    ]
+    known = {key.name for key in dataclasses.fields(Caption)}
+    defaults: dict[str, Any] = {"score": 0.0, "head": "", "groundings": groundings}
+    return Caption(**defaults | {k: x for k, x in record.items() if k in known - {"groundings"}})
+
+
+def _caption_record(caption: Caption) -> dict[str, Any]:
+    groundings = [
+        {"word": x.word, "span": list(x.span), "category": x.category, "box": _rounded(x.box)}
+        for x in caption.groundings
+    ]
+    record = {"text": caption.text, "score": round(caption.score, 4), "head": caption.head}
+    return record | {"groundings": groundings} | ({"unmet": caption.unmet} if caption.unmet else {})
+
+
+def _rounded(box: Box) -> list[float]:
+    return [round(side, 2) for side in box]
+
+
+def _box(sides: Any) -> Box:
+    x0, y0, x1, y1 = map(float, sides)
+    return x0, y0, x1, y1

@@ -1,0 +1,1 @@
+"""Graph capture and precision. Nothing here knows a model."""

@@ -1,0 +1,51 @@
+"""The plain objects that users give and get."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Record = dict[str, Any]
+"""One image of a data set: Detectron2's dict, with "captions"."""
+Box = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True)
+class Grounding:
+    """The link from a word of a caption to a box."""
+
+    word: str
+    span: tuple[int, int]
+    """The word is `text[start:end]`."""
+    category: str
+    box: Box
+    """(x0, y0, x1, y1) in pixels of the original, upright image."""
+    instance: int | None
+    """Index into the output's "instances"; None for a guide's box that matches none of them."""
+
+
+@dataclass(frozen=True)
+class Caption:
+    text: str
+    score: float
+    """Log-probability under the head that wrote it."""
+    head: str
+    groundings: list[Grounding] = field(default_factory=list)
+    guide: str | None = None
+    """The word that CGO grew this caption from."""
+    substitutions: dict[str, str] = field(default_factory=dict)
+    """Printed word -> the similar word that the decoder read in its place."""
+    unmet: list[str] = field(default_factory=list)
+    """Requests that this caption does not fulfil."""
+
+
+@dataclass(frozen=True)
+class Guide:
+    """Something that a caption must mention: a word, a box, or a word for a box."""
+
+    word: str | None = None
+    box: Sequence[float] | None = None
+    """(x0, y0, x1, y1) in pixels of the original image."""
+    like: str | None = None
+    """A word from the training captions for the decoder to read in place of `word`."""
+    before: Sequence[str] = ()
+    """CGO's sequence S: objects assumed to come later in the sentence, in reading order."""

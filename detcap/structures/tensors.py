@@ -1,0 +1,76 @@
+"""The padded tensors that pass between a model's stages.
+
+Shapes: B images, D detections, R regions, C captions, T words, G guides, P words of a phrase.
+"""
+
+from typing import NamedTuple
+
+from detectron2.structures import Instances
+from torch import Tensor
+
+
+class Detections(NamedTuple):
+    boxes: Tensor  # (B, D, 4) in pixels of the resized image
+    scores: Tensor  # (B, D)
+    labels: Tensor  # (B, D)
+    mask: Tensor  # (B, D) False at padding
+
+
+class Detected(NamedTuple):
+    """All that the heads need of a frozen detector, for one image."""
+
+    feature: Tensor  # (channels, height, width), the map that regions are pooled from
+    instances: Instances  # in pixels of the resized image
+
+
+class Regions(NamedTuple):
+    """What a head sees of an image. Real regions come first, best score first."""
+
+    features: Tensor  # (B, R, channels), not projected
+    boxes: Tensor  # (B, R, 4) as fractions of the image
+    scores: Tensor  # (B, R)
+    labels: Tensor  # (B, R)
+    mask: Tensor  # (B, R) False at padding
+    detection: Tensor  # (B, R) index into the Detections
+    grid: Tensor  # (B, cells, channels) pooled over the unpadded image
+
+
+class CaptionTargets(NamedTuple):
+    """Captions word by word, with the words that name an object marked."""
+
+    words: Tensor  # (B, C, T) ids, the end token included
+    mask: Tensor  # (B, C, T) False at padding
+    first: Tensor  # (B, C, T) where the word's name starts; its own position for other words
+    categories: Tensor  # (B, C, T) class at the first word of a name, else -1
+    names: Tensor  # (B, C, T) index into the lexicon's names, at the same words
+    plural: Tensor  # (B, C, T) bool, at the same words
+    mentioned: Tensor  # (B, classes) named by any caption of the image, held-out ones too
+    boxes: Tensor  # (B, N, 4) ground truth, as fractions of the image
+    box_labels: Tensor  # (B, N) -1 at padding
+    has_boxes: Tensor  # (B,) False where boxes were never labelled
+    has_captions: Tensor  # (B,)
+    word_boxes: Tensor | None = None  # (B, C, T, 4) the box of a name's own phrase, or zeros
+
+
+class Guides(NamedTuple):
+    """Each image's `Guide` objects as tensors."""
+
+    mask: Tensor  # (B, G) False at padding
+    words: Tensor  # (B, G, P) ids for the decoder to read, padded with -1
+    labels: Tensor  # (B, G) the label that the word names, or -1
+    boxes: Tensor  # (B, G, 4) as fractions of the image
+    has_box: Tensor  # (B, G)
+    sequence: Tensor  # (B, G, S) ids of the object sequence, padded with -1
+
+
+class Requests(NamedTuple):
+    """What the inputs ask for. L labels: the model's classes, then each image's unknown ones."""
+
+    use_detector: Tensor  # (B,) False where `given` replaces the detections
+    given: Detections
+    allowed: Tensor  # (B, L) labels that may become regions
+    read_as: Tensor  # (B, L) the class that a decoder reads for each label
+    present: Tensor  # (B, L) labels with a ground-truth box, where the input has them
+    guides: Guides  # for CGO
+    required: Guides  # for NBT
+    picked: Regions | None = None  # pooled at `guides.boxes`; filled in by the model

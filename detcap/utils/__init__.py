@@ -1,0 +1,1 @@
+"""Plumbing: files that are written whole, text and JSON, stored weights, downloads."""

@@ -1,0 +1,53 @@
+"""Reading checkpoints and exported models. Neither format can run code."""
+
+import json
+import pickle
+import zipfile
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from . import hub
+from .files import check_version
+from .reading import local_path
+
+CHECKPOINT_VERSION = 1
+EXPORT_VERSION = 1
+
+
+def read_stored(weights: str, mapped: bool = True) -> dict[str, Any]:
+    """The "model" state dict, and under "detcap" what detcap stored beside it.
+
+    Empty for weights that cannot be detcap's: the zoo's pickles and the hub's backbones.
+    `mapped` reads a tensor only when it is used.
+    """
+    if not weights or weights.startswith(hub.PREFIX) or weights.endswith((".pkl", ".pyth")):
+        return {}
+    try:
+        path = local_path(weights)
+        if path.endswith(".safetensors"):
+            return _read_export(path)
+        data = torch.load(path, "cpu", weights_only=True, mmap=mapped and zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            f"{weights} is damaged, or holds more than tensors and plain values and could run "
+            "code. If you trust it, save its state dict alone and use that."
+        ) from error
+    except (OSError, RuntimeError, EOFError, KeyError, IndexError, SafetensorError) as error:
+        raise ValueError(f"cannot read the weights {weights}: {error}") from error
+    if not isinstance(data, dict):
+        raise ValueError(f"{weights} is not a checkpoint")
+    version = data.get("detcap", {}).get("version", 0)
+    check_version(weights, "checkpoint", version, CHECKPOINT_VERSION)
+    return data if "model" in data else {"model": data}
+
+
+def _read_export(path: str) -> dict[str, Any]:
+    with safe_open(path, "pt") as file:
+        if "detcap" not in (file.metadata() or {}):
+            return {}
+        about = json.loads(file.metadata()["detcap"])
+        check_version(path, "export", about["version"], EXPORT_VERSION)
+        names = file.keys()
+        return {"model": {name: file.get_tensor(name) for name in names}, "detcap": about}

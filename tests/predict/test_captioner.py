@@ -1,0 +1,126 @@
+import io
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.engine import DefaultPredictor
+from detectron2.modeling import GeneralizedRCNN
+from PIL import Image
+from safetensors.torch import save_file
+
+from detcap import Captioner, CaptionMapper
+from detcap.checkpoint.export import stored_config
+from detcap.predict.captioner import STARTER
+from tests.helpers import ROOT, assert_same_captions, config, photo, read_json, tiny_config
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(scope="module")
+def captioner(tiny_weights):
+    return Captioner.from_pretrained(tiny_weights, "cpu", precision="fp32")
+
+
+def test_every_way_in_gives_the_evaluators_caption(captioner, tiny_weights, tmp_path):
+    image, exif = photo(3, (75, 131)), Image.Exif()
+    exif[0x0112] = 6
+    image.rotate(90, expand=True).save(path := tmp_path / "turned.png", exif=exif)
+    cfg = stored_config(str(tiny_weights))
+    expected = captioner.model([CaptionMapper(cfg, False)({"file_name": str(path)})])[0]["captions"]
+    assert expected[0].groundings
+    for result in captioner([path, str(path), Image.open(path), image, np.asarray(image)]):
+        assert (result.width, result.height) == (131, 75)
+        assert_same_captions(result.captions, expected[:1])
+    assert_same_captions(DefaultPredictor(cfg)(np.asarray(image)[..., ::-1])["captions"], expected)
+    assert Image.open(io.BytesIO(result._repr_png_())).width == 512
+
+
+def test_threads_with_different_options_do_not_disturb_each_other(tiny_weights, graph_device):
+    captioner = Captioner.from_pretrained(tiny_weights, graph_device[1], precision="fp32")
+    options = [{}, {"beam": 1}, {"guide": "dog"}, {"each_object": 2}]
+    jobs = [(photo(seed), options[seed % 4]) for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda job: captioner(job[0], **job[1]), jobs))
+    captioner.model.execution.cuda_graph = False
+    for result, (image, options) in zip(together, jobs, strict=True):
+        assert_same_captions(result.captions, captioner(image, **options).captions)
+
+
+def test_one_bad_photo_raises_and_among_many_it_is_a_result(captioner):
+    with pytest.raises(OSError, match=r"gone\.jpg"):
+        captioner("gone.jpg")
+    with pytest.raises(ValueError, match="uint8"):
+        captioner(np.zeros((8, 8, 3)))
+    good, bad = captioner([photo(), "gone.jpg"])
+    assert good.error is None and "gone.jpg" in bad.error and captioner([]) == []
+
+
+def test_a_detector_without_heads_is_refused(tmp_path):
+    DetectionCheckpointer(GeneralizedRCNN(tiny_config()), str(tmp_path)).save("stock")
+    with pytest.raises(ValueError, match="no caption head"):
+        Captioner.from_pretrained(tmp_path / "stock.pth")
+    output = DefaultPredictor(tiny_config("MODEL.WEIGHTS", tmp_path / "stock.pth"))(
+        np.asarray(photo())
+    )
+    assert len(output["instances"]) > 0
+    with pytest.raises(ValueError, match="no caption head"):
+        output["captions"]
+
+
+def test_stored_files_run_no_code(tiny_weights, tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    stored = torch.load(tiny_weights)
+    torch.save(stored | {"extra": Marker()}, tmp_path / "pickled.pth", pickle_module=pickle)
+    tag = f"!!python/object/apply:builtins.open ['{tmp_path}/ran', w]"
+    stored["detcap"]["config"] += f"SEED: {tag}\n"
+    torch.save(stored, tmp_path / "tagged.pth")
+    for name, message in ("pickled.pth", "could run code"), ("tagged.pth", "not plain YAML"):
+        with pytest.raises(ValueError, match=message):
+            Captioner.from_pretrained(tmp_path / name)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["checkpoint_v1.pth", "export_v1.safetensors"])
+def test_released_formats_caption_as_they_did(name):
+    """Never regenerate these fixtures: they stand for what users have stored."""
+    captioner = Captioner.from_pretrained(FIXTURES / name, "cpu", precision="fp32")
+    boxes = [{"box": [5, 5, 50, 50], "label": "car"}]
+    result = captioner(photo(), guide="dog", require="car", detections=boxes)
+    expected = read_json(FIXTURES / "export_v1.json")
+    assert {c.text: c.score for c in result.captions} == pytest.approx(expected, abs=0.05)
+
+
+def test_a_newer_export_is_refused(tmp_path):
+    save_file({}, tmp_path / "new.safetensors", {"detcap": '{"version": 2}'})
+    with pytest.raises(ValueError, match=r"export format 2.*upgrade"):
+        Captioner.from_pretrained(tmp_path / "new.safetensors")
+
+
+def test_the_starter_is_small_and_is_its_configs():
+    ours, theirs = (
+        x.MODEL.CAPTION for x in (stored_config(str(STARTER)), config("sample/starter.yaml"))
+    )
+    ours.FEATURE_CACHE, ours.PRECISION = theirs.FEATURE_CACHE, theirs.PRECISION
+    assert ours == theirs and STARTER.stat().st_size <= 30e6
+
+
+def test_the_starter_says_what_the_readme_shows(starter, shared):
+    lines = [x for x in (ROOT / "README.md").read_text().splitlines() if x.startswith("photos/")]
+    name, text = lines[0].removeprefix("photos/").split(": ")
+    assert starter(shared / "coco-sample/images" / name).text == text
+
+
+def test_without_the_detector_the_message_says_what_to_download(monkeypatch):
+    def offline(*args, **options):
+        raise ConnectionError
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    with pytest.raises(OSError, match=r"config\.json and model\.safetensors from .*detr-resnet-50"):
+        Captioner.from_pretrained()

@@ -1,0 +1,78 @@
+"""The time and memory that COCO-sized annotations take, with generated files. Linux only."""
+
+import json
+import multiprocessing
+import os
+import random
+import resource
+import time
+from pathlib import Path
+
+from detectron2.config import get_cfg
+from detectron2.data import DatasetCatalog
+from PIL import Image
+
+from detcap.config import add_detcap_config
+from detcap.data.build import build_train_loader
+from detcap.data.catalog import register_coco_captions
+
+IMAGES, CAPTIONS, BOXES = 123_287, 617_000, 900_000
+# As in COCO, whose polygons are most of its instances file.
+_POLYGON_POINTS, _CAPTION_WORDS = 28, 11
+
+
+def write_annotations(folder: Path, share: float) -> None:
+    rng, count = random.Random(0), round(IMAGES * share)
+    (folder / "images").mkdir()
+    images = []
+    for i in range(count):
+        path = folder / "images" / f"{i:012}.jpg"
+        if i % 50_000 == 0:  # a file can have only so many links
+            Image.new("RGB", (64, 48)).save(original := path)
+        else:
+            os.link(original, path)
+        images.append({"id": i, "file_name": path.name, "height": 48, "width": 64})
+    words = [f"w{i}" for i in range(10_000)]
+
+    def caption(i: int) -> dict[str, object]:
+        return {"caption": " ".join(rng.choices(words, k=_CAPTION_WORDS))}
+
+    def box(i: int) -> dict[str, object]:
+        polygon = [rng.randrange(10_000, 64_000) / 100 for _ in range(2 * _POLYGON_POINTS)]
+        shape = {"bbox": [x / 20 for x in polygon[:4]], "area": polygon[4], "iscrowd": 0}
+        return {"segmentation": [polygon], "category_id": i % 80, **shape}
+
+    categories = [{"id": i, "name": words[i]} for i in range(80)]
+    for name, total, make in ("captions", CAPTIONS, caption), ("instances", BOXES, box):
+        with open(folder / f"{name}.json", "w") as file:
+            file.write(json.dumps({"images": images, "categories": categories})[:-1])
+            for i in range(round(total * share)):
+                entry = json.dumps({"id": i, "image_id": i % count, **make(i)})
+                file.write(("," if i else ', "annotations": [') + entry)
+            file.write("]}")
+
+
+def measure(folder: Path, workers: int, images: int) -> dict[str, float]:
+    """Call it in a fresh process. It reads the files, and then draws `images` from the loader."""
+    files = folder / "captions.json", folder / "images", folder / "instances.json"
+    register_coco_captions("generated", *files)
+    started = time.perf_counter()
+    DatasetCatalog.get("generated")
+    result = {"seconds to read": time.perf_counter() - started}
+
+    cfg = get_cfg()
+    add_detcap_config(cfg)
+    cfg.DATASETS.TRAIN, cfg.INPUT.MIN_SIZE_TRAIN = ("generated",), (48,)
+    cfg.DATALOADER.NUM_WORKERS = workers
+    batches = iter(build_train_loader(cfg))
+    result["seconds until the loader is built"] = time.perf_counter() - started
+    for _ in range(images // cfg.SOLVER.IMS_PER_BATCH):
+        next(batches)
+    result["peak GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    own = [_private_bytes(worker.pid) for worker in multiprocessing.active_children()]
+    return result | {"GB of each worker's own": max(own, default=0) / 1e9}
+
+
+def _private_bytes(pid: int | None) -> int:
+    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("Private_"))
