@@ -161,7 +161,7 @@ def write_json(path, content):
 
 def hub_file(repo):
     try:
-        return hub.download(hub.PREFIX + repo)
+        return str(Path(hub.download(hub.PREFIX + repo), hub.WEIGHTS))
     except OSError as error:
         pytest.skip(f"needs {repo} from the Hugging Face hub: {error}")
 

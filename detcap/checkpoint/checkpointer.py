@@ -73,7 +73,7 @@ class CaptionCheckpointer(DetectionCheckpointer):
     def load(self, path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
         reference = path or ""
         if path and path.startswith(hub.PREFIX):
-            path = hub.download(path)
+            path = os.path.join(hub.download(path), hub.WEIGHTS)
         elif path:
             try:
                 found = os.path.isfile(self.path_manager.get_local_path(path))

@@ -2,49 +2,49 @@
 
 import contextlib
 import os
-from typing import Any
+from collections.abc import Sequence
 
 PREFIX = "hf://"
 WEIGHTS = "model.safetensors"
+# A head fits only the weights that it was trained on, so these do not follow their main branch.
+REVISIONS = {
+    "facebook/detr-resnet-50": "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "google/owlvit-base-patch32": "cbc355fb364588351c5d51c7f74465e8e7ec6f72",
+}
 
 
-def download(reference: str) -> str:
-    """The local path of `hf://owner/name`, or of `hf://owner/name@revision`."""
-    from huggingface_hub import hf_hub_download
+def download(reference: str, names: Sequence[str] = (WEIGHTS,)) -> str:
+    """The local folder that holds the files `names` of a model. A cached copy needs no network.
 
-    repo, _, revision = reference.removeprefix(PREFIX).partition("@")
-    try:
-        return hf_hub_download(repo, WEIGHTS, revision=revision or None)
-    except (OSError, ValueError) as error:
-        raise OSError(
-            f"cannot fetch {reference}: {error}\nDownload model.safetensors from "
-            f"https://huggingface.co/{repo} and set MODEL.WEIGHTS to its path."
-        ) from error
-
-
-def download_folder(reference: str) -> str:
-    """A folder with the weights and config of a hub model. A folder is taken as it is."""
-    from huggingface_hub import hf_hub_download
-
-    names = "config.json", WEIGHTS
+    Args:
+        reference: `hf://owner/name`, `hf://owner/name@revision`, or a local folder.
+    """
+    listed = " and ".join(names)
     if not reference.startswith(PREFIX):
         if not all(os.path.isfile(os.path.join(reference, name)) for name in names):
-            raise FileNotFoundError(f"{reference} must be a folder with {' and '.join(names)}")
+            raise FileNotFoundError(f"{reference} must be a folder with {listed}")
         return reference
     repo, _, revision = reference.removeprefix(PREFIX).partition("@")
-
-    def fetch(offline: bool) -> str:
-        options: dict[str, Any] = {"revision": revision or None, "local_files_only": offline}
-        return os.path.dirname([hf_hub_download(repo, name, **options) for name in names][-1])
-
-    # The cached copy first: it needs no network, and is what the heads were trained on.
+    revision = revision or REVISIONS.get(repo, "main")
     with contextlib.suppress(OSError, ValueError):
-        return fetch(offline=True)
+        return _fetch(repo, revision, names, cached=True)
     try:
-        return fetch(offline=False)
+        return _fetch(repo, revision, names, cached=False)
     except Exception as error:  # the hub's client lets its HTTP library's errors through
+        cause = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(": .")
         raise OSError(
-            f"cannot fetch the detector {repo} ({type(error).__name__}). Download "
-            f"{' and '.join(names)} from https://huggingface.co/{repo} into a folder, and name "
-            "that with --detector, or as MODEL.CAPTION.DETECTOR."
+            f"cannot download {repo} ({cause}). Try again, or download {listed} from "
+            f"https://huggingface.co/{repo}/tree/{revision} into a folder, and name that in "
+            f"place of {reference} (for a detector: --detector, or MODEL.CAPTION.DETECTOR)."
         ) from error
+
+
+def _fetch(repo: str, revision: str, names: Sequence[str], cached: bool) -> str:
+    from huggingface_hub import hf_hub_download
+
+    for name in names:
+        path = hf_hub_download(repo, name, revision=revision, local_files_only=cached)
+        folder = os.path.normpath(path[: -len(name)])
+        revision = os.path.basename(folder)  # the commit, so that all files come from one
+    return folder

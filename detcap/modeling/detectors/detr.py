@@ -49,7 +49,7 @@ class HubDetr(nn.Module):
         for key, values in ("pixel_mean", cfg.MODEL.PIXEL_MEAN), ("pixel_std", cfg.MODEL.PIXEL_STD):
             self.register_buffer(key, torch.tensor(values).view(-1, 1, 1), persistent=False)
 
-        folder = hub.download_folder(self.reference)
+        folder = hub.download(self.reference, ("config.json", hub.WEIGHTS))
         weights = os.path.join(folder, hub.WEIGHTS)
         self.sha256 = _sha256(weights, os.stat(weights).st_mtime_ns)
         with torch.random.fork_rng([]):  # so that the heads' start does not depend on DETR's code
