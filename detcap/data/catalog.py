@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 import os
 import pickle
 from collections.abc import Callable, Sequence
@@ -15,14 +14,12 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from ..config import one_of
 from ..structures import Record
 from ..utils.files import StrPath
-from ..utils.reading import id_key, without_collector
+from ..utils.reading import without_collector
 from .photos import is_readable
 from .readers import flickr
 from .readers.coco import CocoSet
 from .readers.sources import load_dataset
 from .splits import PARTS, Split, read_split, set_aside
-
-logger = logging.getLogger(__name__)
 
 _PATHS = ("IMAGES", "CAPTIONS", "INSTANCES", "ENTITIES", "SPLIT")
 _KEYS = ("NAME", *_PATHS, "PART", "CLASSES", "MIN_COUNT")
@@ -36,12 +33,13 @@ class Source:
     key: tuple[Any, ...]
     """Its paths and options; sources with equal keys are read once."""
     split: str | None = None
+    has_photos: bool = True
 
     @classmethod
     def of_files(
         cls,
         captions: str,
-        images: str,
+        images: str | None,
         instances: str | None = None,
         split: str | None = None,
         classes: Sequence[str] = (),
@@ -54,7 +52,7 @@ class Source:
             named = [{"id": i, "name": name} for i, name in enumerate(classes, 1)]
             return CocoSet(dataset.records, dataset.categories or named)
 
-        return cls(load, (captions, images, instances, split, *classes), split)
+        return cls(load, (captions, images, instances, split, *classes), split, images is not None)
 
     @classmethod
     def of_entities(
@@ -77,15 +75,19 @@ class _Packed:
             dataset = source.load()
             # The first selection gets the records as they were read, which saves unpacking them.
             self.records = [
-                {"image_id": x["image_id"], "packed": pickle.dumps(x), "as_read": x}
+                {k: x[k] for k in ("image_id", "file_name")}
+                | {"packed": pickle.dumps(x), "as_read": x}
                 for x in dataset.records
             ]
         self.categories = dataset.categories
+        self._has_photos = source.has_photos
 
     @functools.cached_property
     def split(self) -> Split:
         # Training can skip an unreadable image, and evaluation must not.
-        return self._split or set_aside(_unpack(self.records), is_readable)
+        if self._split:
+            return self._split.among(self.records)
+        return set_aside(_unpack(self.records), is_readable if self._has_photos else bool)
 
 
 def _unpack(stubs: list[Record]) -> list[Record]:
@@ -98,18 +100,23 @@ def _unpack(stubs: list[Record]) -> list[Record]:
 
 
 def register_coco_captions(
-    name: str, captions_json: StrPath, image_root: StrPath, instances_json: StrPath | None = None
+    name: str,
+    captions_json: StrPath,
+    image_root: StrPath | None = None,
+    instances_json: StrPath | None = None,
 ) -> None:
     """Register a data set. Its files are read when it is first used.
 
     The captions may be in any format that detcap reads, and the boxes are in COCO's. Images that
     `instances_json` does not list count as having no box labels, and train only the caption
-    heads. Images that it alone lists train only the detector.
+    heads. Images that it alone lists train only the detector. Without `image_root`, file names
+    stay as they are written.
     """
     instances = None if instances_json is None else os.fspath(instances_json)
-    images = os.fspath(image_root)
+    images = None if image_root is None else os.fspath(image_root)
     register_source(name, Source.of_files(os.fspath(captions_json), images, instances))
-    MetadataCatalog.get(name).set(image_root=images)
+    if images is not None:
+        MetadataCatalog.get(name).set(image_root=images)
     if instances is not None:
         MetadataCatalog.get(name).set(json_file=instances, evaluator_type="coco")
 
@@ -133,6 +140,12 @@ def register_source(name: str, source: Source, part: str | None = None) -> None:
 
     DatasetCatalog.register(name, load)
     metadata.set(caption_sources=(source, part))
+
+
+def has_photos(name: str) -> bool:
+    """False for a data set that was registered without an image folder."""
+    source, _ = MetadataCatalog.get(name).get("caption_sources", (None, None))
+    return source is None or source.has_photos
 
 
 def robust_training_part(name: str) -> list[Record] | None:
@@ -159,12 +172,10 @@ def register_declared(cfg: CfgNode) -> None:
 
 def _declare(entry: Any, root: str) -> None:
     keys = {k for k, value in entry.items() if value is not None} if isinstance(entry, dict) else {}
-    if not {"NAME", "IMAGES"} <= set(keys) <= set(_KEYS) or (
-        ("CAPTIONS" in keys) == ("ENTITIES" in keys)
-    ):
+    if not {"NAME"} <= set(keys) <= set(_KEYS) or (("CAPTIONS" in keys) == ("ENTITIES" in keys)):
         raise ValueError(
-            f"DATASETS.DECLARE: {entry!r} must have NAME, CAPTIONS and IMAGES (or ENTITIES in "
-            f"place of CAPTIONS), and may have {', '.join(_KEYS[3:])}"
+            f"DATASETS.DECLARE: {entry!r} must have NAME and either CAPTIONS or ENTITIES; its "
+            f"keys may be {', '.join(_KEYS)}"
         )
     images, captions, instances, entities, split = (
         os.path.join(root, os.path.expanduser(entry[key])) if key in keys else "" for key in _PATHS
@@ -176,9 +187,11 @@ def _declare(entry: Any, root: str) -> None:
         source = Source.of_entities(entities, images, split or None, entry.get("MIN_COUNT", 100))
     elif part is not None or "CLASSES" in keys:
         classes = entry.get("CLASSES") or ()
-        source = Source.of_files(captions, images, instances or None, split or None, classes)
+        source = Source.of_files(
+            captions, images or None, instances or None, split or None, classes
+        )
     else:
-        return register_coco_captions(name, captions, images, instances or None)
+        return register_coco_captions(name, captions, images or None, instances or None)
     register_source(name, source, part)
 
 
@@ -198,13 +211,6 @@ def _relabelled(dataset: CocoSet, classes: Sequence[str], path: str | None) -> C
 def _select(source: Source, part: str | None) -> list[Record]:
     packed = _read(source)
     chosen = packed.records if part is None else packed.split.select(packed.records, part)
-    if part is not None and source.split:
-        found = {id_key(record["image_id"]) for record in chosen}
-        if absent := packed.split.parts[part] - found:
-            logger.warning(
-                "%d of the %d %s images of %s are not in the annotations, such as %s",
-                *(len(absent), len(packed.split.parts[part]), part, source.split, absent.pop()),
-            )
     records = _unpack(chosen)
     for stub in packed.records:
         stub.pop("as_read", None)

@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import random
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from ..structures import Record
 from ..text.lexicon import Lexicon
 from ..utils.files import check_version
 from ..utils.reading import id_key, read_json, read_text
+from .folders import NameIndex
 from .readers import sources
 from .readers.coco import ID, entries, field
 
@@ -31,6 +33,36 @@ class Split:
     parts: dict[str, set[Any]]
     kind: str = "plain"
     """Or "robust", or "held-out", where all images outside val and test train the detector."""
+    path: str = ""
+
+    def among(self, records: Sequence[Record]) -> "Split":
+        """The split in these records' ids. Without a train list, train is all the rest."""
+        ids = {id_key(record["image_id"]) for record in records}
+        by_name = {record["file_name"]: id_key(record["image_id"]) for record in records}
+        names = NameIndex(by_name if any(x - ids for x in self.parts.values()) else ())
+
+        def find(key: Any) -> Any:
+            if key in ids:
+                return key
+            if (name := names.find(str(key), self.path)) is not None:
+                return by_name[name]
+            number = re.search(r"(?<![^_/])(\d{12})\.jpg$", str(key))  # COCO's, of any year
+            return int(number[1]) if number and int(number[1]) in ids else None
+
+        parts = {}
+        for part, listed in self.parts.items():
+            found = {key: find(key) for key in listed}
+            parts[part] = set(found.values()) - {None}
+            if absent := [key for key, image in found.items() if image is None]:
+                logger.warning(
+                    "%d of the %d %s images of %s are not in the annotations, such as %s",
+                    *(len(absent), len(listed), part, self.path, absent[0]),
+                )
+        if "train" not in parts:
+            if not (evaluated := parts["val"] | parts["test"]):
+                raise ValueError(f"{self.path} lists no image of the data set, by id or by name")
+            parts["train"] = ids - evaluated
+        return _checked(self.path, parts, self.kind)
 
     def select(self, records: Iterable[Record], part: str) -> list[Record]:
         if self.kind == "held-out" and part == "train":
@@ -46,8 +78,7 @@ class Split:
 def read_split(path: str) -> Split:
     """Karpathy's JSON, NBT's robust or held-out JSON, or a folder of train.txt, val.txt, ..."""
     if os.path.isdir(path):
-        lists = {part: read_text(os.path.join(path, f"{part}.txt")).split() for part in PARTS}
-        return _checked(path, lists)
+        return _checked(path, _read_lists(path))
     document = read_json(path)
     if sources.is_karpathy(document):
         records = sources.read_karpathy(path, document)
@@ -67,12 +98,26 @@ def read_split(path: str) -> Split:
     raise ValueError(f"{path} is not a split file: Karpathy's, NBT's or one from `detcap split`")
 
 
-def _checked(path: str, ids: dict[str, list[Any]], kind: str = "plain") -> Split:
-    parts = {part: set(map(id_key, ids[part])) for part in PARTS}
-    for a, b in itertools.combinations(PARTS, 2):
+def _read_lists(folder: str) -> dict[str, list[str]]:
+    names = [x for x in sorted(os.listdir(folder)) if re.fullmatch(r"[^.].*\.txt(\.gz)?", x)]
+    lists = {}
+    for part in PARTS:
+        found = [x for x in names if x.removesuffix(".gz") == f"{part}.txt"]
+        found = found or [x for x in names if [p for p in PARTS if p in x.lower()] == [part]]
+        if len(found) > 1 or (not found and part != "train"):
+            raise ValueError(f"{folder} needs one list named *{part}*.txt, and has {found}")
+        for name in found:
+            lines = read_text(os.path.join(folder, name)).splitlines()
+            lists[part] = [re.sub(r"(\.\w+)\s+\d+$", r"\1", x.strip()) for x in lines if x.strip()]
+    return lists
+
+
+def _checked(path: str, ids: dict[str, Any], kind: str = "plain") -> Split:
+    parts = {part: set(map(id_key, listed)) for part, listed in ids.items()}
+    for a, b in itertools.combinations(parts, 2):
         if both := parts[a] & parts[b]:
             raise ValueError(f"{path}: {len(both)} images, such as {both.pop()}, are {a} and {b}")
-    return Split(parts, kind)
+    return Split(parts, kind, path)
 
 
 def set_aside(

@@ -3,10 +3,12 @@
 import codecs
 import contextlib
 import gc
+import gzip
 import json
 import logging
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,10 +63,25 @@ def check_bytes(path: str, size: int) -> None:
         )
 
 
+def read_bytes(path: str) -> bytes:
+    """A file's contents, unpacked if it is gzipped."""
+    with open(local_file(path), "rb") as file:
+        if not file.peek(2).startswith(b"\x1f\x8b"):
+            return file.read()
+        chunks, size = [], 0
+        try:
+            with gzip.open(file) as packed:
+                while chunk := packed.read(1 << 24):
+                    check_bytes(path, size := size + len(chunk))
+                    chunks.append(chunk)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ValueError(f"{path} is not a whole gzip file ({error}); copy it again") from None
+    return b"".join(chunks)
+
+
 def read_text(path: str) -> str:
     """UTF-8, UTF-16 or UTF-32, or else cp1252 if the bytes look like Western text."""
-    with open(local_file(path), "rb") as file:
-        data = file.read()
+    data = read_bytes(path)
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and data[:4].count(0) == 2:  # UTF-16 without its mark
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"

@@ -1,4 +1,6 @@
+import gzip
 import itertools
+import json
 import random
 from collections import Counter
 from pathlib import Path
@@ -141,3 +143,20 @@ def test_the_command_on_real_annotations(cli, shared, tmp_path, kind):
     sizes = [len(DatasetCatalog.get(f"{kind}_{part}")) for part in splits.PARTS]
     assert sum(sizes) == 2741 and min(sizes) > 30
     assert "--overwrite" in cli(*command, status=2).err
+
+
+def test_gzipped_annotations_without_photos_are_split_by_val_and_test_lists(tmp_path):
+    images = [{"id": i, "file_name": f"{i:012}.jpg", "height": 4, "width": 6} for i in range(1, 7)]
+    annotations = [{"image_id": x["id"], "caption": "a dog"} for x in images]
+    document = json.dumps({"images": images, "annotations": annotations})
+    (captions := tmp_path / "captions.json.gz").write_bytes(gzip.compress(document.encode()))
+    (tmp_path / "my_val_images.txt").write_text("val2014/COCO_val2014_000000000002.jpg 2\n3\n")
+    (tmp_path / "my_test_images.txt").write_text("000000000005.jpg\n")
+    source = Source.of_files(str(captions), None, split=str(tmp_path))
+    for part, ids in ("train", [1, 4, 6]), ("val", [2, 3]), ("test", [5]):
+        register_source(f"listed_{part}", source, part)
+        assert DatasetCatalog.get(f"listed_{part}") == [
+            {"image_id": i, "file_name": f"{i:012}.jpg", "height": 4, "width": 6}
+            | {"captions": ["a dog"]}
+            for i in ids
+        ]
