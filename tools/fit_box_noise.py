@@ -1,0 +1,35 @@
+"""Fit the noise for training without pixels to a detector's results on labelled images.
+
+The detector should not have been trained on these images, and should report scores down to 0.3.
+"""
+
+import argparse
+import json
+
+from detcap.data.box_noise_fit import fit_box_noise
+from detcap.data.readers.coco import load_detections, read_instances
+from detcap.utils.files import refuse_existing, refuse_input, write_whole
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("instances", help="true boxes, in COCO's format")
+    parser.add_argument("results", help="the detector's boxes, in COCO's results format")
+    parser.add_argument("output", help="the JSON file to write")
+    parser.add_argument("--overwrite", action="store_true")
+    args = parser.parse_args()
+    try:
+        refuse_input(args.output, [args.instances, args.results])
+        refuse_existing(args.output, args.overwrite)
+        truth = read_instances(args.instances)
+        names = [category["name"] for category in truth.categories]
+        found = load_detections(args.results, {x["id"]: x["name"] for x in truth.categories})
+        fit = fit_box_noise(truth.records, found, names)
+        with write_whole(args.output) as file:
+            file.write(json.dumps(fit, separators=(",", ":")).encode() + b"\n")
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"{error}\n")
+
+
+if __name__ == "__main__":
+    main()
