@@ -13,7 +13,7 @@ from ..data.readers.sources import load_dataset
 from ..evaluation.boxes import score_detections
 from ..evaluation.judge import ObjectTruth, judge
 from ..evaluation.novel import PAPERS_CLASSES
-from ..evaluation.scores import DEFAULT_METRICS, METRICS, Scorer
+from ..evaluation.scores import DEFAULT_METRICS, METRICS, Scorer, read_documents
 from ..evaluation.spice import spice_command
 from ..evaluation.table import format_table
 from ..evaluation.uncertainty import compare
@@ -26,11 +26,14 @@ from ..visualization.gallery import write_worst_first
 logger = logging.getLogger(__name__)
 
 _GALLERY = 500
+_INPUTS = "captions results instances detections compare synonyms document_frequencies"
 
 
 def run(args: argparse.Namespace) -> None:
+    """Score a results file, print the table, and write the reports that were asked for."""
     metrics = [one_of("--metrics", name, METRICS) for name in args.metrics or DEFAULT_METRICS]
     _check(args, metrics)
+    documents = read_documents(args.document_frequencies)
     dataset = load_dataset(args.captions, args.images, args.instances)
     written = _read(args.results, dataset.records, args.subset)
     other = _read(args.compare, dataset.records, args.subset) if args.compare else written
@@ -47,10 +50,10 @@ def run(args: argparse.Namespace) -> None:
     if args.detections:
         results["bbox"] = score_detections(args.detections, dataset, written)
     references = {image: records[image]["captions"] for image in written}
-    with contextlib.closing(Scorer(references, metrics)) as scorer:
+    with contextlib.closing(Scorer(references, metrics, documents=documents)) as scorer:
         families, scores = judge(scorer, records, written, truth)
         results |= families
-        if args.compare:
+        if args.compare and "CIDEr" in scores.by_image:
             theirs = scorer.score({image: x[0].text for image, x in other.items()}, ["CIDEr"])
             difference = compare(scores.by_image["CIDEr"], theirs.by_image["CIDEr"])
             results["comparison"] = {"other's CIDEr": theirs.totals["CIDEr"], **difference}
@@ -58,17 +61,19 @@ def run(args: argparse.Namespace) -> None:
     print(format_table({f"{len(written)} images": results}))
     print(f"Tokenizer: {scorer.tokenizer}")
     if args.json:
-        inputs = "captions", "results", "instances", "detections", "compare"
-        files = {key: getattr(args, key) for key in inputs if getattr(args, key)}
         about = {
             "version": 1,
             "images": len(written),
             "tokenizer": scorer.tokenizer,
-            "files": files,
+            "files": _inputs(args),
         }
         write_json(args.json, results | about)
     if args.html:
         write_worst_first(args.html, records, written, scores.by_image, _GALLERY)
+
+
+def _inputs(args: argparse.Namespace) -> dict[str, str]:
+    return {key: getattr(args, key) for key in _INPUTS.split() if getattr(args, key)}
 
 
 def _check(args: argparse.Namespace, metrics: Sequence[str]) -> None:
@@ -79,9 +84,7 @@ def _check(args: argparse.Namespace, metrics: Sequence[str]) -> None:
         if getattr(args, option[2:]) and not given:
             raise ValueError(f"{option} needs {what}")
     for out in args.json, args.html:
-        refuse_input(
-            out, [args.captions, args.results, args.instances, args.detections, args.compare]
-        )
+        refuse_input(out, _inputs(args).values())
     if "SPICE" in metrics:
         spice_command()
 

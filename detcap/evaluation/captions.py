@@ -16,14 +16,18 @@ from detectron2.utils.file_io import PathManager
 from ..config import one_of
 from ..structures import Caption, Record
 from ..text.language import Language
-from ..text.lexicon import build_lexicon
+from ..text.lexicon import Lexicon, build_lexicon
 from ..text.tokenizer import DEFAULT_TOKENIZER
+from ..utils.reading import read_text
 from ..visualization.gallery import write_worst_first
 from .judge import ObjectTruth, Results, judge
-from .scores import DEFAULT_METRICS, METRICS, Scorer
+from .robust import TrainingPairs
+from .scores import DEFAULT_METRICS, METRICS, Scorer, read_documents
 from .spice import spice_command
 
 logger = logging.getLogger(__name__)
+
+_KEPT = "image_id", "file_name", "captions", "domain"
 
 
 class CaptionEvaluator(DatasetEvaluator):
@@ -43,6 +47,7 @@ class CaptionEvaluator(DatasetEvaluator):
         lexicon: str = "",
         held_out: Sequence[str] = (),
         gallery: int = 0,
+        document_frequencies: str = "",
     ) -> None:
         """
         Args:
@@ -50,6 +55,8 @@ class CaptionEvaluator(DatasetEvaluator):
             lexicon: the file of names for those. Default: that of `language`, or the built-in one.
             held_out: the classes to give novel-object scores for.
             gallery: the number of images in `gallery.html`.
+            document_frequencies: a captions file whose n-grams give CIDEr its weights.
+                Default: the references of the scored images.
         """
         self._output_dir = output_dir
         self._metrics = [one_of("TEST.CAPTION_METRICS", metric, METRICS) for metric in metrics]
@@ -63,6 +70,18 @@ class CaptionEvaluator(DatasetEvaluator):
         """The model's, for its lexicon and tokenizer."""
         self.tokenizer: str | None = None
         """What the last evaluation split captions with."""
+        # Now, so that a bad file does not fail after a long training.
+        try:
+            self._documents = read_documents(document_frequencies)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"TEST.DOCUMENT_FREQUENCIES: {error}") from error
+        try:
+            if lexicon and (classes := self._classes()):
+                self._build_lexicon(classes)
+            elif lexicon:
+                read_text(lexicon)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"TEST.LEXICON: {error}") from error
         self.reset()
 
     def reset(self) -> None:
@@ -70,9 +89,7 @@ class CaptionEvaluator(DatasetEvaluator):
 
     def process(self, inputs: list[Record], outputs: list[dict[str, Any]]) -> None:
         for item, output in zip(inputs, outputs, strict=True):
-            record: Record = {
-                key: item[key] for key in ("image_id", "file_name", "captions") if key in item
-            }
+            record = {key: item[key] for key in _KEPT if key in item}
             self._images.append((record, output["captions"]))
 
     def evaluate(self) -> Results:
@@ -112,8 +129,9 @@ class CaptionEvaluator(DatasetEvaluator):
         references = {image: record["captions"] for image, record in records.items()}
         results: Results = {}
         truth = self._object_truth()
-        with contextlib.closing(Scorer(references, self._metrics, tokenize)) as scorer:
-            self.tokenizer = scorer.tokenizer
+        with contextlib.closing(
+            Scorer(references, self._metrics, tokenize, self._documents)
+        ) as scorer:
             for suffix, written in systems.items():
                 written = {image: x for image, x in written.items() if image in records}
                 families, scores = judge(scorer, records, written, truth)
@@ -121,15 +139,25 @@ class CaptionEvaluator(DatasetEvaluator):
                 if self._gallery and self._output_dir:
                     path = os.path.join(self._output_dir, f"gallery{suffix}.html")
                     write_worst_first(path, records, written, scores.by_image, self._gallery)
+        self.tokenizer = scorer.tokenizer
         return results
 
-    def _object_truth(self) -> ObjectTruth | None:
+    def _classes(self) -> Sequence[str]:
         name = self._dataset_name
-        if name is None or not (classes := MetadataCatalog.get(name).get("thing_classes")):
+        return () if name is None else MetadataCatalog.get(name).get("thing_classes") or ()
+
+    def _build_lexicon(self, classes: Sequence[str]) -> Lexicon:
+        if self.language is None:
+            return build_lexicon(classes, self._lexicon)
+        own = self.language.lexicon
+        return build_lexicon(classes, self._lexicon, own.tokenizer) if self._lexicon else own
+
+    def _object_truth(self) -> ObjectTruth | None:
+        if self._dataset_name is None or not (classes := self._classes()):
             return None
-        if self.language is not None and not self._lexicon:
-            return ObjectTruth.of_dataset(name, self.language.lexicon, self._held_out)
-        return ObjectTruth.of_dataset(name, build_lexicon(classes, self._lexicon), self._held_out)
+        lexicon = self._build_lexicon(classes)
+        pairs = TrainingPairs.of_dataset(self._dataset_name, lexicon, chosen=bool(self._lexicon))
+        return ObjectTruth(classes, lexicon, self._held_out, pairs)
 
     def _write(self, name: str, content: Any) -> None:
         if self._output_dir:

@@ -1,14 +1,18 @@
 """Novel-object captioning, scored as in Hendricks et al., 2016."""
 
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from ..text.lexicon import Lexicon
 from .scores import Scorer, Scores
+from .uncertainty import f1_intervals
 
-# The benchmark's own lists, kept as they are: "buses" is not on them.
+# The benchmark's own lists for a system's captions, kept as they are: "buses" is not on them.
 _WORDS = {
     "bottle": "bottle bottles",
     "bus": "bus busses",
@@ -19,16 +23,31 @@ _WORDS = {
     "tennis racket": "racket rackets racquet racquets",
     "zebra": "zebra zebras",
 }
+# It chose its true images by other words. These reproduce its published lists of them.
+_REFERENCE_WORDS = _WORDS | {"bus": "bus buses busses", "tennis racket": "racket rackets rackett"}
 PAPERS_CLASSES = tuple(_WORDS)
+_PUNCTUATION = re.compile(r"[^\w\s]")
 
 
-def mentions(text: str, name: str, category: int, lexicon: Lexicon) -> bool:
-    """By the benchmark's word list for its eight classes, and by the lexicon for any other."""
-    if name in _WORDS:
-        return not set(_WORDS[name].split()).isdisjoint(
-            re.sub(r"[^\w\s]", "", text.lower()).split()
+def _naming(
+    images: Iterable[Sequence[str]], held_out: Mapping[str, int], lexicon: Lexicon, truth: bool
+) -> np.ndarray:
+    """(images, classes): whether any of an image's captions names the class.
+
+    By the benchmark's words for its eight classes, and by the lexicon for any other.
+    """
+    lists = {name: set(x.split()) for name, x in (_REFERENCE_WORDS if truth else _WORDS).items()}
+    needs_lexicon, rows = not lists.keys() >= held_out.keys(), []
+    for texts in images:
+        words = set(_PUNCTUATION.sub(" " if truth else "", " ".join(texts).lower()).split())
+        found = {x.category for text in texts for x in lexicon.find(text)} if needs_lexicon else ()
+        rows.append(
+            [
+                bool(words & lists[name]) if name in lists else category in found
+                for name, category in held_out.items()
+            ]
         )
-    return any(mention.category == category for mention in lexicon.find(text))
+    return np.array(rows)
 
 
 def novel_f1(
@@ -36,21 +55,27 @@ def novel_f1(
     written: Mapping[Any, str],
     held_out: Mapping[str, int],
     lexicon: Lexicon,
-) -> tuple[dict[str, float], dict[str, list[Any]]]:
-    """Each class's F1 with its counts and their mean, and each class's out-of-domain images."""
+) -> tuple[dict[str, float], dict[str, float], dict[str, list[Any]]]:
+    """Each class's F1 with its counts and their mean; their intervals; each class's true images."""
+    true = _naming((references[image] for image in written), held_out, lexicon, truth=True)
+    said = _naming(([text] for text in written.values()), held_out, lexicon, truth=False)
     scores: dict[str, float] = {}
     domains = {}
-    for name, category in held_out.items():
-        domains[name] = [
-            image
-            for image in written
-            if any(mentions(text, name, category, lexicon) for text in references[image])
-        ]
-        said = {image for image, text in written.items() if mentions(text, name, category, lexicon)}
-        hits, true = len(said.intersection(domains[name])), len(domains[name])
-        scores[f"F1 {name}"] = 200 * hits / (len(said) + true) if hits else 0.0
-        scores |= {f"TP {name}": hits, f"FP {name}": len(said) - hits, f"FN {name}": true - hits}
-    return {"F1": fmean(scores[f"F1 {name}"] for name in held_out), **scores}, domains
+    for name, wanted, named in zip(held_out, true.T, said.T, strict=True):
+        domains[name] = list(itertools.compress(written, wanted))
+        hits, false, missed = (
+            int(x.sum()) for x in (wanted & named, named > wanted, wanted > named)
+        )
+        scores[f"F1 {name}"] = 200 * hits / (2 * hits + false + missed) if hits else 0.0
+        scores |= {f"TP {name}": hits, f"FP {name}": false, f"FN {name}": missed}
+    keys = [f"F1 {name}" for name in held_out]
+    *each, mean = f1_intervals(true & said, true.astype(int) + said).tolist()
+    intervals = {
+        f"{key} {end}": value
+        for key, ends in zip(["F1", *keys], [mean, *each], strict=True)
+        for end, value in zip(("low", "high"), ends, strict=True)
+    }
+    return {"F1": fmean(scores[key] for key in keys), **scores}, intervals, domains
 
 
 def domain_scores(
@@ -59,12 +84,8 @@ def domain_scores(
     """Out-of-domain scores average the classes. CIDEr's word weights are the whole set's."""
 
     def on(images: Sequence[Any]) -> dict[str, float]:
-        means = {
-            metric: fmean(values[image] for image in images)
-            for metric, values in scores.by_image.items()
-            if metric != "ROUGE-L"
-        }
-        return means | scorer.meteor([(image, written[image]) for image in images])
+        part = {image: written[image] for image in images}
+        return scorer.score_part(part, scores, ["METEOR", "CIDEr", "SPICE"])
 
     outside = {image for images in domains.values() for image in images}
     inside = [image for image in written if image not in outside]
@@ -83,9 +104,7 @@ def appended_cider(
     scorer: Scorer, written: Mapping[Any, str], domains: Mapping[str, list[Any]]
 ) -> dict[str, float]:
     """Out-of-domain CIDEr when the right name is simply put at the end: the score to beat."""
-    means = []
-    for name, images in domains.items():
-        longer = {**written, **{image: f"{written[image]} {name}" for image in images}}
-        if images and (scores := scorer.score(longer, ["CIDEr"]).by_image.get("CIDEr")):
-            means.append(fmean(scores[image] for image in images))
+    parts = [{i: f"{written[i]} {name}" for i in images} for name, images in domains.items()]
+    scorer.tokenized(text for part in parts for text in part.values())  # starts Java only once
+    means = [x for part in parts if part for x in scorer.score(part, ["CIDEr"]).totals.values()]
     return {"out-of-domain CIDEr, name appended": fmean(means)} if means else {}

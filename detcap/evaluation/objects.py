@@ -1,11 +1,12 @@
-"""Which objects captions name: hallucination, robust accuracy and coverage."""
+"""Which objects captions name: hallucination and coverage."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from ..data.splits import Pair, boxed, pairs_of
+from ..data.splits import boxed
 from ..structures import Caption, Record
 from ..text.lexicon import Lexicon
 
@@ -25,7 +26,8 @@ class Captioned(NamedTuple):
     captions: Sequence[Caption]
 
 
-def named(text: str, lexicon: Lexicon) -> list[int]:
+@functools.lru_cache(maxsize=2**17)  # several metrics, for several heads, read each reference
+def named(text: str, lexicon: Lexicon) -> tuple[int, ...]:
     """The class of each mention, repeats included."""
     words = lexicon.tokenize(text)
     classes = []
@@ -38,10 +40,11 @@ def named(text: str, lexicon: Lexicon) -> list[int]:
             or (name in ("seat", "seats") and "toilet" in words)
         ):
             classes.append(mention.category)
-    return classes
+    return tuple(classes)
 
 
 def named_by_any(texts: Iterable[str], lexicon: Lexicon) -> set[int]:
+    """The classes that any of the captions names."""
     return {category for text in texts for category in named(text, lexicon)}
 
 
@@ -55,19 +58,6 @@ def chair(images: Sequence[Captioned], lexicon: Lexicon) -> dict[str, float]:
         "CHAIRs": 100 * fmean(map(any, false)),
         "CHAIRi": 100 * sum(map(sum, false)) / max(sum(map(len, false)), 1),
     }
-
-
-def robust_accuracy(
-    images: Sequence[Captioned], seen: set[Pair], lexicon: Lexicon
-) -> dict[str, float]:
-    """The share of first captions that name both of a pair that training never showed together."""
-    hits = []
-    for truth, captions in images:
-        if pairs := pairs_of(truth, lexicon) - seen:
-            said = set(named(captions[0].text, lexicon))
-            hits.append(any(said.issuperset(pair) for pair in pairs))
-    accuracy = {"accuracy": 100 * fmean(hits)} if hits else {}
-    return {**accuracy, "images": len(hits), "images without a pair": len(images) - len(hits)}
 
 
 def coverage(

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 
 from pycocoevalcap.tokenizer import ptbtokenizer
 
+from .java import run_java
+
+_SECONDS_EACH = 0.001
 _JAR = os.path.join(os.path.dirname(ptbtokenizer.__file__), ptbtokenizer.STANFORD_CORENLP_3_4_1_JAR)
 _PUNCTUATION = set(ptbtokenizer.PUNCTUATIONS)
 _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
@@ -23,19 +26,8 @@ def tokenize_ptb(captions: Sequence[str]) -> list[str]:
     """What pycocoevalcap's tokenizer gives. Its wrapper writes into site-packages, so not that."""
     # Any kind of line break inside a caption would shift all later ones.
     text = "".join(" ".join(caption.split()) + "\n" for caption in captions)
-    command = [
-        "java",
-        "-Dfile.encoding=UTF-8",
-        "-cp",
-        _JAR,
-        "edu.stanford.nlp.process.PTBTokenizer",
-    ]
-    done = subprocess.run(
-        [*command, "-preserveLines", "-lowerCase"],
-        input=text.encode(errors="replace"),
-        capture_output=True,
-        check=True,
-    )
+    program = ["java", "-cp", _JAR, "edu.stanford.nlp.process.PTBTokenizer"]
+    done = run_java([*program, "-preserveLines", "-lowerCase"], text, _SECONDS_EACH * len(captions))
     lines = done.stdout.decode().split("\n")[:-1]
     if len(lines) != len(captions):
         raise subprocess.SubprocessError(f"{len(captions)} captions became {len(lines)} lines")

@@ -13,6 +13,9 @@ from typing import Any
 
 import pycocoevalcap.spice
 
+from .java import run_java
+
+_SECONDS_EACH = 5
 _CORENLP = "stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar"
 _NEEDS = (
     "SPICE needs Java 8 (later ones break it), 8 GB of memory and Stanford CoreNLP 3.6.0. Unpack "
@@ -29,8 +32,8 @@ def spice_command() -> list[str]:
     if not all(map(os.path.isfile, jars)):
         raise ValueError(f"{' and '.join(_CORENLP)} were not found. {_NEEDS}")
     try:
-        version = subprocess.run([java, "-version"], capture_output=True, text=True).stderr
-    except OSError as error:
+        version = run_java([java, "-version"]).stderr.decode(errors="replace")
+    except (OSError, subprocess.SubprocessError) as error:
         raise ValueError(f"cannot run {java}: {error}. {_NEEDS}") from None
     if not re.search(r'version "1\.8', version):
         raise ValueError(f"{java} is not Java 8. {_NEEDS}")
@@ -49,8 +52,6 @@ def spice_scores(references: dict[Any, list[str]], written: dict[Any, list[str]]
         source, target = Path(folder, "captions.json"), Path(folder, "scores.json")
         source.write_text(json.dumps(items))
         command = [*spice_command(), str(source), "-out", str(target), "-subset", "-silent"]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise RuntimeError(done.stderr[-1000:])
+        run_java(command, seconds=_SECONDS_EACH * len(items))
         scores = {x["image_id"]: x["scores"]["All"]["f"] for x in json.loads(target.read_text())}
     return [scores[number] for number in range(len(items))]

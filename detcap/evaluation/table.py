@@ -15,6 +15,7 @@ def split_task(task: str) -> tuple[str, str]:
 
 
 def by_head(results: Mapping[str, Any], first: str) -> dict[str, dict[str, Any]]:
+    """An evaluator's results regrouped by head; `first` names the one without a suffix."""
     columns: dict[str, dict[str, Any]] = {}
     for task, values in results.items():
         family, head = split_task(task)
@@ -23,12 +24,16 @@ def by_head(results: Mapping[str, Any], first: str) -> dict[str, dict[str, Any]]
 
 
 def format_table(columns: Mapping[str, Mapping[str, Any]]) -> str:
-    """Figures per class are left to the JSON files."""
+    """A Markdown table. Counts, recalls and intervals per class are left to the JSON files."""
     rows: dict[str, dict[str, dict[str, Any]]] = {}
     for column, results in columns.items():
         for family, values in results.items():
             for metric, value in values.items() if isinstance(values, dict) else ():
-                per_class = family == "recall" or metric[:3] in ("TP ", "FP ", "FN ")
+                per_class = (
+                    family == "recall"
+                    or metric[:3] in ("TP ", "FP ", "FN ")
+                    or (family == "interval" and metric.count(" ") > 1)
+                )
                 if not per_class and (not metric.startswith("AP") or metric in _BOX_METRICS):
                     rows.setdefault(family, {}).setdefault(metric, {})[column] = value
     cells = [

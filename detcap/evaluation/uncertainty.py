@@ -20,6 +20,21 @@ def interval(scores: Mapping[Any, float]) -> dict[str, float]:
     return {"low": float(low), "high": float(high)}
 
 
+def f1_intervals(hits: np.ndarray, totals: np.ndarray, seed: int = 0) -> np.ndarray:
+    """The 95% percentile intervals, (classes + 1, 2), of each class's F1 and of their mean.
+
+    Args:
+        hits: (images, classes) whether both the caption and a reference name the class.
+        totals: (images, classes) how many of those two do.
+    """
+    # Most images have the same outcome, so outcomes are drawn in place of images.
+    outcomes, counts = np.unique(np.hstack([hits, totals]), axis=0, return_counts=True)
+    draws = np.random.default_rng(seed).multinomial(len(hits), counts / len(hits), RESAMPLES)
+    found, named = np.hsplit(draws @ outcomes.astype(float), 2)
+    f1 = 200 * found / np.maximum(named, 1)
+    return np.percentile(np.column_stack([f1, f1.mean(1)]), [2.5, 97.5], axis=0).T
+
+
 def compare(first: Mapping[Any, float], second: Mapping[Any, float]) -> dict[str, float]:
     """First minus second on the same images: the mean, its interval, and a two-sided p-value."""
     differences = {image: score - second[image] for image, score in first.items()}

@@ -1,12 +1,13 @@
 import json
 import math
+import sys
 
 import pytest
 
 from detcap import Caption, CaptionEvaluator
-from detcap.evaluation import scores
+from detcap.evaluation import java, scores
 from detcap.evaluation.ptb import tokenize_approximately, tokenize_ptb
-from tests.helpers import needs_java
+from tests.helpers import needs_java, write_json
 
 QUICK = ["BLEU", "ROUGE-L", "CIDEr"]
 REFERENCES = {1: ["a dog runs on the grass"], 2: ["two red cars are parked"]}
@@ -30,7 +31,8 @@ def references_in(path):
 
 @needs_java
 @pytest.mark.parametrize("system", ["Human", "Up-Down", "Unified-VLP", "VinVL-base", "VinVL-large"])
-def test_scores_equal_pycocoevalcap(shared, system):
+def test_scores_equal_pycocoevalcap(shared, system, monkeypatch):
+    monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-Duser.language=de -Duser.country=DE")  # 0,5
     folder = shared / "thumb"
     written = {
         x["image_id"]: x["caption"] for x in json.loads((folder / f"{system}.json").read_text())
@@ -80,3 +82,58 @@ def test_predictions_are_written_before_any_metric_runs(monkeypatch, caplog, tmp
 def test_an_unknown_metric_is_refused():
     with pytest.raises(ValueError, match="CAPTION_METRICS is 'WMD'"):
         CaptionEvaluator(metrics=["WMD"])
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"), [("time.sleep(60)", "no answer"), ("sys.exit('no heap')", "no heap")]
+)
+def test_a_hung_or_broken_java_costs_only_meteor(monkeypatch, caplog, tmp_path, script, cause):
+    (tmp_path / "java").write_text(f"#!{sys.executable} -S\nimport sys, time\n{script}\n")
+    (tmp_path / "java").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if cause == "no answer":
+        monkeypatch.setattr(java, "START_SECONDS", 0.1)
+    result = evaluate(REFERENCES, WRITTEN)["caption"]
+    assert "CIDEr" in result and "METEOR" not in result
+    assert sum(cause in line for line in caplog.messages) == 2  # the tokenizer, and METEOR
+
+
+def test_other_document_frequencies_give_one_image_its_score_among_all(tmp_path, caplog):
+    references = REFERENCES | {i: [f"a dog number {i}"] for i in range(3, 60)}
+    rows = [{"file_name": f"{i}.jpg", "caption": x[0]} for i, x in references.items()]
+    path = str(write_json(tmp_path / "all.json", rows))
+    whole = scores.Scorer(references, ["CIDEr"]).score(WRITTEN).by_image["CIDEr"][1]
+    one = evaluate(references, {1: WRITTEN[1]}, metrics=["CIDEr"], document_frequencies=path)
+    assert one["caption"]["CIDEr"] == pytest.approx(whole) and whole > 100
+    assert "unreliable" not in caplog.text
+    assert evaluate(references, {1: WRITTEN[1]}, metrics=["CIDEr"])["caption"]["CIDEr"] == 0
+    assert "TEST.DOCUMENT_FREQUENCIES" in caplog.text
+
+
+@pytest.mark.parametrize("option", ["lexicon", "document_frequencies"])
+def test_files_are_checked_at_once(tmp_path, option):
+    with pytest.raises(ValueError, match=f"TEST.{option.upper()}: .*absent.txt"):
+        CaptionEvaluator(**{option: str(tmp_path / "absent.txt")})
+
+
+def test_wording():
+    written = dict(enumerate(["A dog.", "a dog", "a man with a", "a cat next to .", "a sofa"]))
+    result = evaluate({image: ["a pet"] for image in written}, written, metrics=["BLEU"])
+    assert result["wording"] == {"distinct": 80, "end on an article or preposition": 40}
+
+
+@pytest.mark.parametrize(
+    ("reference", "written", "bleu"),
+    [
+        ("一名工人从货架旁边走过。", "一名工人从货架前面走过。", 100 * 9 / 11),
+        ("一名 工人 从 货架 旁边 走过", "一名工人从货架前面走过", 100 * 9 / 11),
+        ("犬が走る", "猫 が 走る", 75),
+        ("แมวนอน", "แมว นอน", 100),
+        ("A dog runs.", "startseq a dog runs endseq", 100),
+        ("<START> A dog runs . <END>", "[CLS] a dog runs</s><pad><pad>", 100),
+        ("the start of a race", "the end of a race", 80),
+    ],
+)
+def test_unspaced_scripts_and_sentence_markers(reference, written, bleu):
+    result = evaluate({1: [reference]}, {1: written}, metrics=["BLEU"])
+    assert result["caption"]["BLEU-1"] == pytest.approx(bleu, abs=1e-3)

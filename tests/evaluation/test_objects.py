@@ -1,12 +1,14 @@
 """Each metric on a case that was worked out on paper."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from detectron2.structures import BoxMode
 from pycocoevalcap.cider.cider import Cider
 
 from detcap import Caption, Grounding
-from detcap.evaluation import grounding, novel, objects, uncertainty
+from detcap.evaluation import grounding, novel, objects, robust, uncertainty
 from detcap.evaluation.objects import Captioned
 from detcap.evaluation.scores import Scorer
 from detcap.text.lexicon import build_lexicon
@@ -53,8 +55,20 @@ def test_chairs_special_phrases_with_nbts_word_list(shared):
         assert [CLASSES[c] for c in objects.named(text, lexicon)] == expected
 
 
-def test_robust_accuracy():
-    seen = {tuple(sorted(map(CLASSES.index, ("person", "dog"))))}
+def training_pairs(**with_person):
+    counts = {(0, CLASSES.index(name)): count for name, count in with_person.items()}
+    return robust.TrainingPairs(Counter(counts), LEXICON)
+
+
+def test_a_pair_that_leaked_into_training_counts_only_for_want_of_another():
+    both = ["person", "dog"], ["a man with a dog"]
+    three = ["person", "dog", "kite"], ["a man with a dog and a kite"]
+    images = [image(*both, "a boy and a dog"), image(*three, "a boy and a dog")]
+    expected = {"accuracy": 50, "images": 2, "images without a pair": 0}
+    assert robust.robust_accuracy(images, training_pairs(dog=1)) == expected
+
+
+def test_robust_accuracy(caplog):
     truth = ["person", "dog", "kite"], ["a man with a dog and a kite"]
     images = [
         image(*truth, "puppies and kites"),
@@ -62,7 +76,8 @@ def test_robust_accuracy():
         image(["person", "dog", "kite"], ["a man with a dog"], "a dog and a kite"),  # not mentioned
     ]
     expected = {"accuracy": 50, "images": 2, "images without a pair": 1}
-    assert objects.robust_accuracy(images, seen, LEXICON) == expected
+    assert robust.robust_accuracy(images, training_pairs(dog=50)) == expected
+    assert "1 of 3 images" in caplog.text and "TEST.LEXICON" in caplog.text
 
 
 def test_coverage_counts_only_what_is_there_and_averages_classes():
@@ -114,13 +129,13 @@ def test_novel_f1_and_domains():
     references = {
         1: ["a red bus stops", "traffic"],
         2: ["Busses, parked in rows."],
-        3: ["two buses"],
+        3: ["two minibuses"],
         4: ["a sofa in a room"],
         5: ["a dog runs"],
     }
     written = {1: "a bus stops", 2: "cars in rows", 3: "two bus", 4: "a room", 5: "a dog runs"}
     held_out = {name: CLASSES.index(name) for name in ("bus", "couch")}
-    f1, domains = novel.novel_f1(references, written, held_out, LEXICON)
+    f1, _, domains = novel.novel_f1(references, written, held_out, LEXICON)
     assert domains == {"bus": [1, 2], "couch": [4]}
     assert [f1[f"{key} bus"] for key in ("F1", "TP", "FP", "FN")] == [50, 1, 1, 1]
     assert (f1["F1 couch"], f1["F1"]) == (0, 25)
@@ -141,6 +156,26 @@ def test_novel_f1_and_domains():
     each = cider(written | {1: "a bus stops bus", 2: "cars in rows bus", 4: "a room couch"})
     (appended,) = novel.appended_cider(scorer, written, domains).values()
     assert appended == pytest.approx((each[:2].mean() + each[3]) / 2)
+
+
+def test_references_and_captions_have_their_own_words():
+    references = {1: ["two buses"], 2: ["a racquet"], 3: ["a bus/taxi lane"], 4: ["my puppy"]}
+    written = {1: "buses", 2: "a racquet", 3: "a bus.", 4: "dogs"}
+    held_out = {name: CLASSES.index(name) for name in ("bus", "tennis racket", "dog")}
+    f1, _, domains = novel.novel_f1(references, written, held_out, LEXICON)
+    assert domains == {"bus": [1, 3], "tennis racket": [], "dog": [4]}
+    assert [f1[key] for key in ("TP bus", "FN bus", "FP tennis racket", "F1 dog")] == [1, 1, 1, 100]
+
+
+def test_f1_intervals_agree_with_resampling_the_images():
+    rng = np.random.default_rng(0)
+    true = rng.random((600, 2)) < [0.3, 0.1]
+    said = true ^ (rng.random((600, 2)) < 0.08)
+    drawn = rng.integers(600, size=(2000, 600))
+    f1 = 200 * (true & said)[drawn].sum(1) / (true[drawn].sum(1) + said[drawn].sum(1))
+    expected = [np.percentile(x, [2.5, 97.5]) for x in (*f1.T, f1.mean(1))]
+    found = uncertainty.f1_intervals(true & said, true.astype(int) + said)
+    assert found == pytest.approx(np.array(expected), abs=1)
 
 
 def test_intervals_agree_with_normal_theory_and_pairing_narrows_them():

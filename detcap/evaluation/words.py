@@ -1,0 +1,89 @@
+"""Cutting captions into the words that are scored, and counting how they are worded."""
+
+import logging
+import re
+import subprocess
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+
+from ..text.tokenizer import UNSPACED, characters
+from .ptb import tokenize_approximately, tokenize_ptb
+
+logger = logging.getLogger(__name__)
+
+# Thai, Lao, Burmese and Khmer have no spaces between words either.
+_SOUTHEAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
+_UNSPACED = re.compile(f"[{UNSPACED}{_SOUTHEAST_ASIAN}]")
+_UNSPACED_SHARE = 0.1
+_MARKER = re.compile(
+    r"</?(?:s|start|end|sos|bos|eos|pad|null)>|<\|(?:start|end)oftext\|>"
+    r"|\[(?:cls|sep|pad|start|end|sos|bos|eos)\]|\b(?:(?:start|end)_?seq|xx[be]os)\b",
+    re.IGNORECASE,
+)
+_NOT_LAST = set(
+    """a an the of with in on at to for from by into onto upon near under over beside between among
+    through toward towards against during without about atop""".split()  # noqa: SIM905
+)
+
+
+class Tokenizer:
+    """Turns captions into words joined by spaces, in the way that suits their references.
+
+    That is the PTB tokenizer, or single characters if a tenth of the references are in a script
+    without spaces. Markers such as "<start>" are dropped. Each caption is tokenized once.
+
+    Args:
+        references: tokenized along with the first call, since each call starts Java.
+        tokenize: a tokenizer to use whatever the references are.
+    """
+
+    def __init__(
+        self, references: Sequence[str], tokenize: Callable[[str], list[str]] | None = None
+    ) -> None:
+        self.name = "PTB (Java)"
+        self._batch: Callable[[Sequence[str]], list[str]] = tokenize_ptb
+        if tokenize is not None:
+            self.name = f"the model's ({tokenize.__name__})"
+        elif sum(map(bool, map(_UNSPACED.search, references))) > _UNSPACED_SHARE * len(references):
+            self.name, tokenize = "characters", _characters
+        if tokenize is not None:
+            self._batch = lambda texts: [" ".join(tokenize(text)) for text in texts]
+        self._pending = set(references)
+        self.lines: dict[str, str] = {}
+        """Each caption that has been added, tokenized."""
+
+    def add(self, texts: Iterable[str]) -> None:
+        """Put captions into `lines`. If Java fails, all of them are tokenized anew without it."""
+        new = sorted(self._pending.union(texts).difference(self.lines))
+        self._pending = set()
+        if not new:
+            return
+        try:
+            self.lines |= zip(new, self._batch(_without_markers(new)), strict=True)
+        except (OSError, subprocess.SubprocessError) as error:
+            logger.warning("Scores are approximate: the PTB tokenizer needs Java (%s)", error)
+            self.name, self._batch = "approximate PTB (Python)", tokenize_approximately
+            new += self.lines
+            self.lines = dict(
+                zip(new, self._batch([_MARKER.sub(" ", x) for x in new]), strict=True)
+            )
+
+
+def wording(lines: Sequence[str]) -> dict[str, float]:
+    """The shares of tokenized captions that are distinct, and that break off."""
+    endings = (line.rpartition(" ")[2] in _NOT_LAST for line in lines)
+    return {
+        "distinct": 100 * len(set(lines)) / len(lines),
+        "end on an article or preposition": 100 * fmean(endings),
+    }
+
+
+def _characters(text: str) -> list[str]:
+    return characters(re.sub(f"[{_SOUTHEAST_ASIAN}]", r" \g<0> ", text))
+
+
+def _without_markers(texts: Sequence[str]) -> Sequence[str]:
+    if not (markers := set(_MARKER.findall("\n".join(texts)))):
+        return texts
+    logger.warning("These mark a sentence's ends and are not scored: %s", " ".join(sorted(markers)))
+    return [_MARKER.sub(" ", text) for text in texts]
