@@ -1,38 +1,118 @@
 """Writing files so that nothing is lost, and checking the versions of stored formats."""
 
 import contextlib
+import hashlib
+import io
 import json
 import math
 import os
 import uuid
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import IO, Any
 
+from filelock import FileLock, Timeout
+
 StrPath = str | os.PathLike[str]
+
+_NAME_BYTES = 255
+_locks: dict[tuple[int, str], FileLock] = {}
+
+
+@contextlib.contextmanager
+def writing(path: StrPath) -> Iterator[None]:
+    """Puts the file's name into the errors of writing it, which the system leaves out."""
+    try:
+        yield
+    except OSError as error:
+        if error.strerror is None:  # it is named already
+            raise
+        named = type(error)(f"cannot write {os.fspath(path)}: {error.strerror}")
+        named.errno = error.errno
+        raise named from error
+
+
+class _NamedFile(io.FileIO):
+    shown: StrPath
+
+    def write(self, data: Any) -> int:
+        with writing(self.shown):
+            return super().write(data)
+
+
+def open_output(path: StrPath, mode: str, shown: StrPath | None = None) -> IO[bytes]:
+    """A file to write, whose errors name it (or `shown`)."""
+    with writing(shown or path):
+        raw = _NamedFile(path, mode)
+    raw.shown = shown or path
+    return io.BufferedWriter(raw)
 
 
 @contextlib.contextmanager
 def write_whole(path: StrPath) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is complete and on the disk."""
     if os.path.exists(path) and not os.path.isfile(path):  # /dev/stdout cannot be replaced
-        with open(path, "wb") as file:
+        with open_output(path, "wb") as file:
             yield file
         return
-    path = os.path.realpath(path)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    partial = os.path.join(os.path.dirname(path), f".detcap-{uuid.uuid4().hex}.part")
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".detcap-{uuid.uuid4().hex}.part")
+    with locked(partial.with_suffix(".lock"), path):  # tells `remove_partial` that it is in use
+        try:
+            with open_output(partial, "wb", path) as file:
+                yield file
+                file.flush()
+                with writing(path):
+                    os.fsync(file.fileno())
+            with writing(path):
+                os.replace(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def remove_partial(folder: StrPath) -> None:
+    """Delete what killed processes left half written in a folder."""
+    for partial in Path(folder).glob(".detcap-*.part"):
+        with contextlib.suppress(OSError), locked(partial.with_suffix(".lock"), partial):
+            partial.unlink()
+
+
+@contextlib.contextmanager
+def locked(lock_file: StrPath, output: StrPath) -> Iterator[None]:
+    """Keeps other processes and threads from `output`. It may be nested, and a kill frees it."""
+    key = os.getpid(), os.path.realpath(lock_file)
+    lock = _locks.get(key) or FileLock(key[1], timeout=0)
+    with writing(output):
+        os.makedirs(os.path.dirname(key[1]), exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise BlockingIOError(
+                f"another run is writing {os.fspath(output)}; wait for it to end, or write "
+                "somewhere else"
+            ) from None
+    _locks[key] = lock
     try:
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+        yield
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(partial)
+        if lock.lock_counter == 1:
+            del _locks[key]
+            with contextlib.suppress(OSError):
+                os.remove(key[1])
+        lock.release()
+
+
+def suffixed(name: str, suffix: str) -> str:
+    """`name + suffix`. If that is too long for a file, a hash stands for the end of `name`."""
+    encoded = os.fsencode(name)
+    if len(encoded) + len(suffix) <= _NAME_BYTES:
+        return name + suffix
+    ending = f"-{hashlib.sha256(encoded).hexdigest()[:12]}{suffix}"
+    return encoded[: _NAME_BYTES - len(ending)].decode(errors="ignore") + ending
 
 
 def write_json(path: StrPath, content: Any) -> None:
+    """Write strict JSON, whole or not at all."""
     with write_whole(path) as file:
         file.write(json.dumps(_strict(content), indent=1).encode())
 
@@ -55,6 +135,7 @@ def refuse_input(path: str | None, inputs: Iterable[str | None]) -> None:
 
 
 def check_version(path: StrPath, kind: str, version: int, newest: int) -> None:
+    """Refuse a file that a later release wrote."""
     if version > newest:
         raise ValueError(
             f"{os.fspath(path)} is in {kind} format {version}, and this detcap reads up to "
