@@ -21,6 +21,7 @@ from ..predict.result import read_caption
 from ..structures import Caption, Record
 from ..text.lexicon import build_lexicon
 from ..utils.files import refuse_input, write_json
+from ..utils.reading import clean_caption
 from ..visualization.gallery import write_worst_first
 
 logger = logging.getLogger(__name__)
@@ -102,6 +103,9 @@ def _read(path: str, records: Sequence[Record], subset: bool) -> dict[Any, list[
             written[image] = [x for x in captions if x.head == captions[0].head] or [captions[0]]
         except (AttributeError, IndexError, KeyError, TypeError, ValueError):
             raise ValueError(f'{where} has "captions" that are not in detcap\'s format') from None
+    for image, captions in written.items():
+        for caption in captions:
+            clean_caption(entries[image]["where"], caption.text)  # refuses one past the limit
     if len(written) < len(entries):
         logger.warning("%d results are for images without references", len(entries) - len(written))
     if not written:

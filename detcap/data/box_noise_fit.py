@@ -20,15 +20,15 @@ _FEW = 20  # a size bin with fewer boxes borrows those of the nearest sizes
 
 
 class _Event(NamedTuple):
-    """A detection, or a miss (score 0), with the box that explains it."""
+    """A detection, or a miss (score 0), with the box that explains it; or arrays of many."""
 
-    image: int
-    kind: int
-    label: int
-    score: float  # of a duplicate or stray: its share of the way up to its parent's
+    image: Any
+    kind: Any
+    label: Any
+    score: Any  # of a duplicate or stray: its share of the way up to its parent's
     box: np.ndarray
     parent: np.ndarray
-    source: int = -1  # a confusion's true class, or the kind of a repeat's parent
+    source: Any = -1  # a confusion's true class, or the kind of a repeat's parent
 
 
 def fit_box_noise(
@@ -122,7 +122,7 @@ def _explain(image: int, record: Record, detections: Sequence[Record]) -> list[_
         free = np.where((labels == label) & (hits == 0), on_truth[i], -1)
         # A present class's best box is a hit wherever it lies: the class was found.
         if free.max(initial=-1) >= (_HIT_IOU if better else 0):
-            j = free.argmax()
+            j = int(free.argmax())
             hits[j] = score
             event = better[i] = _Event(image, hit_kinds[j], label, score, box, truth[j])
         elif better:
@@ -131,7 +131,7 @@ def _explain(image: int, record: Record, detections: Sequence[Record]) -> list[_
             share = (score - MIN_SCORE) / max(better[j].score - MIN_SCORE, 1e-9)
             event = _Event(image, kind, label, max(share, 1e-9), box, boxes[j], better[j].kind)
         elif on_truth[i].max(initial=0) >= _CONFUSION_IOU:
-            j = on_truth[i].argmax()
+            j = int(on_truth[i].argmax())
             event = better[i] = _Event(
                 image, noise.UNSURE_CONFUSION, label, score, box, truth[j], j
             )
@@ -275,7 +275,7 @@ def _count(shape: tuple[int, ...], index: Any, weights: Any = 1) -> np.ndarray:
 
 
 def _sparse(rates: np.ndarray, names: Sequence[str]) -> dict[str, float]:
-    return {names[label]: rates[label] for label in np.flatnonzero(rates >= 2e-4)}
+    return {names[label]: rates[label] for label in np.flatnonzero(rates >= 2e-4).tolist()}
 
 
 def _rounded(value: Any) -> Any:

@@ -108,3 +108,38 @@ def test_spice_explains_what_it_needs_and_reads_what_its_jar_writes(
         java.chmod(0o755)
         assert ("not Java 8" in cli(*command, status=status).err) == bool(status)
     assert read_json(tmp_path / "o.json")["caption"] == pytest.approx({"SPICE": 10})
+
+
+def test_an_overlong_caption_is_refused(cli, files, tmp_path):
+    command = files(1)
+    write_json(tmp_path / "results.json", [{"image_id": 1, "caption": "dog " * 3000}])
+    assert "10,000" in cli(*command, "--subset", status=2).err
+
+
+def test_document_frequencies_of_another_file(cli, files, tmp_path):
+    other = tmp_path / "other.csv"
+    other.write_text("file_name,caption\na.jpg,a boat\nb.jpg,a kite\n")
+    options = "--subset", "--metrics", "CIDEr", "--document-frequencies", other
+    cli(*files(1), *options, "--json", tmp_path / "o.json")
+    # "a dog runs" equals its reference, and has no 4-gram.
+    assert read_json(tmp_path / "o.json")["caption"]["CIDEr"] == pytest.approx(750)
+    assert "other.csv" in cli(*files(1), *options, "--json", other, status=2).err
+
+
+def test_nocaps_domains(cli, tmp_path):
+    domains = ["in-domain", "near-domain", "out-domain", "out-domain"]
+    texts = ["a dog runs", "two red cars", "an old harp", "one tall tree"]
+    references = {
+        "images": [{"id": i, "file_name": f"{i}.jpg", "domain": x} for i, x in enumerate(domains)],
+        "annotations": [{"id": i, "image_id": i, "caption": x} for i, x in enumerate(texts)],
+    }
+    written = ["a dog runs", "two red vans", "an old harp", "some green grass"]
+    results = [{"image_id": i, "caption": x} for i, x in enumerate(written)]
+    cli(
+        *("evaluate", "--captions", write_json(tmp_path / "nocaps.json", references), *QUICK),
+        *("--results", write_json(tmp_path / "r.json", results), "--json", tmp_path / "o.json"),
+    )
+    found = read_json(tmp_path / "o.json")["domain"]
+    bleu = [found[f"{name}-domain BLEU-1"] for name in ("in", "near", "out-of")]
+    assert bleu == pytest.approx([100, 200 / 3, 50], abs=1e-3)
+    assert found["out-of-domain images"] == 2 and found["out-of-domain CIDEr"] == pytest.approx(375)

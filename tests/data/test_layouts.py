@@ -11,6 +11,7 @@ from detectron2.structures import BoxMode
 from detcap.data.box_noise import BoxNoise
 from detcap.data.box_noise_fit import fit_box_noise
 from detcap.data.layouts import LayoutMapper, true_boxes
+from tests.helpers import ROOT
 
 NAMES = ["person", "dog", "quokka"]
 
@@ -118,3 +119,13 @@ def test_refuses_other_files(tmp_path, content, cause):
     (path := tmp_path / "noise.json").write_text(json.dumps(content))
     with pytest.raises(ValueError, match=f"noise.json.*{cause}"):
         BoxNoise(NAMES, str(path))
+
+
+def test_a_stored_fit_opens_and_large_boxes_are_found_more_often():
+    noise = BoxNoise(NAMES, str(ROOT / "tests/fixtures/box_noise_v1.json"))
+
+    def found(side):
+        box, label = np.array([[0.1, 0.1, 0.1 + side, 0.1 + side]]), np.array([2])
+        return np.mean([2 in noise(box, label)[2] for _ in range(300)])
+
+    assert found(0.02) < 0.8 < 0.9 < found(0.6)
