@@ -8,7 +8,10 @@ import json
 
 from detcap.data.box_noise_fit import fit_box_noise
 from detcap.data.readers.coco import load_detections, read_instances
-from detcap.utils.files import refuse_existing, refuse_input, write_whole
+from detcap.utils.files import write_whole
+from detcap.utils.outputs import Kind, Output, check_outputs
+
+NOISE = Kind("a fit of box noise", lambda file: b'"box_noise_version"' in file.read(64))
 
 
 def main() -> None:
@@ -16,11 +19,9 @@ def main() -> None:
     parser.add_argument("instances", help="true boxes, in COCO's format")
     parser.add_argument("results", help="the detector's boxes, in COCO's results format")
     parser.add_argument("output", help="the JSON file to write")
-    parser.add_argument("--overwrite", action="store_true")
     args = parser.parse_args()
     try:
-        refuse_input(args.output, [args.instances, args.results])
-        refuse_existing(args.output, args.overwrite)
+        check_outputs([Output("OUTPUT", args.output, NOISE)], [args.instances, args.results])
         truth = read_instances(args.instances)
         names = [category["name"] for category in truth.categories]
         found = load_detections(args.results, {x["id"]: x["name"] for x in truth.categories})

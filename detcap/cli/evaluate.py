@@ -20,13 +20,14 @@ from ..evaluation.uncertainty import compare
 from ..predict.result import read_caption
 from ..structures import Caption, Record
 from ..text.lexicon import build_lexicon
-from ..utils.files import refuse_input, write_json
+from ..utils.files import write_json
+from ..utils.outputs import GALLERY, SCORES, check_arguments
 from ..utils.reading import clean_caption
 from ..visualization.gallery import write_worst_first
 
 logger = logging.getLogger(__name__)
 
-_GALLERY = 500
+_GALLERY_IMAGES = 500
 _INPUTS = "captions results instances detections compare synonyms document_frequencies"
 
 
@@ -70,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
         }
         write_json(args.json, results | about)
     if args.html:
-        write_worst_first(args.html, records, written, scores.by_image, _GALLERY)
+        write_worst_first(args.html, records, written, scores.by_image, _GALLERY_IMAGES)
 
 
 def _inputs(args: argparse.Namespace) -> dict[str, str]:
@@ -84,8 +85,7 @@ def _check(args: argparse.Namespace, metrics: Sequence[str]) -> None:
     ):
         if getattr(args, option[2:]) and not given:
             raise ValueError(f"{option} needs {what}")
-    for out in args.json, args.html:
-        refuse_input(out, _inputs(args).values())
+    check_arguments(args, json=SCORES, html=GALLERY)
     if "SPICE" in metrics:
         spice_command()
 

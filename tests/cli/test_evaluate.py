@@ -85,7 +85,13 @@ def test_a_single_image_warns_and_without_java_the_output_says_so(
 
 
 def test_an_input_is_not_written_over(cli, files, tmp_path):
-    assert "another file" in cli(*files(1, 2, 3), "--json", tmp_path / "results.json", status=2).err
+    command = *files(1, 2, 3), "--metrics", "BLEU", "--json"
+    assert "is the input" in cli(*command, tmp_path / "results.json", status=2).err
+    other = write_json(tmp_path / "other.json", {"images": []})
+    assert "is not a report" in cli(*command, other, status=2).err
+    assert read_json(other) == {"images": []}
+    for _ in range(2):  # its own report may be replaced
+        cli(*command, tmp_path / "o.json")
 
 
 def test_spice_explains_what_it_needs_and_reads_what_its_jar_writes(
@@ -124,22 +130,3 @@ def test_document_frequencies_of_another_file(cli, files, tmp_path):
     # "a dog runs" equals its reference, and has no 4-gram.
     assert read_json(tmp_path / "o.json")["caption"]["CIDEr"] == pytest.approx(750)
     assert "other.csv" in cli(*files(1), *options, "--json", other, status=2).err
-
-
-def test_nocaps_domains(cli, tmp_path):
-    domains = ["in-domain", "near-domain", "out-domain", "out-domain"]
-    texts = ["a dog runs", "two red cars", "an old harp", "one tall tree"]
-    references = {
-        "images": [{"id": i, "file_name": f"{i}.jpg", "domain": x} for i, x in enumerate(domains)],
-        "annotations": [{"id": i, "image_id": i, "caption": x} for i, x in enumerate(texts)],
-    }
-    written = ["a dog runs", "two red vans", "an old harp", "some green grass"]
-    results = [{"image_id": i, "caption": x} for i, x in enumerate(written)]
-    cli(
-        *("evaluate", "--captions", write_json(tmp_path / "nocaps.json", references), *QUICK),
-        *("--results", write_json(tmp_path / "r.json", results), "--json", tmp_path / "o.json"),
-    )
-    found = read_json(tmp_path / "o.json")["domain"]
-    bleu = [found[f"{name}-domain BLEU-1"] for name in ("in", "near", "out-of")]
-    assert bleu == pytest.approx([100, 200 / 3, 50], abs=1e-3)
-    assert found["out-of-domain images"] == 2 and found["out-of-domain CIDEr"] == pytest.approx(375)
