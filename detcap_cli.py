@@ -16,6 +16,7 @@ _CAPTION_FORMATS = "COCO or Karpathy JSON, CSV, TSV, xlsx, JSON Lines or Flickr'
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     args = build_parser().parse_args(argv)
     if not args.verbose:
         warnings.simplefilter("ignore")
@@ -41,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """The parser of all commands."""
     parser = argparse.ArgumentParser("detcap", description="Grounded image captioning.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for add in _caption, _fit, _train, _check, _evaluate, _export, _split, _doctor:
@@ -72,7 +74,7 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("where to write it").add_argument
     add("--jsonl", metavar="OUT", help="one JSON record per photo; - is standard output")
     existing = parser.add_mutually_exclusive_group().add_argument
-    existing("--resume", action="store_true", help="add the photos that OUT lacks")
+    existing("--resume", action="store_true", help="add the photos that OUT lacks, or that failed")
     existing("--overwrite", action="store_true", help="replace OUT")
     add("--draw", metavar="DIR", help="each photo with its words coloured like their boxes")
     add("--html", metavar="FILE", help="a gallery in one file")

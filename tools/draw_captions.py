@@ -5,27 +5,29 @@ import argparse
 import itertools
 from pathlib import Path
 
-from detectron2.data.detection_utils import read_image
-from PIL import Image
-
 from detcap import CaptionTrainer
+from detcap.data.photos import read_photo
 from detcap.engine.setup import load_config, silence_known_noise
 from detcap.predict.draw import draw_captions
+from detcap.utils.files import suffixed
+from detcap.utils.outputs import DRAWING, Output, check_outputs
+from detcap.visualization.drawings import save_drawing
 
 
 def main(args: argparse.Namespace) -> None:
+    """Write the drawings to OUTPUT_DIR/drawn."""
     silence_known_noise()
     cfg = load_config(args.config_file, args.opts)
-    model = CaptionTrainer.load_trained(cfg)
-    folder = Path(cfg.OUTPUT_DIR, "drawn")
-    folder.mkdir(parents=True, exist_ok=True)
     loader = CaptionTrainer.build_test_loader(cfg, cfg.DATASETS.TEST[0])
-    for number, item in enumerate(
-        itertools.islice(itertools.chain.from_iterable(loader), args.count)
-    ):
+    items = list(itertools.islice(itertools.chain.from_iterable(loader), args.count))
+    photos = [item["file_name"] for item in items]
+    names = [suffixed(f"{number:03}_{Path(x).stem}", ".png") for number, x in enumerate(photos)]
+    paths = [Path(cfg.OUTPUT_DIR, "drawn", name) for name in names]
+    check_outputs([Output("OUTPUT_DIR", path, DRAWING) for path in paths], photos)
+    model = CaptionTrainer.load_trained(cfg)
+    for item, path in zip(items, paths, strict=True):
         captions = model([item])[0]["captions"]
-        path = folder / f"{number:03}_{Path(item['file_name']).stem}.png"
-        draw_captions(Image.fromarray(read_image(item["file_name"], "RGB")), captions).save(path)
+        save_drawing(draw_captions(read_photo(item["file_name"]), captions), path)
         print(f"{path}: {' | '.join(caption.text for caption in captions)}")
 
 

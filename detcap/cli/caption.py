@@ -2,11 +2,11 @@
 
 import argparse
 import contextlib
+import hashlib
 import logging
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
@@ -16,29 +16,40 @@ from ..data.folders import find_photos
 from ..data.photos import UnreadablePhoto, read_photo
 from ..data.readers.results import detections_for
 from ..engine.setup import keep_freed_memory
-from ..predict.captioner import Captioner
+from ..predict.captioner import STARTER, Captioner
 from ..predict.draw import preview
 from ..predict.result import Result, read_caption
-from ..utils.files import refuse_existing, refuse_input, write_whole
+from ..utils.files import refuse_existing, suffixed, writing
+from ..utils.outputs import (
+    DRAWING,
+    GALLERY,
+    RECORDS,
+    SIGNED_DRAWING,
+    Output,
+    check_outputs,
+)
+from ..utils.reading import local_path
+from ..visualization.drawings import save_drawing
 from ..visualization.gallery import open_gallery
 from .journal import Journal
 
 logger = logging.getLogger(__name__)
 
-_REPORT_SECONDS = 10
-_OPTIONS = "head", "guide", "like", "require", "each_object", "beam", "neutral", "batch_size"
+_OPTIONS = "head", "guide", "like", "require", "each_object", "beam", "neutral"
 
 
 def run(args: argparse.Namespace) -> int:
-    photos = find_photos(args.paths, leave_out=args.draw)
+    """Caption the photos, and return the exit status."""
+    photos = _without_drawings(find_photos(args.paths, leave_out=args.draw), args.paths)
     if not photos:
         raise ValueError(f"there are no photos in {', '.join(args.paths)}")
-    _check_outputs(args, photos)
+    drawings = _drawing_paths(args.draw, photos) if args.draw else {}
+    _check_outputs(args, photos, drawings)
     captioner = Captioner.from_pretrained(
         args.weights, args.device, detector=args.detector, precision=args.precision
     )
     keep_freed_memory()
-    options = {name: getattr(args, name) for name in _OPTIONS}
+    options = {name: getattr(args, name) for name in (*_OPTIONS, "batch_size")}
     captioner.stream([], **options)  # a bad option fails before any file is touched
     boxes = None
     if args.detections:
@@ -47,44 +58,81 @@ def run(args: argparse.Namespace) -> int:
 
     with contextlib.ExitStack() as stack:
         add_figure = stack.enter_context(open_gallery(args.html)) if args.html else None
-        journal = stack.enter_context(Journal(args.jsonl, args.resume)) if args.jsonl else None
-        done, failed = set(), 0
-        for record in journal.earlier() if journal else ():
-            done.add(os.path.abspath(record["file"]))
-            failed += "error" in record
-            if add_figure:
-                add_figure(_restored(record).to_html())
-        rest = [i for i, photo in enumerate(photos) if os.path.abspath(photo) not in done]
-        draw = _drawer(args.draw, photos) if args.draw else None
+        journal, kept, failed = None, 0, 0
+        if args.jsonl:
+            journal = stack.enter_context(Journal(args.jsonl, photos, _shaping(args), args.resume))
+            for record in journal.earlier():
+                kept += 1
+                failed += "error" in record
+                if add_figure:
+                    add_figure(_restored(record).to_html())
+        rest = [i for i, photo in enumerate(photos) if not (journal and journal.has(photo))]
 
         results = captioner.stream(
             (photos[i] for i in rest), detections=boxes and (boxes[i] for i in rest), **options
         )
-        for result in _progress(results, len(photos), len(photos) - len(rest)):
+        total = kept + len(rest)
+        for result in tqdm(
+            results, total=total, initial=kept, unit="photo", leave=False, disable=None
+        ):
             if result.error is not None:
                 failed += 1
                 tqdm.write(f"detcap: {_printable(result.error)}", sys.stderr)
             else:
-                if draw:  # before its record, so that a resumed run misses no drawing
-                    draw(result)
+                if result.file in drawings:  # before its record, so that a resumed run misses none
+                    save_drawing(result.draw(), drawings[result.file])
                 _show(result, quiet=journal is not None)
             if add_figure:
                 add_figure(result.to_html())
             if journal:
                 journal.add(result.to_dict())
     if failed:
-        logger.warning("%d of %d photos failed", failed, len(done) + len(rest))
+        logger.warning("%d of %d photos failed", failed, total)
     return int(failed > 0)
 
 
-def _check_outputs(args: argparse.Namespace, photos: Sequence[str]) -> None:
-    inputs = [*photos, args.weights, args.detections]
-    refuse_input(args.html, [*inputs, args.jsonl])
-    if args.jsonl not in (None, "-"):
-        refuse_input(args.jsonl, inputs)
-        refuse_existing(args.jsonl, args.overwrite or args.resume, "--resume or --overwrite")
-    elif args.resume:
+def _without_drawings(photos: Sequence[str], named: Sequence[str]) -> list[str]:
+    """Earlier drawings that lie among the photos are left out, unless they were named."""
+
+    def is_drawing(path: str) -> bool:
+        with contextlib.suppress(OSError):
+            return path.endswith(".png") and os.path.isfile(path) and SIGNED_DRAWING.matches(path)
+        return False
+
+    if drawn := set(filter(is_drawing, set(photos) - set(named))):
+        logger.warning("Passed over %d of detcap's own drawings", len(drawn))
+    return [photo for photo in photos if photo not in drawn]
+
+
+def _check_outputs(
+    args: argparse.Namespace, photos: Sequence[str], drawings: dict[str, str]
+) -> None:
+    to_file = args.jsonl not in (None, "-")
+    if args.resume and not to_file:
         raise ValueError("--resume needs --jsonl with the file to continue")
+    outputs = [Output("--html", args.html, GALLERY)] if args.html else []
+    outputs += [Output("--jsonl", args.jsonl, RECORDS)] if to_file else []
+    outputs += [Output("--draw", path, DRAWING) for path in drawings.values()]
+    check_outputs(outputs, [*photos, args.weights, args.detections])
+    if to_file:
+        refuse_existing(args.jsonl, args.overwrite or args.resume, "--resume or --overwrite")
+
+
+def _shaping(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that shape the captions, by flag. Files count by content, so they may move."""
+    values = {name: getattr(args, name) for name in _OPTIONS}
+    values["head"] = args.head and args.head.lower()
+    files = {"weights": args.weights or str(STARTER), "detections": args.detections}
+    values |= {name: _digest(path) for name, path in files.items() if path}
+    return {f"--{name.replace('_', '-')}": value for name, value in values.items() if value}
+
+
+def _digest(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(local_path(path), "rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return f"a file with SHA-256 {digest.hexdigest()[:16]}"
 
 
 def _category_names(captioner: Captioner) -> dict[int, str]:
@@ -100,24 +148,13 @@ def _count_unsure(path: str, boxes: list[list[dict[str, Any]]], threshold: float
         logger.warning(message, path, count, len(scores), threshold)
 
 
-def _progress(results: Iterator[Result], total: int, done: int) -> Iterator[Result]:
-    """A bar on a terminal, and in a log file a line now and then."""
-    if sys.stderr.isatty():
-        yield from tqdm(results, total=total, initial=done, unit="photo", leave=False)
-        return
-    reported = time.monotonic()
-    for count, result in enumerate(results, done + 1):
-        yield result
-        if time.monotonic() - reported > _REPORT_SECONDS or 1 < count == total:
-            print(f"detcap: {count} of {total} photos", file=sys.stderr)
-            reported = time.monotonic()
-
-
 def _show(result: Result, quiet: bool) -> None:
     name = _printable(result.file or "")
     for caption in result.captions:
         if not quiet:
-            tqdm.write(f"{name}: {_printable(caption.text)}", sys.stdout)
+            with writing("standard output"):
+                tqdm.write(f"{name}: {_printable(caption.text)}", sys.stdout)
+                sys.stdout.flush()
         if caption.unmet:
             tqdm.write(f"detcap: {name}: the caption lacks {caption.unmet}", sys.stderr)
 
@@ -127,18 +164,14 @@ def _printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def _drawer(folder: str, photos: Sequence[str]) -> Callable[[Result], None]:
+def _drawing_paths(folder: str, photos: Sequence[str]) -> dict[str, str]:
     """Drawings keep their photos' folders and suffixes, so no two get the same name."""
-    os.makedirs(folder, exist_ok=True)
-    present = [photo for photo in photos if os.path.exists(photo)] or photos
-    root = os.path.commonpath([os.path.dirname(os.path.abspath(photo)) for photo in present])
-
-    def draw(result: Result) -> None:
-        path = os.path.join(folder, f"{os.path.relpath(result.file or '', root)}.png")
-        with write_whole(path) as file:
-            result.draw().save(file, "PNG", compress_level=3)
-
-    return draw
+    present = {photo: os.path.abspath(photo) for photo in photos if os.path.exists(photo)}
+    root = os.path.commonpath([os.path.dirname(path) for path in present.values()] or [os.sep])
+    parts = {photo: os.path.split(os.path.relpath(path, root)) for photo, path in present.items()}
+    return {
+        x: os.path.join(folder, sub, suffixed(name, ".png")) for x, (sub, name) in parts.items()
+    }
 
 
 def _restored(record: dict[str, Any]) -> Result:

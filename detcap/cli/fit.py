@@ -4,12 +4,19 @@ import argparse
 import os
 import shlex
 
-from ..engine.experiment import main
+from ..engine.experiment import run_experiment
+from ..engine.folder import check_folder, has_checkpoint
 from ..engine.own_data import own_data_config
-from ..utils.files import write_whole
+from ..engine.setup import ready
+from ..utils.outputs import strings_in
+from ..utils.stored import without_query
 
 
 def run(args: argparse.Namespace) -> None:
+    """Train heads on the user's detector."""
+    inputs = [without_query(value) for value in strings_in(vars(args))]
+    fresh = not (args.resume and has_checkpoint(args.output))
+    check_folder(args.output, inputs, fresh=fresh, option="--output")
     cfg = own_data_config(
         args.detector_config,
         args.detector_weights,
@@ -22,9 +29,6 @@ def run(args: argparse.Namespace) -> None:
         output=args.output,
         overrides=args.opts,
     )
-    path = os.path.join(args.output, "config.yaml")
-    with write_whole(path) as file:
-        file.write(cfg.dump().encode())
-    main(argparse.Namespace(config_file=path, opts=[], resume=args.resume, eval_only=False))
+    run_experiment(ready(cfg), resume=args.resume)
     best = os.path.join(args.output, "model_best.pth")
     print(f"Done. Try it: detcap caption --weights {shlex.quote(best)} PHOTO")

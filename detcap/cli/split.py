@@ -8,9 +8,12 @@ from ..data.splits import build_held_out, build_robust
 from ..evaluation.novel import PAPERS_CLASSES
 from ..text.lexicon import build_lexicon
 from ..utils.files import refuse_existing, write_json
+from ..utils.outputs import SPLIT, check_arguments
 
 
 def run(args: argparse.Namespace) -> None:
+    """Build a split, and write its file."""
+    check_arguments(args, out=SPLIT)
     refuse_existing(args.out, args.overwrite)
     dataset = load_dataset(args.captions, None, args.instances)
     classes = [category["name"] for category in dataset.categories]

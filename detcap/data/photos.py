@@ -1,13 +1,14 @@
-"""Opening a photo as its owner sees it: upright, in 8-bit RGB, transparency on white."""
+"""Opening a photo as its owner sees it: upright, in 8-bit sRGB, transparency on white."""
 
 import contextlib
 import functools
+import io
 import os
 import re
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from ..utils.reading import local_path
 
@@ -22,41 +23,35 @@ _SIGNATURE = re.compile(
 )
 # Told by content, not by name. Formats that Pillow hands to other programs are left out.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "JPEG2000", "AVIF", "HEIF")
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_SRGB = ImageCms.createProfile("sRGB")
 
 
 class UnreadablePhoto(OSError):
-    """The message names the file and the cause."""
+    """A photo that cannot be read. The message names the file and the cause."""
 
 
 def read_photo(path: str | os.PathLike[str]) -> Image.Image:
+    """The photo in a file or at a URL, as `upright_rgb` gives it."""
     path = os.fspath(path)
     try:
         if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would block
             raise OSError("it is not a regular file")
         with open(local_path(path), "rb") as file:
-            return upright_rgb(_open(file))
+            return _as_seen(_loaded(_open(file)))
     except Exception as error:  # decoders raise all kinds on damaged files
         cause = getattr(error, "strerror", None) or error
         raise UnreadablePhoto(f"cannot read {path}: {cause}") from error
 
 
 def is_readable(path: str) -> bool:
+    """Whether the whole photo can be decoded."""
     with contextlib.suppress(UnreadablePhoto):
         return read_photo(path) is not None
     return False
 
 
 def looks_like_photo(path: str) -> bool:
-    """For a file whose name does not say."""
+    """Whether a file starts as a photo does, whatever its name."""
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
@@ -65,17 +60,23 @@ def looks_like_photo(path: str) -> bool:
 
 
 def upright_rgb(photo: Image.Image) -> Image.Image:
+    """A copy in 8-bit sRGB, turned as its EXIF says, and without metadata."""
+    return _as_seen(_loaded(photo).copy())
+
+
+def _loaded(photo: Image.Image) -> Image.Image:
     if not 0 < photo.width * photo.height <= MAX_PIXELS:
         raise ValueError(f"it has {photo.width}x{photo.height} pixels; the limit is {MAX_PIXELS:,}")
     photo.load()  # before the orientation is read, since loading a TIFF applies it
-    turn = None
-    with contextlib.suppress(Exception):  # broken EXIF is no reason to refuse the pixels
-        turn = _UPRIGHT.get(photo.getexif().get(ExifTags.Base.Orientation, 1))
+    return photo
+
+
+def _as_seen(photo: Image.Image) -> Image.Image:
+    # In place, since it turns the pixels and then rewrites the EXIF, at which broken EXIF fails.
+    with contextlib.suppress(Exception):
+        ImageOps.exif_transpose(photo, in_place=True)
     photo = _rgb(photo)
-    if turn is not None:
-        photo = photo.transpose(turn)
-        photo.info = {}
-        photo.getexif().clear()
+    photo.info = {}  # or a second call would convert the colours again
     return photo
 
 
@@ -105,14 +106,27 @@ def _formats() -> tuple[str, ...]:
 
 
 def _rgb(photo: Image.Image) -> Image.Image:
+    profile = photo.info.get("icc_profile")
     if photo.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.nan_to_num(np.asarray(photo, dtype=np.float32))
         ranges = [65535] if photo.mode.startswith("I;16") else [1, 255, 65535]
         white = next((top for top in ranges if values.max() <= top), values.max())
         photo = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
-    if photo.has_transparency_data:
-        photo = photo.convert("RGBA")
-        page = Image.new("RGB", photo.size, "white")
-        page.paste(photo, mask=photo)
-        return page
-    return photo if photo.mode == "RGB" else photo.convert("RGB")
+    alpha = photo.convert("RGBA").getchannel("A") if photo.has_transparency_data else None
+    mode = "CMYK" if photo.mode == "CMYK" else "L" if photo.mode in ("1", "L", "LA") else "RGB"
+    photo = photo if photo.mode == mode else photo.convert(mode)
+    if profile and (transform := _to_srgb(profile, mode)):
+        photo = transform.apply(photo)
+    photo = photo if photo.mode == "RGB" else photo.convert("RGB")
+    if alpha is None:
+        return photo
+    return Image.composite(photo, Image.new("RGB", photo.size, "white"), alpha)
+
+
+@functools.lru_cache(maxsize=16)  # a camera gives all its photos the same profile
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that is damaged or is for another mode, which viewers ignore too."""
+    try:
+        return ImageCms.buildTransform(io.BytesIO(profile), _SRGB, mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None

@@ -15,26 +15,41 @@ from ..config import overridden
 from ..data.build import load_records
 from ..evaluation.table import by_head, format_table
 from ..utils.files import write_json
+from .folder import CONFIG, has_checkpoint, hold_folder, save_config
 from .reports import FORMAT_VERSION
-from .setup import setup
+from .setup import load_config, start_process
 from .trainer import CaptionTrainer, with_last_checkpoint
 
 logger = logging.getLogger(__name__)
 
 
 def main(args: argparse.Namespace) -> Any:
-    cfg = setup(args)
-    rows = row_configs(cfg)
-    best = os.path.join(cfg.OUTPUT_DIR, "model_best.pth")
-    if args.eval_only:
-        if rows:
-            return evaluate_rows(cfg, rows, best if args.resume else cfg.MODEL.WEIGHTS)
-        return evaluate(cfg, resume=args.resume)
+    """Run what Detectron2's usual arguments describe."""
+    cfg = load_config(args.config_file, args.opts)
+    return run_experiment(cfg, resume=args.resume, eval_only=args.eval_only)
 
+
+def run_experiment(cfg: CfgNode, *, resume: bool, eval_only: bool = False) -> Any:
+    """Train or evaluate, with OUTPUT_DIR locked from before the first line of the log."""
+    rows = row_configs(cfg)
+    fresh = not (resume and has_checkpoint(cfg.OUTPUT_DIR))
+    with hold_folder(cfg, fresh=fresh, training=not eval_only):
+        start_process(cfg, training=not eval_only)
+        best = os.path.join(cfg.OUTPUT_DIR, "model_best.pth")
+        if not eval_only:
+            return _train(cfg, rows, resume, best)
+        if comm.is_main_process() and not os.path.exists(os.path.join(cfg.OUTPUT_DIR, CONFIG)):
+            save_config(cfg)
+        if rows:
+            return evaluate_rows(cfg, rows, best if resume else cfg.MODEL.WEIGHTS)
+        return evaluate(cfg, resume=resume)
+
+
+def _train(cfg: CfgNode, rows: dict[str, CfgNode], resume: bool, best: str) -> Any:
     for row in list(rows.values())[:1]:  # their data set too is checked before the first step
         load_records(row, row.DATASETS.TEST[0])
-    trainer = CaptionTrainer(cfg, resume=args.resume)
-    trainer.resume_or_load(resume=args.resume)
+    trainer = CaptionTrainer(cfg, resume=resume)
+    trainer.resume_or_load(resume=resume)
     results = trainer.train()
     if not rows:
         return results
@@ -45,6 +60,7 @@ def main(args: argparse.Namespace) -> Any:
 
 
 def evaluate(cfg: CfgNode, resume: bool = False) -> dict[str, Any]:
+    """Score MODEL.WEIGHTS, or with `resume` the last checkpoint, on DATASETS.TEST."""
     cfg = with_last_checkpoint(cfg) if resume else cfg
     model = CaptionTrainer.load_trained(cfg)
     CaptionTrainer.check_evaluation(cfg, model)
@@ -71,6 +87,7 @@ def row_configs(cfg: CfgNode) -> dict[str, CfgNode]:
 
 
 def evaluate_rows(cfg: CfgNode, rows: dict[str, CfgNode], weights: str) -> dict[str, Any]:
+    """Score the weights under each row's config, and write `table.json`."""
     table: dict[str, Any] = {}
     for name, row in rows.items():
         results = evaluate(overridden(row, ["MODEL.WEIGHTS", weights]))

@@ -1,14 +1,10 @@
 """Hooks that keep a run's work: its best checkpoint, its last step, and the run before it."""
 
 import contextlib
-import itertools
 import logging
-import os
-import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +12,8 @@ from detectron2.engine import HookBase
 from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from torch import distributed
+
+from .folder import move_aside, save_config
 
 logger = logging.getLogger(__name__)
 
@@ -129,24 +127,10 @@ class SaveOnSigterm(HookBase):
 
 
 class ClearFolder(HookBase):
-    """Moves an earlier run out of the way of a fresh one, and deletes half-written files."""
+    """Moves an earlier run out of the way of a fresh one, and then saves the config."""
 
     def before_train(self) -> None:
-        folder = Path(self.trainer.cfg.OUTPUT_DIR)
-        for partial in folder.glob(".detcap-*.part"):
-            partial.unlink()
-        earlier = sorted(folder.glob("model_*.pth"))
-        if self.trainer.start_iter > 0 or not earlier:
-            return
-        aside = next(x for n in itertools.count(1) if not (x := folder / f"previous_{n}").exists())
-        logger.warning(
-            "%s holds an earlier run, which is moved to %s. Pass --resume to continue a run.",
-            *(folder, aside),
-        )
-        aside.mkdir()
-        for path in folder / "last_checkpoint", *earlier, folder / "inference":
-            if path.exists():
-                path.rename(aside / path.name)
-        if (metrics := folder / "metrics.json").exists():  # its writer has it open already
-            shutil.copy(metrics, aside)
-            os.truncate(metrics, 0)
+        if self.trainer.cfg.OUTPUT_DIR:
+            if self.trainer.start_iter == 0:
+                move_aside(self.trainer.cfg)
+            save_config(self.trainer.cfg)

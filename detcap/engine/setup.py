@@ -4,12 +4,14 @@ import argparse
 import ctypes
 import logging
 import platform
+import sys
 import warnings
 
 import torch
 from detectron2.config import CfgNode, get_cfg
-from detectron2.engine import default_setup
 from detectron2.utils import comm
+from detectron2.utils.collect_env import collect_env_info
+from detectron2.utils.env import seed_all_rng
 from detectron2.utils.logger import setup_logger
 
 from ..config import add_detcap_config, find_config, merge_file, overridden
@@ -17,10 +19,15 @@ from ..data.catalog import register_declared
 
 
 def load_config(path: str, overrides: list[str]) -> CfgNode:
+    """The config of a file and `KEY VALUE` overrides, ready to run."""
     cfg = get_cfg()
     add_detcap_config(cfg)
     merge_file(cfg, find_config(path))
-    cfg = overridden(cfg, overrides)
+    return ready(overridden(cfg, overrides))
+
+
+def ready(cfg: CfgNode) -> CfgNode:
+    """Settle the device, freeze the config, and register the data sets that it declares."""
     if cfg.MODEL.DEVICE == "cuda" and not torch.cuda.is_available():
         logging.getLogger(__name__).warning("No CUDA device was found; running on the CPU.")
         cfg.MODEL.DEVICE = "cpu"
@@ -31,17 +38,29 @@ def load_config(path: str, overrides: list[str]) -> CfgNode:
 
 def setup(args: argparse.Namespace) -> CfgNode:
     """The config that Detectron2's usual arguments describe, with logging and seeds set up."""
-    silence_known_noise()
-    args.config_file = find_config(args.config_file)
     cfg = load_config(args.config_file, args.opts)
-    default_setup(cfg, args)
-    setup_logger(cfg.OUTPUT_DIR, distributed_rank=comm.get_rank(), name="detcap")
-    if cfg.MODEL.DEVICE == "cpu":
-        keep_freed_memory()
+    start_process(cfg)
     return cfg
 
 
+def start_process(cfg: CfgNode, training: bool = True) -> None:
+    """Detectron2's `default_setup`, but `config.yaml` is left alone until training starts."""
+    silence_known_noise()
+    rank = comm.get_rank()
+    for name in "fvcore", "detectron2", "detcap":
+        logger = setup_logger(cfg.OUTPUT_DIR, distributed_rank=rank, name=name)
+    logger.info("Process %d of %d, started as %s", rank, comm.get_world_size(), sys.argv)
+    logger.info("Environment info:\n%s", collect_env_info())
+    logger.info("Running with full config:\n%s", cfg.dump())
+    seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + rank)
+    if training:
+        torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
+    if cfg.MODEL.DEVICE == "cpu":
+        keep_freed_memory()
+
+
 def silence_known_noise() -> None:
+    """Hide the warnings that Detectron2 causes and that a user can do nothing about."""
     for message in "torch.meshgrid", "pkg_resources is deprecated":
         warnings.filterwarnings("ignore", message)
 

@@ -73,6 +73,8 @@ def write_whole(path: StrPath) -> Iterator[IO[bytes]]:
 def remove_partial(folder: StrPath) -> None:
     """Delete what killed processes left half written in a folder."""
     for partial in Path(folder).glob(".detcap-*.part"):
+        if (os.getpid(), os.path.realpath(partial.with_suffix(".lock"))) in _locks:
+            continue
         with contextlib.suppress(OSError), locked(partial.with_suffix(".lock"), partial):
             partial.unlink()
 
@@ -125,6 +127,7 @@ def _strict(value: Any) -> Any:
 
 
 def refuse_existing(path: str, allowed: bool, way_out: str = "--overwrite") -> None:
+    """Replace a costly result only when asked to."""
     if os.path.isfile(path) and not allowed:
         raise FileExistsError(f"{path} exists; pass {way_out}, or name another file")
 

@@ -67,13 +67,12 @@ def check_outputs(outputs: Iterable[Output], inputs: Iterable[StrPath | None]) -
         with writing(path):
             key = identity(path)
         if key in read:
-            raise ValueError(f"{start} is the input {read[key]}; give {option} another name")
+            raise ValueError(f"{start} is the input {read[key]}; name another output")
         if key in written:
-            raise ValueError(f"{start} {written[key]} writes too; give {option} another name")
+            raise ValueError(f"{start} {written[key]} writes too; name another output")
         if os.path.isfile(path) and os.path.getsize(path) and not kind.matches(path):
             raise FileExistsError(
-                f"{start} exists and is not {kind.name}; give {option} another name, or move "
-                "that file away"
+                f"{start} exists and is not {kind.name}; name another output, or move it away"
             )
         written[key] = option
         folders.setdefault(os.path.dirname(os.path.realpath(path)), path)
@@ -162,6 +161,7 @@ AUDIT = Kind("a report of `detcap check`", _is_audit)
 SCORES = Kind("a report of `detcap evaluate`", _has({"version", "images", "tokenizer", "files"}))
 SPLIT = Kind("a split file", _has({"train_id", "val_id", "test_id"}, {"train", "val_train"}))
 TABLE = Kind("a table of TEST.ROWS", _has({"version", "weights", "rows"}))
+METRICS = Kind("a training's metrics", lambda file: "iteration" in json.loads(file.readline(2**20)))
 RECORDS = Kind("a record file of `detcap caption`", _is_records)
 EXPORT = Kind("a model that detcap exported", _is_export)
 RUN_CONFIG = Kind("the saved config of a detcap run", _is_dumped_config)

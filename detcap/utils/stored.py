@@ -1,7 +1,9 @@
 """Reading checkpoints and exported models. Neither format can run code."""
 
 import json
+import os
 import pickle
+import re
 import zipfile
 from typing import Any
 
@@ -16,12 +18,22 @@ CHECKPOINT_VERSION = 1
 EXPORT_VERSION = 1
 
 
+def without_query(weights: str) -> str:
+    """The file of MODEL.WEIGHTS, which may end in Detectron2's `?matching_heuristics=True`."""
+    return re.sub(r"\?matching_heuristics=\w*$", "", weights)
+
+
 def read_stored(weights: str, mapped: bool = True) -> dict[str, Any]:
     """The "model" state dict, and under "detcap" what detcap stored beside it.
 
     Empty for weights that cannot be detcap's: the zoo's pickles and the hub's backbones.
     `mapped` reads a tensor only when it is used.
     """
+    weights = without_query(weights)
+    if os.path.isdir(weights):
+        raise ValueError(f"the weights {weights} are a folder; name a file, as in model_best.pth")
+    if os.path.isfile(weights) and not os.path.getsize(weights):
+        raise ValueError(f"the weights {weights} are an empty file; copy or download them again")
     if not weights or weights.startswith(hub.PREFIX) or weights.endswith((".pkl", ".pyth")):
         return {}
     try:
@@ -35,7 +47,8 @@ def read_stored(weights: str, mapped: bool = True) -> dict[str, Any]:
             "code. If you trust it, save its state dict alone and use that."
         ) from error
     except (OSError, RuntimeError, EOFError, KeyError, IndexError, SafetensorError) as error:
-        raise ValueError(f"cannot read the weights {weights}: {error}") from error
+        cause = str(error) or "the file ends too early"
+        raise ValueError(f"cannot read the weights {weights}: {cause}") from error
     if not isinstance(data, dict):
         raise ValueError(f"{weights} is not a checkpoint")
     version = data.get("detcap", {}).get("version", 0)

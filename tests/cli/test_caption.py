@@ -88,6 +88,100 @@ def test_an_existing_file_is_kept_and_any_cut_resumes_to_the_same(caption, photo
     assert out.read_text() == "my notes"
 
 
+@pytest.mark.parametrize(
+    "other", [("--head", "cgo"), ("--beam", 2), ("--neutral",), ("--guide", "dog")]
+)
+def test_resuming_with_other_options_is_refused(caption, photos, tmp_path, other):
+    caption(photos / "one", "--jsonl", out := tmp_path / "out.jsonl")
+    before = out.read_bytes()
+    error = caption(photos, "--jsonl", out, "--resume", *other, status=2).err
+    assert f"{other[0]} was not given" in error and out.read_bytes() == before
+
+
+def test_weights_count_by_content_on_resuming(caption, cli, photos, tiny_weights, tmp_path):
+    caption(photos / "one", "--jsonl", out := tmp_path / "out.jsonl")
+    cli("export", tiny_weights, other := tmp_path / "other.safetensors")
+    options = photos / "two", "--jsonl", out, "--resume", "--batch-size", 2, "--weights"
+    assert "--weights was" in caption(*options, other, status=2).err
+    caption(*options, shutil.copy(tiny_weights, tmp_path))
+    assert len(records(out.read_text())) == 3
+
+
+def test_resuming_from_another_folder_repeats_and_misses_nothing(
+    caption, photos, tmp_path, monkeypatch
+):
+    out = tmp_path / "out.jsonl"
+    monkeypatch.chdir(photos / "one")
+    caption("x.png", "--jsonl", out)
+    monkeypatch.chdir(photos / "two")  # here x.png is another photo
+    (tmp_path / "link").symlink_to(photos / "one")
+    caption("x.png", "../../link", "--jsonl", out, "--resume", "--html", tmp_path / "g.html")
+    assert [x["file"] for x in records(out.read_text())] == ["x.png", "../two/x.png"]
+    assert (tmp_path / "g.html").read_text().count("<img") == 2
+
+
+def test_resuming_tries_failed_photos_again(caption, photos, tmp_path):
+    (photos / "one/late.png").touch()
+    arguments = photos / "one", "--jsonl", (out := tmp_path / "out.jsonl"), "--resume"
+    for _ in range(2):
+        caption(*arguments, status=1)
+        assert sorted("error" in x for x in records(out.read_text())) == [False, True]
+    photo().save(photos / "one/late.png")
+    caption(*arguments)
+    assert ["error" in x for x in records(out.read_text())] == [False, False]
+
+
+def test_records_without_a_note_of_their_options_resume(caption, photos, tmp_path, monkeypatch):
+    old = (ROOT / "tests/fixtures/records_v0.jsonl").read_text()
+    (out := tmp_path / "out.jsonl").write_text(old)
+    options = "--jsonl", out, "--resume"
+    monkeypatch.chdir(tmp_path)
+    assert "from the folder in which" in caption("photos", *options, status=2).err
+    monkeypatch.chdir(photos)
+    assert "captions by NBT" in caption("one", "two", *options, "--head", "cgo", status=2).err
+    caption("one", "two", *options)
+    assert out.read_text().startswith(old.splitlines()[0])
+    assert [x["file"] for x in records(out.read_text())] == NAMES[1:4]
+
+    shutil.copy(ROOT / "tests/fixtures/run_v1.json", tmp_path / ".out.jsonl.run")
+    assert "--beam was 2, and is not given" in caption("one", *options, status=2).err
+
+
+def test_no_output_replaces_a_photo(caption, photos):
+    first, second = photos / "two/x.png", photos / "two/x.webp"
+    before = first.read_bytes()
+    for option in ("--html",), ("--overwrite", "--jsonl"), ("--resume", "--jsonl"):
+        assert f"{first}, which exists and is not" in caption(*option, first, second, status=2).err
+        assert "is the input" in caption(photos, *option, first, status=2).err
+    assert first.read_bytes() == before
+
+
+def test_drawing_among_the_photos(caption, photos):
+    folder = photos / "one"
+    photo().save(folder / f"{'é' * 124}x.png")  # 253 bytes
+    for _ in range(2):
+        assert len(caption(folder, "--draw", folder).out.splitlines()) == 2
+        assert len(list(folder.iterdir())) == 4
+    photo().save(folder / "x.png.png")
+    before = (folder / "x.png.png").read_bytes()
+    assert "is the input" in caption(folder, "--draw", folder, status=2).err
+    assert "not a drawing" in caption(folder / "x.png", "--draw", folder, status=2).err
+    assert (folder / "x.png.png").read_bytes() == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("option", ["--jsonl", "--html"])
+def test_a_full_disk_names_the_file(caption, photos, option):
+    error = caption(photos / "one", option, "/dev/full", status=2).err
+    assert "cannot write /dev/full: No space left" in error
+
+
+def test_bad_weights_name_the_file_and_the_cause(caption, photos, tmp_path):
+    (empty := tmp_path / "empty.pth").touch()
+    for weights, cause in (empty, "an empty file"), (photos, "a folder"):
+        assert f"{weights} are {cause}" in caption(photos, "--weights", weights, status=2).err
+
+
 @pytest.mark.slow
 def test_a_killed_run_resumes_and_prints_no_strangers_warnings(caption, tiny_weights, tmp_path):
     for seed in range(60):

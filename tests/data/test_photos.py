@@ -1,11 +1,12 @@
 import os
+import struct
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from detcap.data.folders import find_photos
-from detcap.data.photos import UnreadablePhoto, read_photo
+from detcap.data.photos import UnreadablePhoto, read_photo, upright_rgb
 from tests.helpers import photo
 
 PIXELS = np.asarray(photo())
@@ -37,6 +38,8 @@ def test_every_orientation_comes_out_upright(tmp_path, orientation, suffix):
     exif[0x0112] = orientation
     Image.fromarray(STORED[orientation]).save(path := tmp_path / f"x.{suffix}", exif=exif.tobytes())
     assert distance(path, PIXELS) < 20  # a wrong turn gives 80
+    for opened in Image.open(path), read_photo(path):
+        assert np.array_equal(upright_rgb(opened), read_photo(path))
 
 
 @pytest.mark.parametrize("exif", [b"Exif\0\0II*\0\xff\xff\xff\xff", b"Exif\0\0junk"])
@@ -68,6 +71,45 @@ def test_grey_of_any_depth(tmp_path, dtype, white):
 def test_transparency_is_white(tmp_path, mode):
     Image.new(mode, (4, 4)).save(tmp_path / "x.png", **({"transparency": 0} if mode == "P" else {}))
     assert distance(tmp_path / "x.png", np.full((4, 4, 3), 255)) == 0
+
+
+def linear_profile(space):
+    """An ICC profile of linear light; as RGB, with sRGB's red and blue primaries swapped."""
+
+    def xyz(*values):
+        return b"XYZ \0\0\0\0" + struct.pack(">3i", *(round(x * 65536) for x in values))
+
+    white, line = xyz(0.9642, 1, 0.8249), b"curv" + bytes(8)
+    tags = {b"wtpt": white, b"kTRC": line}
+    if space == b"RGB ":
+        tags = {b"wtpt": white, b"rTRC": line, b"gTRC": line, b"bTRC": line}
+        tags[b"bXYZ"] = xyz(0.43607, 0.22249, 0.01392)
+        tags[b"gXYZ"] = xyz(0.38515, 0.71687, 0.09708)
+        tags[b"rXYZ"] = xyz(0.14307, 0.06061, 0.71410)
+    table, end = struct.pack(">I", len(tags)), 132 + 12 * len(tags)
+    for name, data in tags.items():
+        table += struct.pack(">4sII", name, end, len(data))
+        end += len(data)
+    header = struct.pack(">I4xI4s4s4s12x4s28x", end, 2 << 24, b"mntr", space, b"XYZ ", b"acsp")
+    return (header + white[8:]).ljust(128, b"\0") + table + b"".join(tags.values())
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "L", "LA"])
+def test_colour_profiles_are_converted_to_srgb_once(tmp_path, mode):
+    image = photo().quantize() if mode == "P" else photo().convert(mode)
+    profile = linear_profile(b"GRAY" if "L" in mode else b"RGB ")
+    image.save(path := tmp_path / "x.png", icc_profile=profile)
+    light = np.asarray(image.convert("RGB"))[..., ::-1] / 255
+    srgb = 255 * np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    assert distance(path, srgb) < 1
+    assert np.array_equal(upright_rgb(read_photo(path)), read_photo(path))
+    assert np.array_equal(upright_rgb(Image.open(path)), read_photo(path))
+
+
+@pytest.mark.parametrize("profile", [b"junk", linear_profile(b"GRAY")], ids=["junk", "grey"])
+def test_a_profile_that_does_not_fit_is_ignored(tmp_path, profile):
+    photo().save(tmp_path / "x.png", icc_profile=profile)
+    assert distance(tmp_path / "x.png", PIXELS) == 0
 
 
 def test_each_kind_of_bad_file_gives_its_cause(tmp_path):

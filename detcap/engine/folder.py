@@ -1,0 +1,151 @@
+"""A run's OUTPUT_DIR: one run at a time writes there, and it destroys nothing that it finds."""
+
+import contextlib
+import itertools
+import logging
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+
+from ..utils.files import locked, remove_partial, write_whole
+from ..utils.outputs import (
+    METRICS,
+    RUN_CONFIG,
+    TABLE,
+    Output,
+    check_outputs,
+    identity,
+    strings_in,
+)
+from ..utils.stored import read_stored, without_query
+
+logger = logging.getLogger(__name__)
+
+CONFIG = "config.yaml"
+_FILES = {CONFIG: RUN_CONFIG, "metrics.json": METRICS, "table.json": TABLE}
+_RESULTS = "inference", "rows"
+
+
+@contextlib.contextmanager
+def hold_folder(cfg: CfgNode, *, fresh: bool, training: bool = True) -> Iterator[None]:
+    """Check OUTPUT_DIR, and lock it. All processes of a run enter this, and it may be nested.
+
+    Args:
+        fresh: the run starts at step 0, so the folder's checkpoints will be moved away.
+        training: False for an evaluation, which writes only its results.
+    """
+    with contextlib.ExitStack() as stack:
+        refusal = None
+        try:
+            if comm.is_main_process() and cfg.OUTPUT_DIR:
+                folder = cfg.OUTPUT_DIR
+                stack.enter_context(locked(os.path.join(folder, ".detcap.lock"), folder))
+                check_folder(folder, _inputs(cfg), fresh=fresh, training=training)
+        except (OSError, ValueError) as error:
+            refusal = error
+        if refusal := comm.all_gather(refusal)[0]:  # so that no process waits for one that left
+            raise refusal
+        yield
+
+
+def check_folder(
+    folder: str, inputs: Sequence[str], *, fresh: bool, training: bool = True, option: str = ""
+) -> None:
+    """Raise if a run in `folder` would replace or move an input, or a file that is not a run's."""
+    option, root = option or "OUTPUT_DIR", Path(folder)
+    names = list(_FILES) if training else ["table.json"]
+    check_outputs([Output(option, root / name, _FILES[name]) for name in names], inputs)
+    read = {identity(path) for path in inputs if os.path.isfile(path)}
+    for path in _checkpoints(root):
+        stored = _stored(path)
+        if stored and not any("caption" in key for key in stored["model"]):
+            raise FileExistsError(
+                f"{option} {folder} holds {path.name}, a model without caption heads; name a "
+                "folder for this run alone"
+            )
+    results = [path for name in _RESULTS for path in (root / name).rglob("*")]
+    for path in [*_checkpoints(root), *results] if fresh and training else ():
+        if identity(path) in read:
+            raise ValueError(
+                f"{option} {folder} holds the input {path}, and a new run would take its place; "
+                "name another folder, or pass --resume to continue the run that is there"
+            )
+    for path in filter(Path.is_dir, results):
+        remove_partial(path)
+
+
+def has_checkpoint(folder: str) -> bool:
+    """Whether --resume would find a run to continue."""
+    return os.path.exists(os.path.join(folder, "last_checkpoint"))
+
+
+def move_aside(cfg: CfgNode) -> None:
+    """Move the run that OUTPUT_DIR holds, if any, to `previous_N`, with its config."""
+    folder = Path(cfg.OUTPUT_DIR)
+    if not (earlier := _checkpoints(folder)):
+        return
+    aside = _unused(folder / f"previous_{n}" for n in itertools.count(1))
+    logger.warning(
+        "%s holds an earlier run, which is moved to %s. Pass --resume to continue a run.",
+        *(folder, aside),
+    )
+    aside.mkdir()
+    # Detectron2's `default_setup` may have replaced the file already, but not a checkpoint's copy.
+    newest = max(earlier, key=os.path.getmtime)
+    if config := _stored(newest).get("detcap", {}).get("config") or _text(folder / CONFIG):
+        _write(aside / CONFIG, config)
+        if config == _text(folder / CONFIG):
+            (folder / CONFIG).unlink()
+    for name in "last_checkpoint", *(path.name for path in earlier), *_RESULTS, "table.json":
+        if (folder / name).exists():
+            (folder / name).rename(aside / name)
+    if (metrics := folder / "metrics.json").exists():  # its writer has it open already
+        shutil.copy(metrics, aside)
+        os.truncate(metrics, 0)
+
+
+def save_config(cfg: CfgNode) -> None:
+    """Write `config.yaml`. One that differs is kept as `config_N.yaml`."""
+    path, dump = Path(cfg.OUTPUT_DIR, CONFIG), cfg.dump()
+    if (earlier := _text(path)) == dump:
+        return
+    if earlier:
+        kept = _unused(path.with_name(f"config_{n}.yaml") for n in itertools.count(1))
+        _write(kept, earlier)
+        logger.info("The config has changed; the earlier one is kept as %s", kept)
+    _write(path, dump)
+
+
+def _inputs(cfg: CfgNode) -> list[str]:
+    named = [without_query(value) for value in strings_in(cfg)]
+    declared = [os.path.join(cfg.DATASETS.ROOT, x) for x in strings_in(cfg.DATASETS.DECLARE)]
+    return [*named, *declared]
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, folder.glob("model_*.pth")))
+
+
+def _stored(path: Path) -> dict[str, Any]:
+    """Empty for a damaged checkpoint, which must not stand in the way of the others."""
+    with contextlib.suppress(ValueError):
+        return read_stored(str(path))
+    return {}
+
+
+def _unused(paths: Iterable[Path]) -> Path:
+    return next(path for path in paths if not path.exists())
+
+
+def _text(path: Path) -> str:
+    return path.read_text("utf-8", "surrogateescape") if path.is_file() else ""
+
+
+def _write(path: Path, text: str) -> None:
+    with write_whole(path) as file:
+        file.write(text.encode(errors="surrogateescape"))
