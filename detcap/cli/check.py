@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from ..config import find_config, overridden
 from ..data.audit import Audit, audit_captions, audit_photos
-from ..data.catalog import Source
-from ..engine.own_data import read_class_names
+from ..data.catalog import has_photos
+from ..data.readers.classes import read_class_names
+from ..data.readers.sources import load_dataset
 from ..engine.setup import load_config
 from ..structures import Record
 from ..text.lexicon import build_lexicon
@@ -21,6 +22,7 @@ _SHOWN = 10
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print each data set's report. The status is 1 if any has a fault."""
     if bool(args.config_file) == bool(args.captions) or (args.captions and not args.images):
         raise ValueError("pass either --captions and --images, or --config-file")
     path = args.config_file or find_config("small_data.yaml", shipped=True)
@@ -29,10 +31,12 @@ def run(args: argparse.Namespace) -> int:
     audits = {}
     for name, records, classes in _datasets(args, cfg):
         lexicon = build_lexicon(classes, args.synonyms or options.LEXICON, options.TOKENIZER)
+        test_only = bool(records) and name in cfg.DATASETS.TEST and name not in cfg.DATASETS.TRAIN
         audit = audit_captions(
-            records, classes, lexicon, options.MIN_WORD_COUNT, options.MAX_LENGTH
+            records, classes, lexicon, options.MIN_WORD_COUNT, options.MAX_LENGTH, test_only
         )
-        audit_photos(tqdm(records, name, unit="photo", disable=None, leave=False), audit)
+        progress = tqdm(records, name, unit="photo", disable=None, leave=False)
+        audit_photos(progress, audit, decode=name == args.captions or has_photos(name))
         audits[name] = audit
         _print(name, audit)
     if args.json:
@@ -45,7 +49,7 @@ def _datasets(
 ) -> Iterator[tuple[str, list[Record], list[str]]]:
     if args.captions:
         classes = read_class_names(args.classes) if args.classes else []
-        dataset = Source.of_files(args.captions, args.images, args.instances, None, classes).load()
+        dataset = load_dataset(args.captions, args.images, args.instances, classes)
         yield args.captions, dataset.records, [category["name"] for category in dataset.categories]
     for name in dict.fromkeys([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]):
         yield name, DatasetCatalog.get(name), MetadataCatalog.get(name).get("thing_classes", [])

@@ -15,10 +15,14 @@ from .photos import UnreadablePhoto, read_photo
 MIN_GROUNDABLE = 0.02
 # Labelling tools overshoot the edge by a pixel or so.
 _SLACK = 2
+# Up to this share, bad boxes are slips, as COCO has. More of them mean another box format.
+_SLIPS = 0.01
 
 
 @dataclass
 class Audit:
+    """A data set's report: its counts, and lists of what is wrong, by kind."""
+
     counts: dict[str, float] = field(default_factory=dict)
     faults: dict[str, list[str]] = field(default_factory=dict)
     """What would stop or spoil training."""
@@ -31,7 +35,12 @@ def audit_captions(
     lexicon: Lexicon,
     min_count: int,
     max_length: int,
+    test_only: bool = False,
 ) -> Audit:
+    """Count the captions and their words, and see that enough of them name a class.
+
+    A data set that is `test_only` may have no captions, like those of a test server.
+    """
     words: Counter[str] = Counter()
     named: set[int] = set()
     captions = cut = groundable = 0
@@ -57,7 +66,8 @@ def audit_captions(
         "% of the text in the vocabulary": round(100 * sum(kept) / max(words.total(), 1), 1),
     }
     if not captions:
-        audit.faults["no captions"] = ["the data set has none"]
+        kind = audit.notes if test_only else audit.faults
+        kind["no captions"] = ["the data set has none"]
     if classes:
         audit.counts["captions with a groundable word"] = groundable
         audit.counts["% with a groundable word"] = round(100 * groundable / max(captions, 1), 1)
@@ -71,16 +81,17 @@ def audit_captions(
     return audit
 
 
-def audit_photos(records: Iterable[Record], audit: Audit) -> None:
-    """Decodes every photo, since a truncated one has a sound header."""
+def audit_photos(records: Iterable[Record], audit: Audit, decode: bool = True) -> None:
+    """Add the faults of photos and boxes. It decodes, since a cut file has a sound header."""
     missing, unreadable, sizes, boxes = (
         audit.faults.setdefault(kind, [])
         for kind in ("missing images", "unreadable images", "sizes that disagree", "bad boxes")
     )
+    total = 0
     for record in records:
         path, size = record["file_name"], (record.get("width"), record.get("height"))
         try:
-            actual = read_photo(path).size
+            actual = read_photo(path).size if decode else size
         except UnreadablePhoto as error:
             if os.path.lexists(path):
                 unreadable.append(str(error))
@@ -92,7 +103,13 @@ def audit_photos(records: Iterable[Record], audit: Audit) -> None:
             size = size[0] or actual[0], size[1] or actual[1]
         for box in record.get("annotations", ()):
             if fault := _fault_of(box, *size):
-                boxes.append(f"{path}: box {list(box['bbox'])} {fault}")
+                sides = ", ".join(f"{side:g}" for side in box["bbox"])
+                boxes.append(f"{path}: box [{sides}] {fault}")
+            total += 1
+    # Training drops an empty box, and clips one that reaches outside.
+    only_empty = all(fault.endswith("is empty") for fault in boxes)
+    if 0 < len(boxes) <= (0.5 if only_empty else _SLIPS) * total:
+        audit.notes["odd boxes, dropped or clipped"], audit.faults["bad boxes"] = boxes, []
 
 
 def _fault_of(annotation: Record, width: int | None, height: int | None) -> str | None:

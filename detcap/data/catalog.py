@@ -1,7 +1,6 @@
 """Registering caption data sets with Detectron2's catalogs."""
 
 import functools
-import itertools
 import os
 import pickle
 from collections.abc import Callable, Sequence
@@ -19,7 +18,7 @@ from .photos import is_readable
 from .readers import flickr
 from .readers.coco import CocoSet
 from .readers.sources import load_dataset
-from .splits import PARTS, Split, read_split, set_aside
+from .splits import PARTS, Split, own_split, read_split
 
 _PATHS = ("IMAGES", "CAPTIONS", "INSTANCES", "ENTITIES", "SPLIT")
 _KEYS = ("NAME", *_PATHS, "PART", "CLASSES", "MIN_COUNT")
@@ -34,6 +33,8 @@ class Source:
     """Its paths and options; sources with equal keys are read once."""
     split: str | None = None
     has_photos: bool = True
+    root: str = ""
+    """The image folder, which a split's file names leave out."""
 
     @classmethod
     def of_files(
@@ -44,26 +45,26 @@ class Source:
         split: str | None = None,
         classes: Sequence[str] = (),
     ) -> "Source":
-        def load() -> CocoSet:
-            dataset = load_dataset(captions, images, instances)
-            own = [category["name"] for category in dataset.categories]
-            if own and classes and own != list(classes):
-                dataset = _relabelled(dataset, classes, instances)
-            named = [{"id": i, "name": name} for i, name in enumerate(classes, 1)]
-            return CocoSet(dataset.records, dataset.categories or named)
-
-        return cls(load, (captions, images, instances, split, *classes), split, images is not None)
+        """Captions of any format, with COCO's instances if given."""
+        load = functools.partial(load_dataset, captions, images, instances, classes)
+        key = captions, images, instances, split, tuple(classes)
+        return cls(load, key, split, images is not None, images or "")
 
     @classmethod
     def of_entities(
         cls, folder: str, images: str, split: str | None = None, min_count: int = 100
     ) -> "Source":
+        """A folder in Flickr30k Entities' format."""
+
         def load() -> CocoSet:
             records = flickr.read_entities(folder, images)
-            train = read_split(split).select(records, "train") if split else records
+            train = records
+            if split:
+                train = read_split(split).among(records, warn=False).select(records, "train")
             return flickr.label(records, flickr.mine_classes(train, min_count))
 
-        return cls(load, (os.path.join(folder, "Sentences"), images, split, min_count), split)
+        key = os.path.join(folder, "Sentences"), images, split, min_count
+        return cls(load, key, split, bool(images), images)
 
 
 class _Packed:
@@ -74,9 +75,14 @@ class _Packed:
         with without_collector():
             dataset = source.load()
             # The first selection gets the records as they were read, which saves unpacking them.
+            root = os.path.join(source.root, "")
             self.records = [
-                {k: x[k] for k in ("image_id", "file_name")}
-                | {"packed": pickle.dumps(x), "as_read": x}
+                {
+                    "image_id": x["image_id"],
+                    "file_name": x["file_name"].removeprefix(root),
+                    "packed": pickle.dumps(x),
+                    "as_read": x,
+                }
                 for x in dataset.records
             ]
         self.categories = dataset.categories
@@ -84,10 +90,10 @@ class _Packed:
 
     @functools.cached_property
     def split(self) -> Split:
-        # Training can skip an unreadable image, and evaluation must not.
         if self._split:
             return self._split.among(self.records)
-        return set_aside(_unpack(self.records), is_readable if self._has_photos else bool)
+        # Training can skip an unreadable image, and evaluation must not.
+        return own_split(_unpack(self.records), is_readable if self._has_photos else bool)
 
 
 def _unpack(stubs: list[Record]) -> list[Record]:
@@ -122,6 +128,7 @@ def register_coco_captions(
 
 
 def register_source(name: str, source: Source, part: str | None = None) -> None:
+    """Register a source, or one part of it, under a name."""
     metadata = MetadataCatalog.get(name)
     if name in DatasetCatalog:
         if metadata.get("caption_sources") == (source, part):
@@ -134,6 +141,7 @@ def register_source(name: str, source: Source, part: str | None = None) -> None:
             metadata.set(
                 thing_classes=[c["name"] for c in categories],
                 thing_supercategories=[c.get("supercategory") or "" for c in categories],
+                thing_category_ids=[None if "unlisted" in c else c["id"] for c in categories],
                 thing_dataset_id_to_contiguous_id={c["id"]: i for i, c in enumerate(categories)},
             )
         return records
@@ -182,7 +190,7 @@ def _declare(entry: Any, root: str) -> None:
     )
     name, part = entry["NAME"], entry.get("PART")
     if split or part is not None:
-        one_of(f"DATASETS.DECLARE: the PART of {name}", part, PARTS if split else PARTS[:2])
+        one_of(f"DATASETS.DECLARE: the PART of {name}", part, PARTS)
     if entities:
         source = Source.of_entities(entities, images, split or None, entry.get("MIN_COUNT", 100))
     elif part is not None or "CLASSES" in keys:
@@ -195,22 +203,11 @@ def _declare(entry: Any, root: str) -> None:
     register_source(name, source, part)
 
 
-def _relabelled(dataset: CocoSet, classes: Sequence[str], path: str | None) -> CocoSet:
-    """Number the classes as the detector does, whatever their ids in the instances file."""
-    by_name = {category["name"]: category for category in dataset.categories}
-    old, labels = list(by_name), {name: label for label, name in enumerate(classes)}
-    for box in (box for record in dataset.records for box in record.get("annotations", ())):
-        if (name := old[box["category_id"]]) not in labels:
-            raise ValueError(f"{path} has boxes of {name!r}, which is not among {list(classes)}")
-        box["category_id"] = labels[name]
-    spare = itertools.count(max(category["id"] for category in dataset.categories) + 1)
-    categories = [by_name.get(name) or {"id": next(spare), "name": name} for name in classes]
-    return CocoSet(dataset.records, categories)
-
-
 def _select(source: Source, part: str | None) -> list[Record]:
     packed = _read(source)
     chosen = packed.records if part is None else packed.split.select(packed.records, part)
+    if part == "test" and not chosen and not source.split:
+        raise ValueError(f"{source.key[0]} marks no image as test, so PART: test needs a SPLIT")
     records = _unpack(chosen)
     for stub in packed.records:
         stub.pop("as_read", None)

@@ -1,50 +1,20 @@
-"""Finding the photo that an annotation means, or that a user's paths take in."""
+"""Finding photos on the disk: the one that a file lists, or all that a user's paths take in."""
 
 import functools
 import glob
 import logging
 import os
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+from .matching import PhotoIndex
 from .photos import EXTENSIONS, looks_like_photo
 
 logger = logging.getLogger(__name__)
 
 
-class NameIndex:
-    """Paths by how they end, since annotations come with other machines' folders in front."""
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._by_name: dict[str, list[str]] = {}
-        for path in paths:
-            name = _parts(path)[-1].lower()
-            stem = os.path.splitext(name)[0]
-            # Spreadsheets drop the zeros in front of a number.
-            for key in {name, stem, stem.lstrip("0") if stem.isdigit() else stem}:
-                self._by_name.setdefault(key, []).append(path)
-
-    def find(self, name: str, where: str) -> str | None:
-        """The one path with the longest ending in common with `name`, which may lack its suffix."""
-        wanted = _parts(name)
-
-        def fit(path: str) -> tuple[int, bool, bool]:
-            parts = _parts(path)
-            pairs = zip(parts[-2::-1], wanted[-2::-1], strict=False)
-            shared = [a.lower() == b.lower() for a, b in pairs]
-            folders = [*shared, False].index(False)
-            return folders, len(parts) == folders + 1, parts[-1] == wanted[-1]
-
-        paths = self._by_name.get(wanted[-1].lower(), [])
-        if len(paths) > 1:
-            first, second, *_ = sorted(paths, key=fit, reverse=True)
-            if fit(first) == fit(second):
-                raise ValueError(f"{where}: {name!r} may be {first} or {second}; give its folder")
-            return first
-        return paths[0] if paths else None
-
-
 class PhotoFolder:
+    """A data set's image folder, or None if its photos are not needed."""
+
     def __init__(self, root: str | None) -> None:
         self.root = root
 
@@ -53,21 +23,25 @@ class PhotoFolder:
         if self.root is None:
             return name
         path = os.path.join(self.root, name)
-        if not os.path.isdir(self.root) or os.path.isfile(path):
+        if os.path.isfile(path) or not os.path.isdir(self.root):
             return path
         found = self._index.find(name, where)
-        return os.path.join(self.root, found) if found and folders_agree(found, name) else path
+        return path if found is None else os.path.join(self.root, self._index.paths[found])
+
+    def has(self, path: str) -> bool:
+        """Whether there is a photo at a path that `locate` gave."""
+        return self.root is not None and os.path.isfile(path)
 
     @functools.cached_property
-    def _index(self) -> NameIndex:
+    def _index(self) -> PhotoIndex:
         assert self.root is not None
-        return NameIndex(os.path.relpath(path, self.root) for path in _walk(self.root))
+        photos = (x for x in walk(self.root) if is_photo(x) or looks_like_photo(x))
+        return PhotoIndex(os.path.relpath(path, self.root) for path in photos)
 
 
-def folders_agree(first: str, second: str) -> bool:
-    """Whether the folders that two paths both give, counted from the end, are the same."""
-    pairs = zip(_parts(first)[-2::-1], _parts(second)[-2::-1], strict=False)
-    return all(a.lower() == b.lower() for a, b in pairs)
+def is_photo(path: str) -> bool:
+    """Whether a file's suffix is a photo's."""
+    return path.lower().endswith(EXTENSIONS)
 
 
 def find_photos(patterns: Sequence[str], leave_out: str | None = None) -> list[str]:
@@ -84,8 +58,8 @@ def find_photos(patterns: Sequence[str], leave_out: str | None = None) -> list[s
             matches = sorted(glob.glob(os.path.expanduser(pattern), recursive=True))
             named, matches = not matches, matches or [pattern]
         for match in matches:
-            for path in _walk(match, leave_out) if os.path.isdir(match) else [match]:
-                if named or path.lower().endswith(EXTENSIONS) or looks_like_photo(path):
+            for path in walk(match, leave_out) if os.path.isdir(match) else [match]:
+                if named or is_photo(path) or looks_like_photo(path):
                     photos.setdefault(os.path.abspath(path), path)
                 else:
                     passed_over += 1
@@ -94,7 +68,7 @@ def find_photos(patterns: Sequence[str], leave_out: str | None = None) -> list[s
     return list(photos.values())
 
 
-def _walk(root: str, leave_out: str | None = None) -> Iterator[str]:
+def walk(root: str, leave_out: str | None = None) -> Iterator[str]:
     """Files that are not hidden, in order. Links are followed, to each folder once."""
     seen = {os.path.realpath(leave_out)} - {os.path.realpath(root)} if leave_out else set()
 
@@ -108,9 +82,3 @@ def _walk(root: str, leave_out: str | None = None) -> Iterator[str]:
         seen.add(real)
         folders[:] = sorted(x for x in folders if not x.startswith(".") and x != "__MACOSX")
         yield from (os.path.join(folder, x) for x in sorted(names) if not x.startswith("."))
-
-
-def _parts(path: str) -> list[str]:
-    # macOS stores accents apart from their letters.
-    parts = unicodedata.normalize("NFC", path).replace("\\", "/").split("/")
-    return [part for part in parts if part not in ("", ".")] or [""]

@@ -14,10 +14,11 @@ from typing import Any
 from ..structures import Record
 from ..text.lexicon import Lexicon
 from ..utils.files import check_version
-from ..utils.reading import id_key, read_json, read_text
-from .folders import NameIndex
-from .readers import sources
-from .readers.coco import ID, entries, field
+from ..utils.reading import id_key, numbered_lines, read_json, read_text
+from .matching import Reference, match_photos
+from .readers.karpathy import has_coco_ids, is_karpathy, read_karpathy
+from .readers.rows import PHOTO, part_of
+from .readers.schema import SplitEntry, listed
 
 logger = logging.getLogger(__name__)
 
@@ -30,41 +31,36 @@ Pair = tuple[int, int]
 
 @dataclass
 class Split:
+    """Which images are train, val and test."""
+
     parts: dict[str, set[Any]]
+    """Image ids or, until `among` has resolved them, `Reference`s."""
     kind: str = "plain"
     """Or "robust", or "held-out", where all images outside val and test train the detector."""
     path: str = ""
 
-    def among(self, records: Sequence[Record]) -> "Split":
+    def among(self, records: Sequence[Record], warn: bool = True) -> "Split":
         """The split in these records' ids. Without a train list, train is all the rest."""
-        ids = {id_key(record["image_id"]) for record in records}
-        by_name = {record["file_name"]: id_key(record["image_id"]) for record in records}
-        names = NameIndex(by_name if any(x - ids for x in self.parts.values()) else ())
-
-        def find(key: Any) -> Any:
-            if key in ids:
-                return key
-            if (name := names.find(str(key), self.path)) is not None:
-                return by_name[name]
-            number = re.search(r"(?<![^_/])(\d{12})\.jpg$", str(key))  # COCO's, of any year
-            return int(number[1]) if number and int(number[1]) in ids else None
-
-        parts = {}
-        for part, listed in self.parts.items():
-            found = {key: find(key) for key in listed}
-            parts[part] = set(found.values()) - {None}
-            if absent := [key for key, image in found.items() if image is None]:
+        wanted = {
+            part: [x if isinstance(x, Reference) else Reference(x) for x in keys]
+            for part, keys in self.parts.items()
+        }
+        found = match_photos([*itertools.chain(*wanted.values())], records, self.path)
+        ids, parts = [id_key(record["image_id"]) for record in records], {}
+        for part, references in wanted.items():
+            parts[part] = {ids[found[x]] for x in references if x in found}
+            if warn and (absent := [repr(x) for x in references if x not in found]):
                 logger.warning(
                     "%d of the %d %s images of %s are not in the annotations, such as %s",
-                    *(len(absent), len(listed), part, self.path, absent[0]),
+                    *(len(absent), len(references), part, self.path, min(absent)),
                 )
-        if "train" not in parts:
-            if not (evaluated := parts["val"] | parts["test"]):
-                raise ValueError(f"{self.path} lists no image of the data set, by id or by name")
-            parts["train"] = ids - evaluated
+        if not found:
+            raise ValueError(f"{self.path} lists no image of the data set, by id or by name")
+        parts.setdefault("train", set(ids) - parts["val"] - parts["test"])
         return _checked(self.path, parts, self.kind)
 
     def select(self, records: Iterable[Record], part: str) -> list[Record]:
+        """The records of one part."""
         if self.kind == "held-out" and part == "train":
             evaluated = self.parts["val"] | self.parts["test"]
             return [
@@ -76,20 +72,20 @@ class Split:
 
 
 def read_split(path: str) -> Split:
-    """Karpathy's JSON, NBT's robust or held-out JSON, or a folder of train.txt, val.txt, ..."""
+    """Karpathy's JSON, NBT's robust or held-out JSON, or a folder of lists."""
     if os.path.isdir(path):
         return _checked(path, _read_lists(path))
     document = read_json(path)
-    if sources.is_karpathy(document):
-        records = sources.read_karpathy(path, document)
-        return _checked(
-            path, {p: [r["image_id"] for r in records if r["split"] == p] for p in PARTS}
-        )
+    if is_karpathy(document):
+        # Only COCO's ids mean the same in other files.
+        records, has_ids = read_karpathy(path, document), has_coco_ids(document)
+        named = [(x["split"], x["image_id"] if has_ids else None, x["file_name"]) for x in records]
+        return _checked(path, {p: [Reference(*x[1:]) for x in named if x[0] == p] for p in PARTS})
     if isinstance(document, dict):
         check_version(path, "split", document.get("version", 1), FORMAT_VERSION)
         if "train_id" in document:
-            rows = {part: entries(path, document, f"{part}_id") for part in PARTS}
-            ids = {p: [field(at, x, "img_id", ID) for at, x in rows[p]] for p in PARTS}
+            rows = {part: listed(path, document, f"{part}_id", SplitEntry) for part in PARTS}
+            ids = {part: [x.img_id for x in rows[part]] for part in PARTS}
             return _checked(path, ids, "robust")
         # Despite their names, these two are the whole of val and test.
         keys = {"train": "train", "val": "val_train", "test": "test_train"}
@@ -98,26 +94,51 @@ def read_split(path: str) -> Split:
     raise ValueError(f"{path} is not a split file: Karpathy's, NBT's or one from `detcap split`")
 
 
-def _read_lists(folder: str) -> dict[str, list[str]]:
+def _read_lists(folder: str) -> dict[str, list[Any]]:
     names = [x for x in sorted(os.listdir(folder)) if re.fullmatch(r"[^.].*\.txt(\.gz)?", x)]
     lists = {}
     for part in PARTS:
         found = [x for x in names if x.removesuffix(".gz") == f"{part}.txt"]
-        found = found or [x for x in names if [p for p in PARTS if p in x.lower()] == [part]]
+        found = found or [x for x in names if _parts_named(x) == {part}]
         if len(found) > 1 or (not found and part != "train"):
             raise ValueError(f"{folder} needs one list named *{part}*.txt, and has {found}")
-        for name in found:
-            lines = read_text(os.path.join(folder, name)).splitlines()
-            lists[part] = [re.sub(r"(\.\w+)\s+\d+$", r"\1", x.strip()) for x in lines if x.strip()]
+        for path in (os.path.join(folder, name) for name in found):
+            lists[part] = [
+                x for _, line in numbered_lines(read_text(path), path) for x in _on(line)
+            ]
     return lists
 
 
+def _parts_named(name: str) -> set[str | None]:
+    """Those in "karpathy_val_images.txt" or "Flickr_8k.devImages.txt"."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name.replace("restval", "trainval"))
+    return set(map(part_of, words)) - {None} or {x for x in PARTS if x in name.lower()}
+
+
+def _on(line: str) -> list[Any]:
+    """The images on a line of a list: ids, a name, or a name and then its id."""
+    if both := re.fullmatch(rf"({PHOTO})[\s,]+([0-9]+)", line):
+        # The number may as well be a class, unless it is the one in the name.
+        is_id = re.search(rf"(?<![0-9])0*{both[2]}\.\w+$", both[1])
+        return [Reference(id_key(both[2]) if is_id else None, both[1])]
+    return line.split() if re.fullmatch(r"[0-9\s]+", line) else [line]
+
+
 def _checked(path: str, ids: dict[str, Any], kind: str = "plain") -> Split:
-    parts = {part: set(map(id_key, listed)) for part, listed in ids.items()}
+    parts = {part: set(map(id_key, keys)) for part, keys in ids.items()}
     for a, b in itertools.combinations(parts, 2):
         if both := parts[a] & parts[b]:
             raise ValueError(f"{path}: {len(both)} images, such as {both.pop()}, are {a} and {b}")
     return Split(parts, kind, path)
+
+
+def own_split(records: Sequence[Record], usable: Callable[[str], bool]) -> Split:
+    """The parts that the captions file gives, if any. Without a val part, one is set aside."""
+    own = {part: [x for x in records if x.get("split", "train") == part] for part in PARTS}
+    parts = {part: {id_key(x["image_id"]) for x in own[part]} for part in PARTS}
+    if not parts["val"]:
+        parts = set_aside(own["train"], usable).parts | {"test": parts["test"]}
+    return Split(parts)
 
 
 def set_aside(
@@ -137,10 +158,12 @@ def set_aside(
 
 
 def mentioned(record: Record, lexicon: Lexicon) -> set[int]:
+    """The classes that an image's captions name."""
     return {m.category for text in record.get("captions", ()) for m in lexicon.find(text)}
 
 
 def boxed(record: Record) -> set[int]:
+    """The classes that an image has boxes of."""
     return {box["category_id"] for box in record.get("annotations", ())}
 
 

@@ -1,5 +1,6 @@
 """The config for heads on a user's own frozen detector."""
 
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -10,8 +11,12 @@ from detectron2.modeling import build_backbone
 
 from ..config import add_detcap_config, find_config, merge_file, overridden
 from ..data.catalog import register_declared
+from ..data.readers.classes import read_class_names, unused_name
+from ..data.readers.coco import read_categories
 from ..modeling.backbone.folding import feature_shapes, trunk_of
-from ..utils.reading import read_text
+from ..utils.reading import read_json
+
+logger = logging.getLogger(__name__)
 
 EPOCHS = 30
 _PARTS = "train", "val"
@@ -68,7 +73,7 @@ def own_data_config(
 
     files = {"IMAGES": images, "CAPTIONS": captions, "INSTANCES": instances}
     entry = {key: os.path.abspath(path) for key, path in files.items() if path}
-    names = read_class_names(classes) if classes else [] if instances else _built_in(detector)
+    names = _class_names(detector, instances, classes)
     cfg.DATASETS.DECLARE = [
         {"NAME": f"own_{part}", "PART": part, **entry, "CLASSES": list(names)} for part in _PARTS
     ]
@@ -86,18 +91,32 @@ def own_data_config(
     return overridden(cfg, overrides)
 
 
-def read_class_names(path: str) -> list[str]:
-    names = [line.strip() for line in read_text(path).splitlines() if line.strip()]
-    if not names or any(mark in name for name in names for mark in ",\t"):
-        raise ValueError(f"{path} must list the detector's class names in order, one a line")
-    return names
-
-
-def _built_in(detector: CfgNode) -> list[str]:
-    for name in detector.DATASETS.TRAIN:
-        if classes := MetadataCatalog.get(name).get("thing_classes"):
-            return classes
-    raise ValueError("the detector's class names are unknown; pass --instances or --classes")
+def _class_names(detector: CfgNode, instances: str | None, classes: str | None) -> list[str]:
+    """A name for each of the detector's classes, or none if the instances file has them all."""
+    metadata = map(MetadataCatalog.get, detector.DATASETS.TRAIN)
+    built_in = next(filter(None, (x.get("thing_classes") for x in metadata)), [])
+    if classes:
+        names = read_class_names(classes)
+    elif instances:
+        names = [x["name"] for x in read_categories(instances, read_json(instances))]
+    elif not (names := list(built_in)):
+        raise ValueError("the detector's class names are unknown; pass --instances or --classes")
+    heads = {"GeneralizedRCNN": "ROI_HEADS", "CaptionRCNN": "ROI_HEADS", "RetinaNet": "RETINANET"}
+    key = heads.get(detector.MODEL.META_ARCHITECTURE)
+    count = detector.MODEL[key].NUM_CLASSES if key else 0
+    if count <= len(names):
+        return names if classes or not instances else []
+    if not classes and len(built_in) == count and set(names) <= set(built_in):
+        raise ValueError(
+            f"{instances} has {len(names)} of the {count} classes of {detector.DATASETS.TRAIN[0]}; "
+            "pass --classes with the names that the detector was trained on, in its order"
+        )
+    logger.warning(
+        "The detector has %d classes and %s names %d, which are taken to be its first ones. "
+        "If they are not, list all in --classes.",
+        *(count, classes or instances, len(names)),
+    )
+    return [*names, *map(unused_name, range(len(names), count))]
 
 
 def _keep_known(node: CfgNode, known: CfgNode) -> None:

@@ -1,9 +1,9 @@
-"""Text and JSON files as people save them, and the limits on what they may hold."""
+"""Text and JSON files as people save them: gzipped or not, in any usual encoding."""
 
-import codecs
 import contextlib
 import gc
 import gzip
+import itertools
 import json
 import logging
 import os
@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import chardet
 from detectron2.utils.file_io import PathManager
 
 from ..config import silence_telemetry
@@ -19,20 +20,6 @@ from ..config import silence_telemetry
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 4 * 10**9
-MAX_CAPTION_CHARACTERS = 10_000
-MAX_BOXES_PER_IMAGE = 10_000
-
-# UTF-32's little-endian mark starts like UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_UTF8_LETTER = re.compile(rb"[\xc3\xc5\xd0\xd1][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
-# Western text has accented letters one or two at a time.
-_FOREIGN = re.compile(rb"[\x80-\xff]{4}")
 
 
 def local_path(path: str) -> str:
@@ -56,21 +43,24 @@ def local_file(path: str) -> str:
 
 
 def check_bytes(path: str, size: int) -> None:
+    """Refuse a file that unpacks to more than the limit."""
     if size > MAX_FILE_BYTES:
         raise ValueError(
-            f"{path} holds {size / 1e9:.1f} GB, and the limit is {MAX_FILE_BYTES / 1e9:.0f} GB; "
-            "split it into several data sets"
+            f"{path} is too large: the limit is {MAX_FILE_BYTES / 1e9:.0f} GB, unpacked; split it "
+            "into several data sets"
         )
 
 
-def read_bytes(path: str) -> bytes:
-    """A file's contents, unpacked if it is gzipped."""
+def read_bytes(path: str, count: int | None = None) -> bytes:
+    """A file's contents, or their first `count` bytes, unpacked if it is gzipped."""
     with open(local_file(path), "rb") as file:
         if not file.peek(2).startswith(b"\x1f\x8b"):
-            return file.read()
-        chunks, size = [], 0
+            return file.read(count)
         try:
             with gzip.open(file) as packed:
+                if count is not None:
+                    return packed.read(count)
+                chunks, size = [], 0
                 while chunk := packed.read(1 << 24):
                     check_bytes(path, size := size + len(chunk))
                     chunks.append(chunk)
@@ -80,28 +70,34 @@ def read_bytes(path: str) -> bytes:
 
 
 def read_text(path: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, or else cp1252 if the bytes look like Western text."""
+    """A text file in the encoding that chardet finds. A guess among 8-bit ones is logged."""
     data = read_bytes(path)
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data[:4].count(0) == 2:  # UTF-16 without its mark
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    encoding = chardet.detect(
+        data,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=len(data) + 1,
+        prefer_superset=True,
+    )["encoding"]
     try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-    if encoding == "utf-8" and not _UTF8_LETTER.search(data) and not _FOREIGN.search(data):
-        with contextlib.suppress(UnicodeDecodeError):
-            text = data.decode("cp1252")
-            logger.warning("%s is not UTF-8 (line %d); reading it as cp1252", path, line)
-            return text
-    raise ValueError(f"{path}: cannot tell the encoding of line {line}; save the file as UTF-8")
+        text = data.decode(encoding or "")
+    except (LookupError, UnicodeDecodeError):
+        raise ValueError(f"{path} is not text in a known encoding; save it as UTF-8") from None
+    if not text.isascii() and not str(encoding).lower().startswith("utf"):
+        words = itertools.islice(re.finditer(r"\w{0,20}[^\0-\x7f]\w{0,20}", text), 5)
+        logger.warning(
+            "%s is not UTF-8; reading it as %s. If these words are wrong, save it as UTF-8: %s",
+            *(path, encoding, " ".join(word[0] for word in words)),
+        )
+    return text
 
 
 def read_json(path: str) -> Any:
+    """A JSON file's value."""
     return parse_json(read_text(path), path)
 
 
 def parse_json(text: str, where: str) -> Any:
+    """The value of JSON text, which may have line breaks inside its strings."""
     if not text or text.isspace():
         raise ValueError(f"{where} is empty")
     try:
@@ -113,20 +109,22 @@ def parse_json(text: str, where: str) -> Any:
         raise ValueError(f"{where} is not valid JSON: {error}") from None
 
 
+def numbered_lines(text: str, path: str) -> Iterator[tuple[str, str]]:
+    """The place and the stripped text of each line that is not blank."""
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        if line := line.lstrip("\ufeff").strip():  # joined files repeat the byte order mark
+            yield f"{path}: line {number}", line
+
+
+def is_json_lines(text: str) -> bool:
+    """Whether the text starts with an object on one line, and then another."""
+    first, _, rest = text[: 10**7].lstrip().replace("\r", "\n").partition("\n")
+    return first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip()[:1] == "{"
+
+
 def json_lines(text: str, path: str) -> Iterator[tuple[str, Any]]:
     """Each line's place and value."""
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-        if line.strip():
-            yield (where := f"{path}: line {number}"), parse_json(line, where)
-
-
-def clean_caption(where: str, caption: str) -> str:
-    if len(caption) > MAX_CAPTION_CHARACTERS:
-        raise ValueError(
-            f"{where} has a caption of {len(caption):,} characters, and the limit is "
-            f"{MAX_CAPTION_CHARACTERS:,}; shorten or remove it"
-        )
-    return " ".join(caption.replace("\0", " ").split())
+    return ((where, parse_json(line, where)) for where, line in numbered_lines(text, path))
 
 
 def id_key(image_id: Any) -> Any:

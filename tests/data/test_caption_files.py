@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import gzip
 import io
 import json
 
@@ -128,14 +129,19 @@ def test_other_scripts_survive(load):
 @pytest.mark.parametrize(
     "name, content, message",
     [
-        ("x.csv", "image,caption\na.jpg,a dog, running\n", "line 2 has 3 cells"),
+        ("x.csv", "id,image,caption\n1,a.jpg,a dog, running\n", "line 2 has 4 cells"),
+        ("x.csv", 'image,caption\na.jpg,"a dog","a pup"\n', "line 2 has 3 cells"),
+        ("x.csv", "image,caption\r\n", "no row below its header"),
+        ("x.txt", "A dog runs.\nA cat sits.\n", "which columns"),
+        ("x.txt", "Bild Inhalt\na.jpg ein Hund\n", "which columns"),
+        ("x.json", '{"images": [], "texts": [{"image_id": 1, "text": "a"}]}', 'give "texts" that'),
+        ("x.json.gz", gzip.compress(coco().encode())[:-20], "not a whole gzip"),
         ("x.csv", 'image,caption\na.jpg,"a dog\nc.jpg,a cat\n', "line 2.*quotation"),
         ("x.csv", 'image,caption\na.jpg,"a dog\nc.jpg,a cat"\n', "line 2 opens a quotation"),
         ("x.csv", "left,right\n1,2\n", "which columns"),
         ("x.csv", "a.jpg,dog,a dog\nc.jpg,a cat\n", "which columns"),
         ("x.csv", "image,caption\na.jpg,a dog\n,a cat\n", "line 3 names no photo"),
-        ("x.csv", "image,caption\na.jpg,собака\n".encode("cp1251"), "encoding of line 2"),
-        ("x.csv", "image,caption\na.jpg,é\n".encode() + b"c.jpg,\xe9\n", "encoding of line 3"),
+        ("x.csv", bytes(range(256)), "not text"),
         ("x.csv", "image,caption\nz.jpg,a dog\n", "no file name in common"),
         ("x.csv", "image,caption\na.jpg," + "dog " * 3000, "limit is 10,000"),
         ("x.token", "a.jpg#0\ta dog\nand a cat\n", "line 2 is not"),
@@ -171,15 +177,85 @@ def test_a_namesake_in_another_folder_is_not_taken_for_a_missing_photo(load):
 
 
 def test_limits_refuse_before_reading(load, tmp_path, monkeypatch):
-    monkeypatch.setattr("detcap.data.readers.coco.MAX_BOXES_PER_IMAGE", 0)
-    with pytest.raises(ValueError, match="image '2' has more boxes than the limit"):
+    monkeypatch.setattr("detcap.data.readers.schema.MAX_BOXES_PER_IMAGE", 0)
+    with pytest.raises(ValueError, match="image 2 has more boxes than the limit"):
         load("x.csv", FILES["plain.csv"])
     with open(tmp_path / "huge.json", "wb") as file:
         file.truncate(reading.MAX_FILE_BYTES + 1)  # sparse
     with pytest.raises(ValueError, match="limit is 4 GB"):
         reading.read_json(str(tmp_path / "huge.json"))
+    monkeypatch.setattr(reading, "MAX_FILE_BYTES", 5000)
+    with pytest.raises(ValueError, match="too large"):
+        load("x.csv.gz", gzip.compress(b"a.jpg,a dog\n" * 1000))
+    monkeypatch.setattr("detcap.data.readers.schema.MAX_CLASSES", 0)
+    with pytest.raises(ValueError, match="1 classes, and the limit is 0"):
+        load("x.csv", FILES["plain.csv"])
 
 
 def test_skipped_rows_are_counted(load, caplog):
     load("x.csv", "image,caption\na.jpg,a dog\nc.jpg,\nc.jpg, \n")
-    assert "skipped 2 rows without a caption" in caplog.text
+    assert "skipped 2 rows without a caption (line 3; line 4)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "encoding, texts",
+    [
+        ("cp1250", ["Żółty łoś stoi na łące.", "Mężczyzna trzyma małą książkę."]),
+        ("cp1254", ["Küçük bir köpek bahçede koşuyor.", "Yeşil ağaç güneşte duruyor."]),
+        ("cp1252", ["Un garçon mange une crème brûlée.", "La fenêtre est à côté du café."]),
+        ("cp1251", ["Собака бежит по траве.", "Кошка спит на окне."]),
+        ("gbk", ["一只狗在草地上奔跑。", "一只猫在窗台上睡觉。"]),
+    ],
+)
+def test_a_windows_code_page_is_read_and_named(load, caplog, encoding, texts):
+    content = table([HEADED[0], *(("a.jpg", x) for x in texts)], delimiter=";")
+    assert load("x.csv", content.encode(encoding))["a.jpg"]["captions"] == texts
+    assert "x.csv is not UTF-8; reading it as" in caplog.text
+
+
+def test_the_encoding_is_told_from_the_whole_file(load):
+    content = "image,caption\n" + "c.jpg,a plain caption\n" * 12_000 + "a.jpg,ein Gemälde\n"
+    assert load("x.csv", content)["a.jpg"]["captions"] == ["ein Gemälde"]
+
+
+@pytest.mark.parametrize(
+    "content, captions",
+    [
+        ("image,caption\na.jpg,[blurred] a dog\na.jpg,[1]\n", ["[blurred] a dog", "[1]"]),
+        ("image,caption\na.jpg,\"['a dog'\n 'a pup']\"\n", ["a dog", "a pup"]),  # NumPy's
+        ('image,caption\na.jpg,a dog , " Rex " , runs\n', ['a dog , " Rex " , runs']),
+        ('image,caption\na.jpg,"Stop" says a sign, in red\n', ['"Stop" says a sign, in red']),
+        ("a.jpg,a dog, running\na.jpg,a pup\n", ["a dog, running", "a pup"]),
+        ("image| n| comment\na.jpg| 0| a dog\na.jpg| 1  2 dogs\n", ["a dog", "2 dogs"]),
+    ],
+)
+def test_rows_that_scripts_write_without_a_csv_library(load, content, captions):
+    assert load("x.csv", content)["a.jpg"]["captions"] == captions
+
+
+def test_flagged_and_null_captions_are_left_out_and_counted(load, caplog):
+    document = json.loads(coco())
+    document["annotations"] += [
+        {"image_id": 1, "caption": "spam", "is_rejected": True},
+        {"image_id": 1, "caption": "too blurred", "is_precanned": 1, "is_rejected": 0},
+        {"image_id": 2, "caption": None},
+        {"image_id": 2, "caption": float("nan")},
+    ]
+    assert {k: x["captions"] for k, x in load("x.json", json.dumps(document)).items()} == CAPTIONS
+    assert "skipped 2 empty" in caplog.text and "left out 2 captions" in caplog.text
+
+
+def test_a_test_servers_file_gives_images_without_captions_or_labels(tmp_path):
+    image = {"id": 4, "file_name": "4.jpg", "height": 5, "width": 6, "domain": "out-domain"}
+    document = {"info": {}, "images": [image], "categories": [{"id": 3, "name": "dog"}]}
+    path = str(write_json(tmp_path / "image_info_test.json", document))
+    image["image_id"] = image.pop("id")
+    for instances in None, path:
+        assert load_dataset(path, None, instances).records == [image | {"captions": []}]
+
+
+def test_yolo_labels_beside_the_photos_are_not_captions(tmp_path):
+    (tmp_path / "a.jpg").touch()
+    (tmp_path / "a.txt").write_text("3 0.5 0.5 0.25 0.125\n")
+    with pytest.raises(ValueError, match="YOLO's boxes"):
+        load_dataset(str(tmp_path), str(tmp_path))

@@ -8,7 +8,7 @@ from detectron2.data.datasets import load_coco_json
 from PIL import Image
 
 from detcap import CaptionMapper, CaptionTrainer, register_coco_captions
-from detcap.data.readers.coco import load_detections
+from detcap.data.readers.results import load_detections
 from detcap.data.readers.sources import load_dataset
 from tests.helpers import tiny_config
 
@@ -93,10 +93,15 @@ def edit(name, key, **values):
             edit("captions", "annotations", image_id=9),
             'captions.json: annotation 1 refers to image 9, which "images"',
         ),
-        (edit("captions", "annotations", caption=None), 'annotation 1 has None as "caption"'),
+        (edit("captions", "annotations", caption=[7]), 'annotation 1 has [7] as "caption"'),
         (edit("captions", "images", width=float("inf")), 'image 1 has inf as "width"'),
         (edit("captions", "images", id=2), "image 2 is listed twice"),
-        (edit("instances", "annotations", bbox=[1, 2, -3, 4]), 'annotation 7 has "bbox"'),
+        (edit("instances", "annotations", bbox=[1, 2, -3, 4]), '-3.0, 4.0] as "bbox"'),
+        (edit("instances", "annotations", bbox=[1, "x", 3, 4]), "annotation 7 has [1, 'x', 3, 4]"),
+        (edit("instances", "annotations", bbox=None), 'annotation 7 has no "bbox"'),
+        (edit("instances", "annotations", bbox=[0.1, 0.2, 0.5, 0.5]), "normalised to 0..1"),
+        (edit("instances", "annotations", iscrowd=2), 'has 2 as "iscrowd"; it must be 0 or 1'),
+        (edit("instances", "annotations", segmentation=[1, [2]]), "polygons or RLE"),
         (edit("instances", "annotations", category_id=1), "annotation 7 has category 1"),
         (edit("instances", "images", width=50), "image 1 has width 96"),
         (lambda captions, instances: captions.update(instances), 'has no "caption"'),
@@ -127,7 +132,7 @@ def test_results_files(tmp_path):
         ((1, 2, 4, 6), "Mr. Ted", "dog"),
     ]
     with pytest.raises(ValueError, match=r"found\.json.*category 9"):
-        load_detections(str(path), {})
+        load_detections(str(path), {1: "cat"})
 
 
 @pytest.mark.parametrize(

@@ -160,3 +160,50 @@ def test_gzipped_annotations_without_photos_are_split_by_val_and_test_lists(tmp_
             | {"captions": ["a dog"]}
             for i in ids
         ]
+
+
+@pytest.fixture
+def parts_of(tmp_path, request):
+    """The photos of each part. 1.jpg to 6.jpg have the ids 0 to 5, which are Karpathy's imgid."""
+    kinds = ["train", "test", "restval", "val", "train", "test"]
+    images = [
+        {"filename": f"{i + 1}.jpg", "imgid": i, "split": x, "sentences": [{"raw": "a dog"}]}
+        for i, x in enumerate(kinds)
+    ]
+    write_json(tmp_path / "karpathy.json", {"images": images})
+    coco = {
+        "images": [{"id": x["imgid"], "file_name": x["filename"]} for x in images],
+        "annotations": [{"image_id": x["imgid"], "caption": "a dog"} for x in images],
+    }
+    write_json(tmp_path / "coco.json", coco)
+    rows = [f"{x['filename']},a dog,{x['split']}\n" for x in images]
+    (tmp_path / "table.csv").write_text("".join(["image,caption,split\n", *rows]))
+
+    def read(captions, split=None):
+        source = Source.of_files(
+            str(tmp_path / captions), "photos", None, split and str(tmp_path / split)
+        )
+        for part in splits.PARTS:
+            register_source(name := f"{request.node.name}_{part}", source, part)
+            yield "".join(Path(x["file_name"]).stem for x in DatasetCatalog.get(name))
+
+    return read
+
+
+@pytest.mark.parametrize("split", ["karpathy.json", None])
+@pytest.mark.parametrize("captions", ["karpathy.json", "table.csv"])
+def test_a_files_own_parts_are_kept(parts_of, captions, split):
+    assert list(parts_of(captions, split)) == ["135", "4", "26"]
+
+
+def test_karpathys_split_goes_by_name_where_ids_are_not_cocos(parts_of):
+    assert list(parts_of("coco.json", "karpathy.json")) == ["135", "4", "26"]
+
+
+def test_lists_by_name_and_one_that_fits_nothing(parts_of, tmp_path, caplog):
+    (tmp_path / "Set.devImages.txt").write_text("images/4.jpg\r\n")
+    (tmp_path / "Set.testImages.txt").write_text("2.jpg 0\n6.JPG\n9.jpg\n")
+    assert list(parts_of("coco.json", ".")) == ["135", "4", "26"]
+    assert "1 of the 3 test images" in caplog.text
+    with pytest.raises(ValueError, match="lists no image of the data set"):
+        splits.read_split(str(tmp_path)).among([{"image_id": 0, "file_name": "a.jpg"}])

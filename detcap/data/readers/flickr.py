@@ -11,8 +11,9 @@ from detectron2.structures import BoxMode
 from ...structures import Box, Record
 from ...text.lexicon import singular_of
 from ...text.tokenizer import tokenize
-from ...utils.reading import clean_caption, id_key, local_file, read_text
+from ...utils.reading import id_key, local_file, read_text
 from .coco import CocoSet
+from .schema import clean_caption
 
 _PHRASE = re.compile(r"\[/EN#(\d+)(?:/[^ /\]]+)+ ([^\[\]]*)\]")
 
@@ -78,7 +79,10 @@ def label(records: list[Record], classes: Collection[str]) -> CocoSet:
             }
             for category, (x0, y0, x1, y1) in objects
         ]
-    return CocoSet(records, [{"id": index + 1, "name": name} for name, index in labels.items()])
+    return CocoSet(
+        records,
+        [{"id": index + 1, "name": name, "unlisted": True} for name, index in labels.items()],
+    )
 
 
 def _read_sentence(where: str, line: str, boxes: dict[str, Box]) -> tuple[str, list[Record]]:
