@@ -17,12 +17,14 @@ from ..engine.setup import load_config
 from ..structures import Record
 from ..text.lexicon import build_lexicon
 from ..utils.files import write_json
+from ..utils.outputs import AUDIT, check_arguments
 
 _SHOWN = 10
 
 
 def run(args: argparse.Namespace) -> int:
     """Print each data set's report. The status is 1 if any has a fault."""
+    check_arguments(args, json=AUDIT)
     if bool(args.config_file) == bool(args.captions) or (args.captions and not args.images):
         raise ValueError("pass either --captions and --images, or --config-file")
     path = args.config_file or find_config("small_data.yaml", shipped=True)
