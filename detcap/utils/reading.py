@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+import reprlib
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from ..config import silence_telemetry
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 4 * 10**9
+MAX_CAPTION_CHARACTERS = 10_000
 
 
 def local_path(path: str) -> str:
@@ -125,6 +127,20 @@ def is_json_lines(text: str) -> bool:
 def json_lines(text: str, path: str) -> Iterator[tuple[str, Any]]:
     """Each line's place and value."""
     return ((where, parse_json(line, where)) for where, line in numbered_lines(text, path))
+
+
+def clean_caption(where: str, caption: Any) -> str:
+    """A caption on one line, or "" if there is none. pandas writes NaN for none."""
+    if not isinstance(caption, str):
+        if caption is None or caption != caption:
+            return ""
+        raise ValueError(f'{where} has {reprlib.repr(caption)} as "caption"; it must be text')
+    if len(caption) > MAX_CAPTION_CHARACTERS:
+        raise ValueError(
+            f"{where} has a caption of {len(caption):,} characters, and the limit is "
+            f"{MAX_CAPTION_CHARACTERS:,}; shorten or remove it"
+        )
+    return " ".join(caption.replace("\0", " ").split())
 
 
 def id_key(image_id: Any) -> Any:

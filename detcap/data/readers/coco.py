@@ -8,7 +8,7 @@ from detectron2.structures import BoxMode
 from pycocotools import mask as mask_utils
 
 from ...structures import Record
-from ...utils.reading import id_key, read_json
+from ...utils.reading import clean_caption, id_key, read_json
 from . import schema
 from .results import field, load_detections  # noqa: F401
 from .schema import BoxEntry, CaptionEntry, Category, Image, Rle, listed, place_of
@@ -38,7 +38,7 @@ def read_captions(path: str, document: Any) -> list[Record]:
             flagged += 1
             continue
         try:
-            if caption := schema.clean_caption("", entry.caption):
+            if caption := clean_caption("", entry.caption):
                 _image_of(entry.image_id, records)["captions"].append(caption)
             else:
                 blank += 1

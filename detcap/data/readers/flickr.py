@@ -11,9 +11,8 @@ from detectron2.structures import BoxMode
 from ...structures import Box, Record
 from ...text.lexicon import singular_of
 from ...text.tokenizer import tokenize
-from ...utils.reading import id_key, local_file, read_text
+from ...utils.reading import clean_caption, id_key, local_file, read_text
 from .coco import CocoSet
-from .schema import clean_caption
 
 _PHRASE = re.compile(r"\[/EN#(\d+)(?:/[^ /\]]+)+ ([^\[\]]*)\]")
 

@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 from ...structures import Record
-from ...utils.reading import id_key
+from ...utils.reading import clean_caption, id_key
 from .rows import part_of
-from .schema import KarpathyImage, Sentence, clean_caption, listed
+from .schema import KarpathyImage, Sentence, listed
 
 
 def is_karpathy(document: Any) -> bool:

@@ -10,7 +10,14 @@ from typing import Any
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 
 from ...structures import Record
-from ...utils.reading import id_key, json_lines, parse_json, read_text, without_collector
+from ...utils.reading import (
+    clean_caption,
+    id_key,
+    json_lines,
+    parse_json,
+    read_text,
+    without_collector,
+)
 from ..matching import Reference, match_photos
 from . import schema
 from .schema import DetectionEntry
@@ -47,7 +54,7 @@ def match_results(path: str, records: Sequence[Record], subset: bool) -> dict[An
     for where, entry, reference in entries:
         several = entry["captions"] if isinstance(entry.get("captions"), list) else []
         for text in entry.get("caption"), *(x.get("text") for x in several if isinstance(x, dict)):
-            schema.clean_caption(where, text)  # for its limit
+            clean_caption(where, text)  # for its limit
         if reference in positions:
             found[image := records[positions[reference]]["image_id"]] = {**entry, "where": where}
             counts[image] += 1

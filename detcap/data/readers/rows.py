@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ...structures import Record
+from ...utils.reading import clean_caption
 from ..photos import EXTENSIONS
-from .schema import clean_caption
 
 logger = logging.getLogger(__name__)
 

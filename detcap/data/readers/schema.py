@@ -11,7 +11,6 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-MAX_CAPTION_CHARACTERS = 10_000
 MAX_BOXES_PER_IMAGE = 10_000
 MAX_CLASSES = 20_000
 
@@ -55,7 +54,7 @@ class Category(Struct, gc=False):
 
 
 class CaptionEntry(Struct, gc=False):
-    """An annotation of a COCO captions file, with VizWiz's flags. pandas writes NaN for none."""
+    """An annotation of a COCO captions file, with VizWiz's flags."""
 
     image_id: Id
     caption: str | float | None
@@ -166,20 +165,6 @@ def wrong(where: str, key: str, value: Any, cause: str = "") -> ValueError:
 def absent(where: str, key: str) -> ValueError:
     """The error for a missing key."""
     return ValueError(f'{where} has no "{key}"; is it the right file, in COCO format?')
-
-
-def clean_caption(where: str, caption: Any) -> str:
-    """A caption on one line, or "" if there is none."""
-    if not isinstance(caption, str):
-        if caption is None or caption != caption:
-            return ""
-        raise wrong(where, "caption", caption)
-    if len(caption) > MAX_CAPTION_CHARACTERS:
-        raise ValueError(
-            f"{where} has a caption of {len(caption):,} characters, and the limit is "
-            f"{MAX_CAPTION_CHARACTERS:,}; shorten or remove it"
-        )
-    return " ".join(caption.replace("\0", " ").split())
 
 
 def check_box_count(path: str, image: Any, count: int) -> None:
