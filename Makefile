@@ -22,7 +22,7 @@ demo: env
 	$(RUN) python tools/draw_captions.py $(TOY) $(TRAINED)
 
 test: env $(BROWSER)/.created
-	$(RUN):"$(abspath $(BROWSER))/bin" python -m pytest $(ARGS)
+	$(RUN):"$(abspath $(BROWSER))/bin" python -m pytest -n 2 -m "not quality" $(ARGS)
 
 # The long checks that models learn.
 quality: env
@@ -45,7 +45,7 @@ $(VENV)/.created: environment.yml
 	  echo "$(VENV) exists and is not a conda environment; move it, or pass VENV=folder."; exit 1; }
 	rm -rf "$(VENV)"
 	mkdir -p build
-	sed 's/detectron2=0.6$$/&=$(BUILD)*/' environment.yml > build/environment.yml
+	sed -e 's/detectron2=0.6$$/&=$(BUILD)*/' -e 's/#$(BUILD) //' environment.yml > build/environment.yml
 	"$(CONDA)" env create --yes --quiet --prefix "$(abspath $(VENV))" --file build/environment.yml
 	touch $@
 

@@ -11,3 +11,6 @@ dependencies:
   # For METEOR and the tokenizer of the caption scores.
   - openjdk=17
   - pip
+  # The CUDA build also gets these. Triton compiles its launcher with them at first use.
+  #cuda - gcc
+  #cuda - cuda-cudart-dev

@@ -24,10 +24,12 @@ def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
 
 
 def nonempty(boxes: Tensor, min_size: float = 0.0) -> Tensor:
+    """Whether both sides of each (..., 4) box exceed `min_size`."""
     return (boxes[..., 2:] - boxes[..., :2] > min_size).all(-1)
 
 
 def area(boxes: Tensor) -> Tensor:
+    """The area of each (..., 4) box."""
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 

@@ -12,6 +12,8 @@ logger = logging.getLogger(__name__)
 
 
 class Geometry(NamedTuple):
+    """A convolution's options, in the order of `F.conv2d`'s arguments."""
+
     stride: tuple[int, int] = (1, 1)
     padding: tuple[int, int] = (0, 0)
     dilation: tuple[int, int] = (1, 1)
@@ -34,6 +36,7 @@ def conv_relu(
 def conv_relu_reference(
     x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry, residual: Tensor | None = None
 ) -> Tensor:
+    """`conv_relu` as separate PyTorch operations."""
     result = F.conv2d(x, weight, bias, *geometry)
     return (result if residual is None else result.add_(residual)).relu_()
 
@@ -50,6 +53,8 @@ def has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
         for residual in None, args[0].clone():
             expected = conv_relu_reference(*args, residual)
             torch.testing.assert_close(_fused(*args, residual), expected, atol=0.1, rtol=0.05)
+    except torch.OutOfMemoryError:
+        raise
     except (AssertionError, AttributeError, RuntimeError) as error:
         logger.info("No fused convolution for %s on %s: %s", dtype, device, error)
         return False

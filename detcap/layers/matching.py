@@ -33,6 +33,7 @@ def match_boxes(boxes: Tensor, truth: Tensor, valid: Tensor) -> tuple[Tensor, Te
 
 
 def match_boxes_reference(boxes: Tensor, truth: Tensor, valid: Tensor) -> Matches:
+    """`match_boxes` through the full matrix of overlaps."""
     overlaps = pairwise_iou(truth, boxes) * valid[..., None]
     closest = (overlaps == overlaps.amax(2, keepdim=True)) & valid[..., None]
     overlap, index = overlaps.max(1)
@@ -59,4 +60,5 @@ def sample(positive: Tensor, negative: Tensor, count: int, share: float) -> tupl
 
 
 def sampling_keys(mask: Tensor) -> Tensor:
+    """A random rank for each entry; `sample` draws the highest."""
     return torch.rand(mask.shape, device=mask.device)

@@ -14,6 +14,7 @@ BLOCK = 1024
 def match_boxes_triton(
     boxes: Tensor, truth: Tensor, valid: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """`match_boxes` on a GPU."""
     images, count = boxes.shape[:2]
     shared = boxes.stride(0) == 0  # anchors are the same for every image
     inputs = (boxes[0] if shared else boxes).contiguous(), truth.contiguous(), valid.sum(1).int()

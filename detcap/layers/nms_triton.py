@@ -8,6 +8,7 @@ from torch import Tensor
 
 
 def nms_mask_triton(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: float) -> Tensor:
+    """`nms_mask` on a GPU."""
     rows, count = valid.shape
     words = triton.cdiv(count, 32)
     # Word w of box i has bit j set when the earlier box 32 w + j would suppress it.
@@ -29,6 +30,7 @@ def nms_mask_triton(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: flo
 
 @triton.jit
 def load_corners(boxes, index, inside):
+    """The four coordinates of the boxes at `index`; zero where not `inside`."""
     return (
         tl.load(boxes + index * 4, mask=inside, other=0.0),
         tl.load(boxes + index * 4 + 1, mask=inside, other=0.0),
@@ -39,6 +41,7 @@ def load_corners(boxes, index, inside):
 
 @triton.jit
 def overlap_of(ax0, ay0, ax1, ay1, bx0, by0, bx1, by1):
+    """The IoU of two boxes, rounded as PyTorch rounds it."""
     width = tl.maximum(tl.minimum(ax1, bx1) - tl.maximum(ax0, bx0), 0.0)
     height = tl.maximum(tl.minimum(ay1, by1) - tl.maximum(ay0, by0), 0.0)
     shared = width * height
@@ -48,6 +51,7 @@ def overlap_of(ax0, ay0, ax1, ay1, bx0, by0, bx1, by1):
 
 @triton.jit
 def overlap_kernel(boxes, labels, bits, threshold, count, WORDS: tl.constexpr):
+    """Which of 32 earlier boxes would suppress each of 32 boxes."""
     block, word, row = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     if word <= block:
         lane = tl.arange(0, 32)
@@ -65,6 +69,7 @@ def overlap_kernel(boxes, labels, bits, threshold, count, WORDS: tl.constexpr):
 
 @triton.jit
 def sweep_kernel(bits, valid, keep, count, WORDS: tl.constexpr, WIDTH: tl.constexpr):
+    """Settle one row's boxes in order of score, 32 at a time."""
     row = tl.program_id(0).to(tl.int64)
     lane = tl.arange(0, 32)
     word = tl.arange(0, WIDTH)

@@ -63,6 +63,7 @@ def pyramid_pool_reference(
     sampling_ratio: int,
     aligned: bool,
 ) -> Tensor:
+    """torchvision's RoIAlign of each box on its own level, as (B * N, C, *size)."""
     image = torch.arange(len(boxes), dtype=boxes.dtype, device=boxes.device)
     image = image[:, None, None].expand(-1, boxes.shape[1], 1)
     result = None

@@ -67,3 +67,14 @@ def test_cpu_kernels_equal_pytorchs(module, shape, replaced):
     usual = {"aten::linear", "aten::conv2d"} & {event.name for event in profile.events()}
     assert bool(usual) != replaced
     torch.testing.assert_close(result, module(*args), atol=1e-4, rtol=0)
+
+
+def test_a_triton_that_cannot_start_is_reported_once_with_the_remedy(monkeypatch, caplog):
+    pytest.importorskip("triton")
+
+    def fail(*args, **options):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(torch, "zeros", fail)
+    assert not any(has_triton(torch.device("cuda", 99)) for _ in range(2))
+    assert caplog.text.count("C compiler). ") == caplog.text.count("cuda-cudart-dev") == 1
