@@ -47,4 +47,5 @@ def emulate_graphs(monkeypatch):
         return outputs, recorder.replay
 
     monkeypatch.setattr(GraphCache, "_record", record)
+    monkeypatch.setattr(GraphCache, "patience", 0)
     monkeypatch.setattr(Execution, "uses_graphs", lambda self, device: self.cuda_graph)

@@ -14,7 +14,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass
 class Execution:
-    """See `add_detcap_config` for the options."""
+    """The choice of detector path, precision and graphs. `add_detcap_config` has the options."""
 
     detector_path: str = "auto"
     cuda_graph: bool = True
@@ -23,6 +23,7 @@ class Execution:
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> "Execution":
+        """Read and check the keys under MODEL.CAPTION."""
         options, key = cfg.MODEL.CAPTION, "MODEL.CAPTION"
         return cls(
             one_of(f"{key}.DETECTOR_PATH", options.DETECTOR_PATH, ["auto", "fixed", "stock"]),
@@ -32,6 +33,7 @@ class Execution:
         )
 
     def uses_graphs(self, device: torch.device) -> bool:
+        """Whether work on this device is captured as CUDA graphs."""
         return self.cuda_graph and device.type == "cuda"
 
     def path(self, needs_stock: str | None, graphs: bool, training: bool) -> tuple[bool, str]:
@@ -48,15 +50,15 @@ class Execution:
 
     def stops_early(self, device: torch.device) -> bool:
         """Whether the fixed-shape path may drop padded regions and end its search early."""
-        return self.detector_path == "auto" and not self.uses_graphs(device)
+        return not self.uses_graphs(device)
 
     def kernels(self, device: torch.device) -> contextlib.AbstractContextManager:
-        """Special kernels for inference. A forced DETECTOR_PATH keeps PyTorch's own."""
+        """A context with faster kernels for fp32 inference on a CPU, on either detector path."""
         plain = device.type != "cpu" or torch.is_autocast_enabled("cpu")
-        return CpuKernels() if self.stops_early(device) and not plain else contextlib.nullcontext()
+        return contextlib.nullcontext() if plain else CpuKernels()
 
     def dtype(self, device: torch.device, training: bool) -> torch.dtype:
-        # Training in fp16 would need loss scaling.
+        """The type to compute in. Training never takes fp16, which would need loss scaling."""
         if self.precision != "auto" and not (training and self.precision == "fp16"):
             return _DTYPES[self.precision]
         if device.type == "cuda":
@@ -66,7 +68,7 @@ class Execution:
         return torch.bfloat16 if has_bf16 and not training else torch.float32
 
     def autocast(self, device: torch.device, training: bool) -> contextlib.AbstractContextManager:
-        """The caller's own autocast, if one is active, takes precedence."""
+        """A context that computes in `dtype`, unless the caller's own autocast is active."""
         dtype = self.dtype(device, training)
         if dtype == torch.float32 or torch.is_autocast_enabled(device.type):
             return contextlib.nullcontext()

@@ -1,22 +1,34 @@
 """Capturing a fixed-shape function as one CUDA graph per input shape."""
 
+import functools
+import gc
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .compare import first_difference
 from .host_reads import HostReads
+from .memory import FOR_INFERENCE, FOR_TRAINING
+from .pool import GraphPool
 from .precision import compute_dtype
 
 logger = logging.getLogger(__name__)
 
 MAX_GRAPHS = 256
+LONG_JOB = 200  # calls of `run`, after which every shape is captured at first sight
+
+Function = Callable[..., Any]
+
+# While a device captures, other work on it can fail or spoil the capture, whichever model's it is.
+_device_locks: dict[torch.device, Any] = {}
 
 
 class _Recording(NamedTuple):
@@ -25,18 +37,32 @@ class _Recording(NamedTuple):
     replay: Callable[[], None]
 
 
+class _NotCapturable(Exception):
+    pass
+
+
 def to_device(tree: Any, device: torch.device | str) -> Any:
+    """Nested containers with their tensors moved to a device."""
     return tree_map_only(Tensor, lambda x: x.to(device), tree)
 
 
 class GraphCache:
-    """Graphs in one memory pool. They use the tensors that their functions name where those lie.
+    """The CUDA graphs of some functions, one for each function and kind of arguments.
 
-    The functions' arguments are nested tuples of tensors.
+    Arguments are nested tuples of tensors and hashable values. The tensors' shapes and types and
+    all the other values select the graph. Tensors that a function finds elsewhere, such as
+    weights, are read where they lay at the capture.
+
+    Attributes:
+        patience: how often `run` meets a shape before it captures it.
+        failure: why capturing has stopped, if it has.
     """
 
+    patience = 24
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._seen: Counter[Hashable] = Counter()
+        self._calls = 0
         self.clear()
 
     def __len__(self) -> int:
@@ -48,36 +74,97 @@ class GraphCache:
 
     def clear(self) -> None:
         """Forget all graphs. Needed whenever weights move."""
-        self._recordings: dict[tuple, _Recording] = {}
-        self._storage: dict[Hashable, Tensor] = {}
-        self._pool: Any = None
-        self._stream: Any = None
+        self._free()
+        self._checked: set[Hashable] = set()  # functions whose replay equalled their eager result
+        self._warm: set[Hashable] = set()
+        self._too_large: set[Hashable] = set()
         self.failure: str | None = None
         self.capture_seconds = 0.0
 
-    def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        """`function(*args)` for a function without side effects; safe from several threads."""
+    def expect(self, calls: int) -> None:
+        """Announce calls of `run`, so that a long job runs as graphs from its start."""
+        if calls >= LONG_JOB:
+            self._calls += calls
+
+    def run(self, function: Function, *args: Any, eager: Callable[[], Any] | None = None) -> Any:
+        """`function(*args)` for a function without side effects; safe from several threads.
+
+        Until a shape has come up often enough to repay its capture, the result comes from
+        `eager()` if that is given.
+        """
+        key, tensors = _describe(function, args)
+        device = tensors[0].device
         # Buffers made in inference mode could not be refilled outside it.
-        with self._lock, torch.inference_mode(False), torch.no_grad():
-            self.capture(function, *args)
-            outputs = self.replay(function, *args)
+        with _lock(device), torch.inference_mode(False), torch.no_grad():
+            self._calls += 1
+            if self._lacks(key):
+                self._seen[key] += 1
+                if self._seen[key] > self.patience or self._calls > LONG_JOB:
+                    self.capture(function, *args)
+            if (recording := self._recordings.get(key)) is None:
+                return self._making_room(eager or functools.partial(function, *args))
+            outputs = _play(recording, tensors)
             # The next replay may come from another thread's stream.
-            if (device := _tensors(args)[0].device).type == "cuda":
+            if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()
             return outputs
 
-    def lacks(self, function: Callable[..., Any], *args: Any) -> bool:
+    def lacks(self, function: Function, *args: Any) -> bool:
         """Whether `capture` has anything to do."""
-        known = _key(function, args) in self._recordings
-        return not known and self.failure is None and len(self) < MAX_GRAPHS
+        return self._lacks(_describe(function, args)[0])
 
-    def capture(self, function: Callable[..., Any], *args: Any) -> None:
-        """Record the function for these shapes. That runs it a few times, side effects and all."""
-        if not self.lacks(function, *args):
-            return
-        started, positions = time.perf_counter(), iter(range(len(_tensors(args))))
+    def capture(self, function: Function, *args: Any, undo: Callable[[], Any] = tuple) -> None:
+        """Record the function for these arguments, or log why it must run eagerly.
+
+        That runs it a few times, and calls `undo` after each to reverse its side effects. The
+        random generator is left as it was.
+        """
+        key, tensors = _describe(function, args)
+        with _lock(tensors[0].device):
+            if not self._lacks(key):
+                return
+            started = time.perf_counter()
+            try:
+                self._making_room(lambda: self._capture(key, function, args, undo))
+            except _NotCapturable as error:
+                self.failure = str(error)
+                logger.warning("No CUDA graph; running eagerly, because %s", error)
+                return
+            except torch.OutOfMemoryError:
+                if _in_this_thread(key) not in self._warm:
+                    raise  # it does not fit eagerly either
+                self._too_large.add(key)
+                logger.warning(
+                    "Out of GPU memory for the graph of shape %s, which runs eagerly instead. "
+                    "For training, %s; for inference, %s.",
+                    *(tuple(tensors[0].shape), FOR_TRAINING, FOR_INFERENCE),
+                )
+                return
+            self.capture_seconds += time.perf_counter() - started
+            logger.info("Captured CUDA graph %d, for %s", len(self), tuple(tensors[0].shape))
+            if len(self) == MAX_GRAPHS:
+                logger.warning("Further shapes run eagerly; a larger INPUT.PAD_STEP makes fewer.")
+
+    def replay(self, function: Function, *args: Any) -> Any:
+        """`function(*args)`, through its graph if there is one."""
+        # The arguments of a function that is never captured need not be hashable.
+        if _identity(function) in self._checked:
+            key, tensors = _describe(function, args)
+            with _lock(tensors[0].device):
+                if (recording := self._recordings.get(key)) is not None:
+                    return _play(recording, tensors)
+        return function(*args)
+
+    def _lacks(self, key: tuple) -> bool:
+        settled = key in self._recordings or key in self._too_large
+        return not settled and self.failure is None and len(self) < MAX_GRAPHS
+
+    def _capture(self, key: tuple, function: Function, args: Any, undo: Callable[[], Any]) -> None:
+        positions = iter(range(len(tree_leaves(args))))
         args = tree_map_only(Tensor, lambda x: self._static(next(positions), x), args)
-        inputs = _tensors(args)
+        inputs = _describe(function, args)[1]
+        device = inputs[0].device
+        trial = functools.partial(_trial, device, undo)
 
         def call() -> Any:
             # Autocast's weight copies must be made inside the graph, and must not outlive it.
@@ -87,36 +174,74 @@ class GraphCache:
             finally:
                 torch.clear_autocast_cache()
 
-        device, key = inputs[0].device, _key(function, args)
-        with self._warming_up(device, again=any(k[:2] == key[:2] for k in self._recordings)):
-            call()  # creates lazy state, and lets an ordinary error surface as itself
-            with HostReads(device) as reads:
-                call()
-        self.failure = reads.first
-        if self.failure is None:
-            try:
-                recording = _Recording(inputs, *self._record(call, device))
-            except RuntimeError as error:
-                self.failure = str(error)
-        if self.failure is not None:
-            logger.warning("No CUDA graph; running eagerly, because %s", self.failure)
-            return
-        self._recordings[key] = recording
-        self.capture_seconds += time.perf_counter() - started
-        logger.info("Captured CUDA graph %d, for %s", len(self), tuple(inputs[0].shape))
-        if len(self) == MAX_GRAPHS:
-            logger.warning("Further shapes run eagerly; a larger INPUT.PAD_STEP makes fewer.")
+        if self._pool is None and device.type == "cuda":
+            with self._or_no_graphs():
+                self._pool = GraphPool(device)
+        checked, expected = _identity(function) in self._checked, None
+        if not checked or _in_this_thread(key) not in self._warm:
+            with self._warming_up():
+                with trial():  # creates lazy state, and lets an ordinary error surface as itself
+                    expected = _copy(call())
+                with trial(), HostReads(device) as reads:
+                    call()
+            if reads.first:
+                raise _NotCapturable(reads.first)
+            self._warm.add(_in_this_thread(key))
 
-    def replay(self, function: Callable[..., Any], *args: Any) -> Any:
-        """`function(*args)`, through its graph if there is one."""
-        recording = self._recordings.get(_key(function, args))
-        if recording is None:
-            return function(*args)
-        for static, value in zip(recording.inputs, _tensors(args), strict=True):
-            static.copy_(value)
-        recording.replay()
-        # The next replay of any graph in the pool overwrites these.
-        return tree_map_only(Tensor, torch.clone, recording.outputs)
+        with self._or_no_graphs():
+            with trial():
+                recording = _Recording(inputs, *self._record(call, device))
+            if not checked:
+                with trial():
+                    recording.replay()
+                    difference = first_difference(recording.outputs, expected)
+                if difference:
+                    name = function.__name__
+                    raise RuntimeError(f"replaying {name} differs from running it: {difference}")
+        self._checked.add(_identity(function))
+        self._recordings[key] = recording
+
+    def _warming_up(self) -> Any:
+        return nullcontext() if self._pool is None else self._pool.warming_up()
+
+    def _record(self, call: Callable[[], Any], device: torch.device) -> tuple[Any, Any]:
+        assert self._pool is not None, f"{device} has no CUDA graphs"
+        return self._pool.record(call)
+
+    @contextmanager
+    def _or_no_graphs(self) -> Iterator[None]:
+        """An error here spoils the pool, and so all graphs."""
+        try:
+            yield
+        except BaseException as error:
+            self._free()
+            cause = _first_cause(error)
+            if isinstance(cause, torch.OutOfMemoryError):
+                raise torch.OutOfMemoryError(str(cause)) from None
+            if isinstance(cause, RuntimeError):
+                raise _NotCapturable(str(cause)) from None
+            raise
+
+    def _making_room(self, action: Callable[[], Any]) -> Any:
+        """Eager code cannot use the graphs' idle memory, so free them if it runs out.
+
+        A shape that has been warmed up needs no eager run to be captured again.
+        """
+        had_graphs = bool(self._recordings)
+        try:
+            return action()
+        except torch.OutOfMemoryError:
+            if not had_graphs:
+                raise
+        logger.info("Out of GPU memory; freeing the CUDA graphs, to be captured again as needed")
+        self._free()
+        gc.collect()
+        return action()
+
+    def _free(self) -> None:
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._storage: dict[Hashable, Tensor] = {}
+        self._pool: GraphPool | None = None
 
     def _static(self, position: int, value: Tensor) -> Tensor:
         """A copy at a fixed address. Graphs share these, since only one runs at a time."""
@@ -125,47 +250,54 @@ class GraphCache:
             self._storage[key] = value.new_empty(2 ** (value.numel() - 1).bit_length())
         return self._storage[key][: value.numel()].view(value.shape).copy_(value)
 
-    @contextmanager
-    def _warming_up(self, device: torch.device, again: bool) -> Iterator[None]:
-        """On the capture's stream, since cuBLAS keeps a workspace for each.
 
-        A function's first warm-up makes lasting state, which must stay out of the pool. Later
-        ones borrow the pool's idle memory, or they would double the peak.
-        """
-        if device.type != "cuda":
-            yield
-            return
-        if self._pool is None:
-            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-        torch.cuda.synchronize(device)
-        begin = getattr(torch._C, "_cuda_beginAllocateCurrentThreadToPool", None)
-        with ExitStack() as stack:
-            stack.callback(torch.cuda.synchronize, device)
-            stack.enter_context(torch.cuda.stream(self._stream))
-            if again and begin is not None and not torch.backends.cudnn.benchmark:
-                # What `torch.cuda.use_mem_pool` does, for a pool that belongs to graphs.
-                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-                begin(device.index, self._pool)
-                stack.callback(torch._C._cuda_releasePool, device.index, self._pool)
-                stack.callback(torch._C._cuda_endAllocateToPool, device.index, self._pool)
-            yield
-
-    def _record(
-        self, call: Callable[[], Any], device: torch.device
-    ) -> tuple[Any, Callable[[], None]]:
-        # The outer contexts restore the caller's stream even if the capture fails.
-        with torch.cuda.device(device), torch.cuda.stream(self._stream):
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-                outputs = call()
-        return outputs, graph.replay
+def _play(recording: _Recording, tensors: list[Tensor]) -> Any:
+    for static, value in zip(recording.inputs, tensors, strict=True):
+        static.copy_(value)
+    recording.replay()
+    return _copy(recording.outputs)  # the next replay of any graph in the pool overwrites them
 
 
-def _tensors(args: Any) -> list[Tensor]:
-    return [x for x in tree_flatten(args)[0] if isinstance(x, Tensor)]
+def _copy(tree: Any) -> Any:
+    return tree_map_only(Tensor, torch.clone, tree)
 
 
-def _key(function: Callable[..., Any], args: Any) -> tuple:
-    tensors = _tensors(args)
-    shapes = tuple((x.shape, x.dtype) for x in tensors)
-    return function.__name__, compute_dtype(tensors[0].device), shapes
+@contextmanager
+def _trial(device: torch.device, undo: Callable[[], Any]) -> Iterator[None]:
+    """A run that leaves no trace, so that each draws the same random numbers."""
+    cuda = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+    state = generator.get_state()
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+        undo()
+
+
+def _describe(function: Function, args: Any) -> tuple[tuple, list[Tensor]]:
+    """The key of a call's graph, and its tensors."""
+    leaves = tree_leaves(args)
+    tensors = [x for x in leaves if isinstance(x, Tensor)]
+    kinds = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves)
+    return (_identity(function), compute_dtype(tensors[0].device), kinds), tensors
+
+
+def _identity(function: Function) -> Hashable:
+    """Without a reference to a method's object, which owns the cache."""
+    return function.__qualname__, id(getattr(function, "__self__", None))
+
+
+def _in_this_thread(key: tuple) -> Hashable:
+    """cuBLAS and cuDNN keep their handles by thread."""
+    return key, threading.get_ident()
+
+
+def _lock(device: torch.device) -> Any:
+    return _device_locks.setdefault(device, threading.RLock())
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """Ending a spoilt capture raises an error of its own, which hides the one that matters."""
+    hidden = error.__context__
+    return hidden if hidden is not None and "previous error during capture" in str(error) else error

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 _INDEXING = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_
@@ -14,7 +15,7 @@ _INDEXING = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_
 class HostReads(TorchDispatchMode):
     """Notes the first operation that makes the host wait for the device, or copies between them.
 
-    A capture that fails halfway can leave CUDA's random generator unusable, so this runs first.
+    It runs before a capture, whose own failure would name no line and cost every other graph.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -35,10 +36,14 @@ class HostReads(TorchDispatchMode):
     def _blocks(self, op: Any, args: Any, result: Any) -> bool:
         if op.overloadpacket in (aten._to_copy, aten.copy_):
             return result.device.type != args[op.overloadpacket is aten.copy_].device.type
-        if not any(isinstance(x, Tensor) and x.device.type == self._kind for x in args):
+        tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+        on_host = [x for x in tensors if x.device.type != self._kind]
+        if len(on_host) == len(tensors):
             return False
         if op.overloadpacket in _INDEXING:
-            return any(index is not None and index.dtype == torch.bool for index in args[1])
+            # Indexing copies even a single index or value from the host.
+            masks = [x for x in args[1] if x is not None and x.dtype == torch.bool]
+            return bool(on_host or masks)
         if op.overloadpacket is aten.lift_fresh:  # `torch.tensor(values, device=...)`
             return True
         return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
