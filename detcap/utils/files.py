@@ -132,11 +132,6 @@ def refuse_existing(path: str, allowed: bool, way_out: str = "--overwrite") -> N
         raise FileExistsError(f"{path} exists; pass {way_out}, or name another file")
 
 
-def refuse_input(path: str | None, inputs: Iterable[str | None]) -> None:
-    if path and os.path.realpath(path) in {os.path.realpath(x) for x in inputs if x}:
-        raise ValueError(f"{path} is used for something else here; name another file to write")
-
-
 def check_version(path: StrPath, kind: str, version: int, newest: int) -> None:
     """Refuse a file that a later release wrote."""
     if version > newest:
