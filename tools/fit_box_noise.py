@@ -7,7 +7,8 @@ import argparse
 import json
 
 from detcap.data.box_noise_fit import fit_box_noise
-from detcap.data.readers.coco import load_detections, read_instances
+from detcap.data.readers.coco import read_instances
+from detcap.data.readers.results import load_detections
 from detcap.utils.files import write_whole
 from detcap.utils.outputs import Kind, Output, check_outputs
 
@@ -23,9 +24,9 @@ def main() -> None:
     try:
         check_outputs([Output("OUTPUT", args.output, NOISE)], [args.instances, args.results])
         truth = read_instances(args.instances)
-        names = [category["name"] for category in truth.categories]
-        found = load_detections(args.results, {x["id"]: x["name"] for x in truth.categories})
-        fit = fit_box_noise(truth.records, found, names)
+        names = {category["id"]: category["name"] for category in truth.categories}
+        found = load_detections(args.results, names, truth.records)
+        fit = fit_box_noise(truth.records, found, list(names.values()))
         with write_whole(args.output) as file:
             file.write(json.dumps(fit, separators=(",", ":")).encode() + b"\n")
     except (OSError, ValueError) as error:

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..config import one_of
-from ..data.readers.coco import field
-from ..data.readers.results import match_results
+from ..data.readers.results import field, match_results
 from ..data.readers.sources import load_dataset
 from ..evaluation.boxes import score_detections
 from ..evaluation.judge import ObjectTruth, judge
@@ -22,7 +21,6 @@ from ..structures import Caption, Record
 from ..text.lexicon import build_lexicon
 from ..utils.files import write_json
 from ..utils.outputs import GALLERY, SCORES, check_arguments
-from ..utils.reading import clean_caption
 from ..visualization.gallery import write_worst_first
 
 logger = logging.getLogger(__name__)
@@ -103,9 +101,6 @@ def _read(path: str, records: Sequence[Record], subset: bool) -> dict[Any, list[
             written[image] = [x for x in captions if x.head == captions[0].head] or [captions[0]]
         except (AttributeError, IndexError, KeyError, TypeError, ValueError):
             raise ValueError(f'{where} has "captions" that are not in detcap\'s format') from None
-    for image, captions in written.items():
-        for caption in captions:
-            clean_caption(entries[image]["where"], caption.text)  # refuses one past the limit
     if len(written) < len(entries):
         logger.warning("%d results are for images without references", len(entries) - len(written))
     if not written:

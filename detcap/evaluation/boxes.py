@@ -16,7 +16,8 @@ from detectron2.structures import BoxMode
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from ..data.readers.coco import CocoSet, load_detections
+from ..data.readers.coco import CocoSet
+from ..data.readers.results import load_detections
 from ..structures import Record
 from ..utils.reading import id_key
 
@@ -63,13 +64,19 @@ def score_detections(path: str, dataset: CocoSet, only: Collection[Any]) -> dict
     """Box AP of a COCO results file, on `only` those images, if their boxes are labelled."""
     ids = {id_key(record["image_id"]): record["image_id"] for record in dataset.records}
     categories = {category["id"]: category["id"] for category in dataset.categories}
-    found = load_detections(path, categories)
+    found = load_detections(path, categories, dataset.records)
     if unknown := [image for image in found if image not in ids]:
         raise ValueError(f"{path} has {len(unknown)} unknown image ids, such as {unknown[:10]}")
     records = [x for x in dataset.records if x["image_id"] in only]
     names = [category["name"] for category in dataset.categories]
     labels = {category_id: label for label, category_id in enumerate(categories)}
     by_name = dict(zip(names, categories, strict=True))
+    given = {x["label"] for boxes in found.values() for x in boxes}
+    if strange := sorted(given - by_name.keys() - categories.keys(), key=str):
+        raise ValueError(
+            f"{path} has the labels {strange[:10]}, which are not among the classes of the true "
+            f"boxes, {names[:10]}; rename or remove them"
+        )
     truth = COCO()
     truth.dataset = _as_coco(records, names, labels)
     results = [

@@ -130,3 +130,44 @@ def test_document_frequencies_of_another_file(cli, files, tmp_path):
     # "a dog runs" equals its reference, and has no 4-gram.
     assert read_json(tmp_path / "o.json")["caption"]["CIDEr"] == pytest.approx(750)
     assert "other.csv" in cli(*files(1), *options, "--json", other, status=2).err
+
+
+def test_nocaps_domains(cli, tmp_path):
+    domains = ["in-domain", "near-domain", "out-domain", "out-domain"]
+    texts = ["a dog runs", "two red cars", "an old harp", "one tall tree"]
+    references = {
+        "images": [{"id": i, "file_name": f"{i}.jpg", "domain": x} for i, x in enumerate(domains)],
+        "annotations": [{"id": i, "image_id": i, "caption": x} for i, x in enumerate(texts)],
+    }
+    written = ["a dog runs", "two red vans", "an old harp", "some green grass"]
+    results = [{"image_id": i, "caption": x} for i, x in enumerate(written)]
+    cli(
+        *("evaluate", "--captions", write_json(tmp_path / "nocaps.json", references), *QUICK),
+        *("--results", write_json(tmp_path / "r.json", results), "--json", tmp_path / "o.json"),
+    )
+    found = read_json(tmp_path / "o.json")["domain"]
+    bleu = [found[f"{name}-domain BLEU-1"] for name in ("in", "near", "out-of")]
+    assert bleu == pytest.approx([100, 200 / 3, 50], abs=1e-3)
+    assert found["out-of-domain images"] == 2 and found["out-of-domain CIDEr"] == pytest.approx(375)
+
+
+def test_detections_by_file_stem_and_class_name(cli, tmp_path):
+    images = [{"id": 7, "file_name": "dock.jpg", "height": 120, "width": 160}]
+    box = {"bbox": [10, 10, 50, 50], "category_id": 3}
+    content = {
+        "captions": {"images": images, "annotations": [{"image_id": 7, "caption": "a dog"}]},
+        "results": [{"image_id": 7, "caption": "a dog"}],
+        "instances": {
+            "images": images,
+            "annotations": [{"image_id": 7, **box}],
+            "categories": [{"id": 3, "name": "dog"}],
+        },
+    }
+    command = ["evaluate", "--metrics", "BLEU", "--json", tmp_path / "o.json"]
+    for key, value in content.items():
+        command += [f"--{key}", write_json(tmp_path / f"{key}.json", value)]
+    for name, status in ("dog", 0), ("wolf", 2):
+        found = [{"image_id": "dock", "score": 0.9, "category_name": name, **box}]
+        path = write_json(tmp_path / "found.json", found)
+        assert ("'wolf'" in cli(*command, "--detections", path, status=status).err) == bool(status)
+    assert read_json(tmp_path / "o.json")["bbox"]["AP"] == pytest.approx(100)
