@@ -1,6 +1,4 @@
 import logging
-import os
-import subprocess
 
 import pytest
 import torch
@@ -9,11 +7,17 @@ import detcap_cli
 from detcap import CaptionCheckpointer, Captioner
 from detcap.data.toy import write_toy_scenes
 from tests.graph_emulator import emulate_graphs
-from tests.helpers import ROOT, SHARED, config, hub_file, tiny_config, tiny_model, train_net
+from tests.helpers import SHARED, TOY_MODEL, config, hub_file, tiny_config, tiny_model
 
 
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "toy_runs" in item.fixturenames)
+def pytest_configure():
+    torch.set_num_threads(1)  # pytest-xdist gives each core a process
+
+
+def pytest_collection_modifyitems(config, items):
+    if "quality" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("quality")])
+        items[:] = [x for x in items if not x.get_closest_marker("quality")]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -79,78 +83,16 @@ def shared():
 @pytest.fixture(scope="session")
 def toy_root(tmp_path_factory):
     root = tmp_path_factory.mktemp("toy")
-    write_toy_scenes(root)
+    write_toy_scenes(root, train=500)
     return root
 
 
-class ToyRuns:
-    """Trains the toy configs through tools/train_net.py, in the background."""
-
-    def __init__(self, data, folder):
-        self.data, self.folder, self.jobs = data, folder, {}
-
-    def start(self, name):
-        if name not in self.jobs:
-            options = ["DATASETS.ROOT", self.data, "OUTPUT_DIR", self.folder / name]
-            options += ["MODEL.CAPTION.LEXICON", self.data / "lexicon.txt"]
-            with open(self.folder / f"{name}.log", "w") as log:
-                self.jobs[name] = subprocess.Popen(
-                    # With low priority, so that the other tests keep a whole core.
-                    ["nice", *train_net(f"toy/{name}.yaml", "--resume", *options)],
-                    cwd=ROOT,
-                    env=os.environ | {"OMP_NUM_THREADS": "1"},
-                    stdout=log,
-                    stderr=log,
-                )
-
-    def weights(self, name):
-        self.start(name)
-        assert self.jobs[name].wait() == 0, (self.folder / f"{name}.log").read_text()[-3000:]
-        return self.folder / name / "model_final.pth"
-
-
 @pytest.fixture(scope="session")
-def toy_runs(toy_root, tmp_path_factory):
-    # DETCAP_TEST_RUNS keeps the trained models from one pytest run to the next.
-    kept = os.getenv("DETCAP_TEST_RUNS")
-    folder = ROOT / kept if kept else tmp_path_factory.mktemp("runs")
-    folder.mkdir(parents=True, exist_ok=True)
-    runs = ToyRuns(toy_root, folder)
-    yield runs
-    for job in runs.jobs.values():
-        job.kill()
-        job.wait()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def head_start(request):
-    """The toy models train while the other tests run."""
-    items = [item for item in request.session.items if not item.get_closest_marker("skip")]
-    for name in "cgo", "held_out", "nbt":
-        if any(f"{name}_cfg" in item.fixturenames for item in items):
-            request.getfixturevalue("toy_runs").start(name)
-    torch.set_num_threads(1)
-
-
-@pytest.fixture(scope="session")
-def nbt_cfg(toy_runs):
-    return _trained_cfg(toy_runs, "nbt")
-
-
-@pytest.fixture(scope="session")
-def cgo_cfg(toy_runs):
-    return _trained_cfg(toy_runs, "cgo")
-
-
-@pytest.fixture(scope="session")
-def held_out_cfg(toy_runs):
-    return _trained_cfg(toy_runs, "held_out")
-
-
-def _trained_cfg(runs, name):
-    weights = runs.weights(name)
-    fixed = "DATASETS.ROOT", runs.data, "MODEL.WEIGHTS", weights, "DATASETS.TEST", ("toy_test",)
-    return lambda *options: config(f"toy/{name}.yaml", *fixed, *options)
+def toy_cfg(toy_root):
+    """Makes configs for the stored toy model: a detector, NBT and CGO, with "cross" held out."""
+    fixed = "DATASETS.ROOT", toy_root, "DATASETS.TEST", ("toy_test",), "MODEL.WEIGHTS", TOY_MODEL
+    fixed += "MODEL.CAPTION.HEADS", ["NBT", "CGO"]
+    return lambda *options: config("toy/held_out.yaml", *fixed, *options)
 
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -19,6 +19,8 @@ from detcap.engine.setup import load_config
 from detcap.utils import hub
 
 ROOT = Path(__file__).resolve().parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+TOY_MODEL = FIXTURES / "a38ffc1" / "toy.safetensors"
 SHARED = Path(os.getenv("DETCAP_TEST_DATA", ROOT.parent / "shared" / "data"))
 needs_java = pytest.mark.skipif(shutil.which("java") is None, reason="needs Java")
 

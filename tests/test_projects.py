@@ -16,6 +16,7 @@ from detectron2.data.datasets import register_coco_instances
 from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from detectron2.modeling import GeneralizedRCNN
 from PIL import Image
+from safetensors.torch import load_file
 
 import detcap
 from detcap import register_coco_captions
@@ -127,7 +128,7 @@ def declare(scenes, name):
 
 @pytest.fixture
 def warehouse(toy_root, tmp_path):
-    """Toy scenes under a warehouse's names: 3,000 captions, a third of their photos unlabelled."""
+    """Toy scenes under a warehouse's names: 1,500 captions, a third of their photos unlabelled."""
     names = ["pallet_jack", "storage_shelf", "SafetyCone", "warehouseman", "fork-lift"]
     words = {
         "circle|ring": ("pump truck", "pallet jacks"),
@@ -137,20 +138,20 @@ def warehouse(toy_root, tmp_path):
         "half moon|arch": ("fork lift", "fork lifts"),
     }
     boxes = read_json(toy_root / "instances_train.json")
-    files = {image["id"]: image["file_name"] for image in boxes["images"][:1000]}
+    files = {image["id"]: image["file_name"] for image in boxes["images"]}
     with open(tmp_path / "captions.csv", "w", newline="", encoding="utf-8-sig") as file:
         (table := csv.writer(file, delimiter=";")).writerow(["Photo", "Caption"])
-        for note in read_json(toy_root / "captions_train.json")["annotations"][:3000]:
+        for note in read_json(toy_root / "captions_train.json")["annotations"]:
             text = note["caption"]
             for old, forms in words.items():
                 text = re.sub(rf"\b(?:{old})(e?s)?\b", lambda x, f=forms: f[bool(x[1])], text)
             table.writerow([files[note["image_id"]], text])
-    boxes["images"] = boxes["images"][:660]
+    boxes["images"] = boxes["images"][:330]
     boxes["categories"] = [{"id": 10 * i, "name": name} for i, name in enumerate(names, 1)]
     boxes["annotations"] = [
         x | {"category_id": 10 * x["category_id"]}
         for x in boxes["annotations"]
-        if x["image_id"] <= 660
+        if x["image_id"] <= 330
     ]
     return (
         *("--images", toy_root / "images", "--captions", tmp_path / "captions.csv"),
@@ -160,17 +161,17 @@ def warehouse(toy_root, tmp_path):
 
 
 @pytest.mark.slow
-def test_own_data(cli, warehouse, nbt_cfg, toy_root, tmp_path):
+def test_own_data(cli, warehouse, toy_cfg, toy_root, tmp_path):
     report = cli("check", *warehouse).out
-    assert re.search(r"without box labels +340\n", report) and re.search(r"word +100\.0\n", report)
+    assert re.search(r"without box labels +170\n", report) and re.search(r"word +100\.0\n", report)
 
     # A user's detector: plain Detectron2, which knows nothing of captions.
-    toy, cfg = nbt_cfg(), get_cfg()
+    toy, cfg = toy_cfg(), get_cfg()
     del toy.MODEL["CAPTION"], toy.INPUT["PAD_STEP"]
     cfg.MODEL, cfg.INPUT = toy.MODEL, toy.INPUT
     cfg.MODEL.META_ARCHITECTURE = "GeneralizedRCNN"
     checkpointer = DetectionCheckpointer(detector := GeneralizedRCNN(cfg), str(tmp_path))
-    checkpointer.load(cfg.MODEL.WEIGHTS)
+    detector.load_state_dict(load_file(cfg.MODEL.WEIGHTS), strict=False)
     checkpointer.save("detector")
     (tmp_path / "detector.yaml").write_text(cfg.dump())
 
@@ -178,14 +179,9 @@ def test_own_data(cli, warehouse, nbt_cfg, toy_root, tmp_path):
     cli(
         *("fit", "--detector-config", tmp_path / "detector.yaml", "--output", out, *warehouse),
         *("--detector-weights", tmp_path / "detector.pth", "SOLVER.MAX_ITER", 150),
-        *(
-            "TEST.EVAL_PERIOD",
-            150,
-            "MODEL.CAPTION.DECODER.HIDDEN_DIM",
-            64,
-            "SOLVER.WARMUP_ITERS",
-            5,
-        ),
+        *("TEST.EVAL_PERIOD", 150, "MODEL.CAPTION.DECODER.HIDDEN_DIM", 64),
+        *("SOLVER.WARMUP_ITERS", 5, "TEST.CAPTION_METRICS", ["CIDEr"]),
+        *("MODEL.CAPTION.PRECISION", "fp32"),  # as stock Detectron2 has, for the same AP
         *("MODEL.CAPTION.DECODER.DROPOUT", 0.0, "MODEL.CAPTION.DECODER.EMBED_DIM", 32),
         *("SOLVER.CAPTION.BASE_LR", 0.01, "SOLVER.CAPTION.PARTS", [], "SOLVER.IMS_PER_BATCH", 8),
     )
@@ -203,7 +199,7 @@ def test_own_data(cli, warehouse, nbt_cfg, toy_root, tmp_path):
     records = DatasetCatalog.get("stock_val")
     loader = build_detection_test_loader(records, mapper=DatasetMapper(cfg, False))
     stock = inference_on_dataset(detector, loader, COCOEvaluator("stock_val"))["bbox"]
-    assert len(val) == 100 and record["results"]["bbox"]["AP"] == pytest.approx(
+    assert len(val) == 50 and record["results"]["bbox"]["AP"] == pytest.approx(
         stock["AP"], abs=1e-6
     )
 

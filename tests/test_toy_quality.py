@@ -1,23 +1,27 @@
-"""What the toy configs learn, judged on unseen scenes."""
+"""What toy models have learned, judged on unseen scenes.
+
+Each check runs on the stored model, and under `make quality` on ones trained from configs/toy/.
+"""
+
+import functools
+from pathlib import Path
 
 import pytest
 import torch
 
 from detcap import CaptionTrainer, Guide
+from detcap.data.toy import write_toy_scenes
 from detcap.evaluation.scores import Scorer
-from tests.helpers import captions_of, config
+from tests.helpers import captions_of, config, run, train_net
 from tests.toy_checker import PLURALS, by_class, is_true, load_scenes, slot_is_right
-
-pytestmark = pytest.mark.slow
 
 
 class Trained:
-    def __init__(self, cfg, root):
-        self.model = CaptionTrainer.load_trained(cfg)
-        self.inputs = [
-            x for batch in CaptionTrainer.build_test_loader(cfg, "toy_test") for x in batch
-        ]
-        scenes = load_scenes(root / "instances_test.json")
+    def __init__(self, cfg, keep=lambda scene: True):
+        self.cfg, self.model = cfg, CaptionTrainer.load_trained(cfg)
+        scenes = load_scenes(Path(cfg.DATASETS.ROOT, "instances_test.json"))
+        loader = CaptionTrainer.build_test_loader(cfg, "toy_test")
+        self.inputs = [x for batch in loader for x in batch if keep(scenes[x["image_id"]])]
         self.scenes = [scenes[item["image_id"]] for item in self.inputs]
         self.outputs = self.model(self.inputs)
 
@@ -50,18 +54,43 @@ def alike(scene):
 
 
 @pytest.fixture(scope="module")
-def nbt(nbt_cfg, toy_root):
-    return Trained(nbt_cfg(), toy_root)
+def all_scenes(tmp_path_factory):
+    write_toy_scenes(root := tmp_path_factory.mktemp("all_scenes"))
+    return root
 
 
-@pytest.fixture(scope="module")
-def cgo(cgo_cfg, toy_root):
-    return Trained(cgo_cfg(), toy_root)
+@pytest.fixture(scope="module", params=["stored", pytest.param("new", marks=pytest.mark.quality)])
+def models(request, toy_cfg, tmp_path_factory):
+    """Gives the model for a config's name."""
+
+    def new(name):
+        root, folder = request.getfixturevalue("all_scenes"), tmp_path_factory.mktemp(name)
+        options = "DATASETS.ROOT", root, "MODEL.CAPTION.LEXICON", root / "lexicon.txt"
+        run(train_net(f"toy/{name}.yaml", *options, "OUTPUT_DIR", folder))
+        options += "MODEL.WEIGHTS", folder / "model_final.pth", "DATASETS.TEST", ("toy_test",)
+        return Trained(config(f"toy/{name}.yaml", *options))
+
+    if request.param == "new":
+        return functools.cache(new)
+    # No caption of the stored model's named a cross, so only the held-out checks show it one.
+    known = functools.cache(lambda: Trained(toy_cfg(), lambda scene: not has_cross(scene)))
+    every = functools.cache(lambda: Trained(toy_cfg()))
+    return lambda name: every() if name == "held_out" else known()
 
 
-@pytest.fixture(scope="module")
-def held_out(held_out_cfg, toy_root):
-    return Trained(held_out_cfg(), toy_root)
+@pytest.fixture
+def nbt(models):
+    return models("nbt")
+
+
+@pytest.fixture
+def cgo(models):
+    return models("cgo")
+
+
+@pytest.fixture
+def held_out(models):
+    return models("held_out")
 
 
 def test_the_checker_accepts_references_and_rejects_small_changes(nbt):
@@ -79,8 +108,10 @@ def test_the_checker_accepts_references_and_rejects_small_changes(nbt):
         assert not any(is_true(text.replace(*swap), scene) for swap in swaps if swap[0] in text)
 
 
-def test_the_detector_learns(nbt, nbt_cfg, tmp_path):
-    results = CaptionTrainer.test(nbt_cfg("OUTPUT_DIR", tmp_path), nbt.model)
+def test_the_detector_learns(nbt, tmp_path):
+    (cfg := nbt.cfg.clone()).OUTPUT_DIR = str(tmp_path)
+    cfg.TEST.CAPTION_METRICS = ["CIDEr"]
+    results = CaptionTrainer.test(cfg, nbt.model)
     print("AP50", results["bbox"]["AP50"])
     assert results["bbox"]["AP50"] >= 80
 
@@ -126,7 +157,7 @@ def test_guided_captions_are_true(cgo, by):
 def test_the_classifiers_guides_give_true_captions(cgo):
     """They are class names, so a ring is called a circle."""
     pairs = zip(cgo.outputs, cgo.scenes, strict=True)
-    flags = [is_true(*by_class(x["captions"][0].text, s)) for x, s in pairs if not alike(s)]
+    flags = [is_true(*by_class(captions_of(x, "CGO")[0].text, s)) for x, s in pairs if not alike(s)]
     assert share("true by the classifier", flags) >= 0.75
 
 
@@ -154,30 +185,30 @@ def test_the_other_of_two_like_objects_gives_another_caption(cgo):
     assert share("the box's own colour", colours) >= 0.8
 
 
-@pytest.mark.parametrize("head, low, high", [("CGO", 90, 100), ("NBT", 90, 100), ("UpDown", 0, 0)])
-def test_f1_of_the_held_out_object(held_out, head, low, high):
+def test_f1_of_the_held_out_object(held_out):
     words = {"cross", "crosses", "plus"}
     assert not words & set(held_out.model.language.vocabulary.words)
-    said = [bool(words & set(captions_of(x, head)[0].text.split())) for x in held_out.outputs]
     truth = list(map(has_cross, held_out.scenes))
-    f1 = 200 * sum(a and b for a, b in zip(said, truth, strict=True)) / (sum(said) + sum(truth))
-    print(f"F1 of {head}: {f1:.1f}")
-    assert low <= f1 <= high
+    for head in held_out.cfg.MODEL.CAPTION.HEADS:
+        said = [bool(words & set(captions_of(x, head)[0].text.split())) for x in held_out.outputs]
+        f1 = 200 * sum(a and b for a, b in zip(said, truth, strict=True)) / (sum(said) + sum(truth))
+        print(f"F1 of {head}: {f1:.1f}")
+        assert f1 == 0 if head == "UpDown" else f1 >= 90
 
 
 @pytest.mark.gpu
-def test_graph_training_and_half_precision_keep_the_scores(toy_root, tmp_path):
+def test_graph_training_and_half_precision_keep_the_scores(all_scenes, tmp_path):
     def options(graph, precision):
         folder = tmp_path / str(graph)
         return (
-            *("DATASETS.ROOT", toy_root, "OUTPUT_DIR", folder, "MODEL.DEVICE", "cuda"),
+            *("DATASETS.ROOT", all_scenes, "OUTPUT_DIR", folder, "MODEL.DEVICE", "cuda"),
             *("MODEL.CAPTION.CUDA_GRAPH", graph, "MODEL.CAPTION.PRECISION", precision),
-            *("MODEL.CAPTION.LEXICON", toy_root / "lexicon.txt"),
+            *("MODEL.CAPTION.LEXICON", all_scenes / "lexicon.txt"),
         )
 
     def score(graph, precision):
         weights = "MODEL.WEIGHTS", tmp_path / str(graph) / "model_final.pth"
-        trained = Trained(config("toy/nbt.yaml", *options(graph, precision), *weights), toy_root)
+        trained = Trained(config("toy/nbt.yaml", *options(graph, precision), *weights))
         assert set(trained.model.path_counts) == {"fixed"} and bool(trained.model.graphs) == graph
         return share(f"graph {graph}, {precision}", trained.right_slots())
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from detcap import CaptionTrainer
 from detcap.engine.thresholds import best_thresholds
-from tests.helpers import HEADS, SMALL, config, run, start, train_net
+from tests.helpers import HEADS, SMALL, TOY_MODEL, config, run, start, train_net
 
 
 def test_resuming_restores_optimiser_schedule_and_vocabulary(make_cfg, tmp_path):
@@ -228,15 +228,8 @@ def test_the_r101_configs_on_real_photos(shared, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_drawing(nbt_cfg, toy_root, tmp_path):
-    options = (
-        "DATASETS.ROOT",
-        toy_root,
-        "OUTPUT_DIR",
-        tmp_path,
-        "MODEL.WEIGHTS",
-        nbt_cfg().MODEL.WEIGHTS,
-    )
+def test_drawing(toy_root, tmp_path):
+    options = "DATASETS.ROOT", toy_root, "OUTPUT_DIR", tmp_path, "MODEL.WEIGHTS", TOY_MODEL
     _, _, *arguments = train_net("toy/nbt.yaml", "--count", 2, *options)
     run([sys.executable, "tools/draw_captions.py", *arguments])
     pages = [np.asarray(Image.open(path)) for path in (tmp_path / "drawn").iterdir()]

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.modeling import GeneralizedRCNN
+from safetensors.torch import load_file
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
@@ -67,10 +67,9 @@ def test_makes_no_tensor_on_the_default_device():
     torch.testing.assert_close(result, expected)
 
 
-@pytest.mark.slow
 @torch.no_grad()
-def test_a_trace_of_a_blank_image_serves_a_busy_one_and_the_reverse(nbt_cfg):
-    cfg = nbt_cfg(*FIXED)
+def test_a_trace_of_a_blank_image_serves_a_busy_one_and_the_reverse(toy_cfg):
+    cfg = toy_cfg(*FIXED, HEADS, ["NBT"])
     model = CaptionTrainer.load_trained(cfg)
     scene = next(iter(CaptionTrainer.build_test_loader(cfg, "toy_test")))[0]
     busy = arguments(model, [scene])
@@ -85,15 +84,14 @@ def test_a_trace_of_a_blank_image_serves_a_busy_one_and_the_reverse(nbt_cfg):
         assert not expected[2].any()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("threshold, limit", [(0.05, 100), (0.001, 100), (0.001, 20)])
-def test_detections_equal_generalized_rcnn(nbt_cfg, threshold, limit):
-    cfg = nbt_cfg(
+def test_detections_equal_generalized_rcnn(toy_cfg, threshold, limit):
+    cfg = toy_cfg(
         *(*FIXED, "MODEL.RPN.PRE_NMS_TOPK_TEST", 600, "MODEL.RPN.POST_NMS_TOPK_TEST", 200),
         *("MODEL.ROI_HEADS.SCORE_THRESH_TEST", threshold, "TEST.DETECTIONS_PER_IMAGE", limit),
     )
     model, stock = CaptionTrainer.load_trained(cfg), GeneralizedRCNN(cfg).eval()
-    DetectionCheckpointer(stock).load(cfg.MODEL.WEIGHTS)
+    assert not stock.load_state_dict(load_file(cfg.MODEL.WEIGHTS), strict=False).missing_keys
     for item in crowded(cfg, 4):
         ours, theirs = model([item])[0]["instances"], stock([item])[0]["instances"]
         assert len(theirs) >= 20
