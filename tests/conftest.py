@@ -6,6 +6,7 @@ import torch
 import detcap_cli
 from detcap import CaptionCheckpointer, Captioner
 from detcap.data.toy import write_toy_scenes
+from detcap.runtime.graphs import GraphCache
 from tests.graph_emulator import emulate_graphs
 from tests.helpers import SHARED, TOY_MODEL, config, hub_file, tiny_config, tiny_model
 
@@ -100,6 +101,7 @@ def graph_device(request, monkeypatch):
     """Config options for a device that has graphs: a GPU, or the CPU with emulated ones."""
     if request.param == "cuda":
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        monkeypatch.setattr(GraphCache, "patience", 0)
         return "MODEL.DEVICE", "cuda"
     emulate_graphs(monkeypatch)
     return "MODEL.DEVICE", "cpu"
