@@ -1,6 +1,8 @@
 """Grounded image captioning for Detectron2. The names below are the public API."""
 
+from importlib import import_module
 from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 if find_spec("detectron2") is None:
     raise ImportError(
@@ -13,22 +15,34 @@ from .checkpoint.checkpointer import CaptionCheckpointer
 from .config import add_detcap_config
 from .data.catalog import register_coco_captions
 from .data.mapper import CaptionMapper
-from .engine.trainer import CaptionTrainer
-from .evaluation.captions import CaptionEvaluator
-from .modeling.attached import CaptionedDetector, attach_caption_heads
-from .modeling.heads import CAPTION_HEADS_REGISTRY, SequenceHead
-from .modeling.meta_arch import CaptionRCNN
+from .modeling.branch import CaptionBranch
+from .modeling.decoders import DECODER_REGISTRY, Decoded, Decoder, Memory
+from .modeling.detectors import DETECTOR_REGISTRY, Detector
+from .modeling.heads import CAPTION_HEADS_REGISTRY, CGO, NBT, SequenceHead
+from .modeling.meta_arch import CaptionedDetector, CaptionRCNN, attach_caption_heads
+from .modeling.self_critical import REWARD_REGISTRY
 from .predict.captioner import Captioner
 from .predict.result import Result
-from .structures import Caption, Grounding, Guide, Regions
+from .structures import Caption, Grounding, Guide, Regions, SearchOptions
+from .text.language import Language
 from .text.tokenizer import TOKENIZER_REGISTRY
+
+if TYPE_CHECKING:
+    from .engine.trainer import CaptionTrainer
+    from .evaluation.captions import CaptionEvaluator
 
 __version__ = "0.2.0"
 
 __all__ = [
     "CAPTION_HEADS_REGISTRY",
+    "CGO",
+    "DECODER_REGISTRY",
+    "DETECTOR_REGISTRY",
+    "NBT",
+    "REWARD_REGISTRY",
     "TOKENIZER_REGISTRY",
     "Caption",
+    "CaptionBranch",
     "CaptionCheckpointer",
     "CaptionEvaluator",
     "CaptionMapper",
@@ -36,12 +50,32 @@ __all__ = [
     "CaptionTrainer",
     "CaptionedDetector",
     "Captioner",
+    "Decoded",
+    "Decoder",
+    "Detector",
     "Grounding",
     "Guide",
+    "Language",
+    "Memory",
     "Regions",
     "Result",
+    "SearchOptions",
     "SequenceHead",
+    "__version__",
     "add_detcap_config",
     "attach_caption_heads",
     "register_coco_captions",
 ]
+
+# Captioning needs neither, so they are imported when they are first asked for.
+_LAZY = {"CaptionTrainer": ".engine.trainer", "CaptionEvaluator": ".evaluation.captions"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -6,9 +6,10 @@ import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from ..structures import Detections
-from .images import round_up
+from .images import Input, image_sizes, round_up
 
 
 def capacity(instances: Sequence[Instances]) -> int:
@@ -16,11 +17,18 @@ def capacity(instances: Sequence[Instances]) -> int:
     return round_up(max(1, *map(len, instances)), 128)
 
 
-def stack_maps(maps: Sequence[Tensor]) -> Tensor:
-    """(C, h, w) maps as a batch. Edges are repeated, which is how RoIAlign reads past them."""
-    height, width = (max(x.shape[axis] for x in maps) for axis in (1, 2))
-    batch = maps[0].new_empty(len(maps), height, width, len(maps[0]))
+def stack_maps(maps: Sequence[Tensor | None]) -> Tensor:
+    """(C, h, w) maps as a batch. Edges are repeated, which is how RoIAlign reads past them.
+
+    An image without pixels gets zeros.
+    """
+    real = [x for x in maps if x is not None]
+    height, width = (max(x.shape[axis] for x in real) for axis in (1, 2))
+    batch = real[0].new_empty(len(maps), height, width, len(real[0]))
     for row, feature in zip(batch, maps, strict=True):
+        if feature is None:
+            row.zero_()
+            continue
         _, h, w = feature.shape
         row[:h, :w] = feature.permute(1, 2, 0)
         row[:h, w:] = row[:h, w - 1 : w]
@@ -29,10 +37,11 @@ def stack_maps(maps: Sequence[Tensor]) -> Tensor:
 
 
 def from_instances(instances: Sequence[Instances], width: int | None = None) -> Detections:
+    """Detectron2's predictions as padded tensors, by default as wide as the longest."""
     width = max(1, *map(len, instances)) if width is None else width
 
     def stack(rows: list[Tensor]) -> Tensor:
-        return torch.stack([_widen(row[None], width)[0] for row in rows])
+        return _widen(pad_sequence(rows, batch_first=True), width)
 
     return Detections(
         stack([x.pred_boxes.tensor.float() for x in instances]),
@@ -43,6 +52,7 @@ def from_instances(instances: Sequence[Instances], width: int | None = None) -> 
 
 
 def to_instances(detections: Detections, sizes: Sequence[tuple[int, int]]) -> list[Instances]:
+    """The reverse of `from_instances`, for images of the given heights and widths."""
     boxes, scores, labels, mask = detections
     return [
         make_instances(size, boxes[i, :count], scores[i, :count], labels[i, :count])
@@ -53,7 +63,36 @@ def to_instances(detections: Detections, sizes: Sequence[tuple[int, int]]) -> li
 def make_instances(
     size: tuple[int, int], boxes: Tensor, scores: Tensor, labels: Tensor
 ) -> Instances:
+    """One image's detections under Detectron2's field names."""
     return Instances(size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=labels)
+
+
+def as_detected(found: Instances | None, item: Input) -> Instances:
+    """A copy of the boxes, scores and classes, in pixels of the input's resized image.
+
+    True boxes count as detections with score 1, and None stands for the input's own.
+    """
+    size, name = image_sizes([item])[0], item.get("file_name", "an input")
+    found = item.get("instances") if found is None else found
+    fields = found.get_fields() if isinstance(found, Instances) else {}
+    if {"pred_boxes", "scores", "pred_classes"} <= set(fields):
+        boxes, scores, labels = (
+            fields["pred_boxes"].tensor,
+            fields["scores"],
+            fields["pred_classes"],
+        )
+    elif {"gt_boxes", "gt_classes"} <= set(fields) and "proposal_boxes" not in fields:
+        boxes, labels = fields["gt_boxes"].tensor, fields["gt_classes"]
+        scores = torch.ones_like(boxes[:, 0])
+    else:
+        raise ValueError(
+            f"the instances of {name} must be `Instances` with pred_boxes, scores and "
+            "pred_classes, or the true gt_boxes and gt_classes; proposals will not do"
+        )
+    assert found is not None
+    scale = [new / old for new, old in zip(size[::-1], found.image_size[::-1], strict=True)]
+    boxes = boxes.detach().float() * boxes.new_tensor(scale * 2, dtype=torch.float32)
+    return make_instances(size, boxes, scores.detach().float(), labels.long())
 
 
 def widen(found: Detections, width: int) -> Detections:
@@ -73,6 +112,7 @@ def choose(use_first: Tensor, first: Detections, second: Detections) -> Detectio
 
 
 def ground_truth(boxes: Tensor, labels: Tensor) -> Detections:
+    """Padded true boxes as detections with score 1."""
     return Detections(boxes, torch.ones_like(boxes[..., 0]), labels.clamp(min=0), labels >= 0)
 
 

@@ -12,13 +12,15 @@ Size = tuple[int, int]
 
 
 def round_up(value: int, step: int) -> int:
+    """The next multiple of `step`."""
     return -(-value // step) * step
 
 
 @dataclass(frozen=True)
 class Padding:
-    """Bounds the number of shapes: whole steps down from `base`, and above it their multiples.
+    """The rule by which images are padded, which bounds the number of shapes.
 
+    A side up to `base` is padded to whole steps below it, a longer one to a multiple of `step`.
     With `base` the usual shorter side, that side needs no padding.
     """
 
@@ -47,7 +49,7 @@ class Padding:
 
 
 def image_sizes(inputs: Sequence[Input]) -> list[Size]:
-    """After resizing."""
+    """Each input's height and width after resizing."""
     return [
         x["detected"].instances.image_size if "detected" in x else tuple(x["image"].shape[-2:])
         for x in inputs
@@ -55,6 +57,7 @@ def image_sizes(inputs: Sequence[Input]) -> list[Size]:
 
 
 def original_size(item: Input) -> Size:
+    """An input's height and width before resizing."""
     height, width = image_sizes([item])[0]
     return item.get("height", height), item.get("width", width)
 

@@ -59,6 +59,8 @@ class Request:
 
 @dataclass
 class RequestEncoder:
+    """Checks what each input asks for, and turns a batch of such requests into tensors."""
+
     substitutes: Substitutes
     accepted: Collection[str]
     """Which of the input keys "guides" and "required" some head acts on."""
@@ -70,19 +72,26 @@ class RequestEncoder:
     """Whether the objects taken to be present are those that the input's "captions" name."""
 
     def read(self, item: Input) -> Request:
+        """Parse one input. An error names its image."""
         try:
             return self._read(item)
         except ValueError as error:
             name = item.get("file_name", item.get("image_id", "input"))
             raise ValueError(f"{name}: {error}") from None
 
+    def plain(self, size: tuple[int, int]) -> Request:
+        """The request of an image that asks for nothing."""
+        names = list(self.substitutes.language.class_names)
+        return Request(size, names, list(self.substitutes.read_as))
+
     def check(self, wishes: Input) -> None:
         """Raise if these "guides" and "required" words would fail whatever the image."""
         self._read({"image": torch.empty(3, 1, 1), **wishes})
 
     def encode(self, requests: Sequence[Request]) -> Requests:
-        """Sizes are rounded up, so that most changes to a request reuse a captured graph."""
-        given = [r.given if r.given is not None else _nothing((1, 1)) for r in requests]
+        """As tensors. Sizes are rounded up, so that most changes reuse a captured graph."""
+        nothing = _nothing((1, 1))
+        given = [r.given if r.given is not None else nothing for r in requests]
         width = round_up(max(1, *map(len, given)), 128) if any(map(len, given)) else 1
         labels = len(self.substitutes.read_as) + width
         allowed = torch.ones(len(requests), labels, dtype=torch.bool)
@@ -107,8 +116,7 @@ class RequestEncoder:
         )
 
     def _read(self, item: Input) -> Request:
-        names = list(self.substitutes.language.class_names)
-        request = Request(original_size(item), names, list(self.substitutes.read_as))
+        request = self.plain(original_size(item))
         size, truth = image_sizes([item])[0], item.get("instances")
         if truth is not None:
             request.present = truth.gt_classes.tolist()

@@ -25,6 +25,8 @@ class Located(NamedTuple):
 
 @dataclass
 class Scene:
+    """One image's request and detections, by which its ids become words and boxes."""
+
     request: Request
     instances: Instances
     """Detections in the original image: the output's "instances"."""
@@ -70,4 +72,5 @@ def compose(
 
 
 def follows_article(words: Sequence[str], position: int) -> bool:
+    """Whether the word before is "a" or "an"."""
     return position > 0 and words[position - 1] in ("a", "an")

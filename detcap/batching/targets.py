@@ -20,6 +20,8 @@ BOX_CAPACITY = 128
 
 @dataclass
 class TargetEncoder:
+    """Turns training inputs' captions and true boxes into `CaptionTargets`."""
+
     language: Language
     max_length: int = 20
     captions_per_image: int = 5
@@ -74,6 +76,8 @@ class TargetEncoder:
                 torch.tensor(["instances" in item for item in inputs]),
                 torch.tensor([bool(item.get("captions")) for item in inputs]),
                 torch.from_numpy(word_boxes) / frame[:, None] if has_phrases else None,
+                not fixed,
+                None,
             ]
         )
 

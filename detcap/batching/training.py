@@ -10,7 +10,7 @@ from torch import Tensor
 from ..structures import CaptionTargets, Detections
 from . import detections as given
 from .images import Input, Size, image_sizes, pad_images
-from .targets import TargetEncoder, padded_boxes
+from .targets import padded_boxes
 
 
 @dataclass
@@ -21,13 +21,15 @@ class StockInputs:
 
 
 class DetectedBatch(NamedTuple):
-    """What the feature cache holds in place of the images."""
+    """What a feature cache or a layout gives in place of the images."""
 
-    maps: Tensor  # (B, channels, h, w)
+    maps: Tensor | None  # (B, channels, h, w); None without pixels
     found: Detections
 
 
 class TrainingBatch(NamedTuple):
+    """A batch of training inputs as padded tensors."""
+
     images: Tensor | None  # (B, 3, H, W) not yet normalised; None with `detected`
     sizes: Tensor  # (B, 2) heights and widths
     boxes: Tensor  # (B, N, 4) `targets.boxes` in pixels, unrounded
@@ -39,7 +41,7 @@ class TrainingBatch(NamedTuple):
 def make_batch(
     inputs: Sequence[Input],
     shape: Size,
-    encode: TargetEncoder,
+    targets: CaptionTargets,
     *,
     fixed: bool,
     padded: bool,
@@ -50,14 +52,15 @@ def make_batch(
     if "detected" in inputs[0]:
         maps, instances = zip(*(item["detected"] for item in inputs), strict=True)
         width = given.capacity(instances) if padded else None
-        detected = DetectedBatch(given.stack_maps(maps), given.from_instances(instances, width))
+        stacked = given.stack_maps(maps) if any(x is not None for x in maps) else None
+        detected = DetectedBatch(stacked, given.from_instances(instances, width))
     else:
         images = pad_images(inputs, shape, "cpu", pin)[0]
     return TrainingBatch(
         images,
         torch.tensor(image_sizes(inputs)),
         padded_boxes(inputs, padded)[0],
-        encode(inputs, padded),
+        targets,
         None if fixed else StockInputs(inputs),
         detected,
     )

@@ -13,7 +13,7 @@ from detectron2.config import CfgNode, get_cfg
 from safetensors.torch import save
 
 from ..config import add_detcap_config
-from ..modeling.language import STATE_KEY
+from ..text.language import STATE_KEY
 from ..utils.files import StrPath, write_whole
 from ..utils.stored import EXPORT_VERSION, read_stored
 from .origin import origin_of

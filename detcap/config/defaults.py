@@ -31,9 +31,16 @@ def _defaults() -> CN:
     caption.FREEZE_DETECTOR = False
     # Folder in which a frozen detector's output is kept, so that it sees each photo once.
     caption.FEATURE_CACHE = ""
-    # What the meta-architecture "CaptionedDetector" wraps: another one, such as "RetinaNet", or a
-    # DETR as "hf://owner/name" or as the folder of its files.
+    # What the meta-architecture "CaptionedDetector" wraps: another one, such as "RetinaNet"; a
+    # DETR as "hf://owner/name" or as the folder of its files; or a name in DETECTOR_REGISTRY.
+    # "GivenBoxes" is no detector at all: heads train on annotation files alone.
     caption.DETECTOR = ""
+    # A DINOv2 as "hf://owner/name" or as a folder. It gives a frozen "CaptionedDetector" the
+    # feature map "dinov2".
+    caption.FEATURES = ""
+    # The model's language as JSON, from `Language.to_json`. Empty: that of MODEL.WEIGHTS, or else
+    # one counted from DATASETS.TRAIN.
+    caption.LANGUAGE = ""
     # Factor on the caption gradients that enter the backbone.
     caption.GRAD_SCALE = 0.1
     # Ground-truth boxes join an image's detections with a chance that falls from 1 to 0 over
@@ -80,7 +87,8 @@ def _defaults() -> CN:
     caption.NMS_CANDIDATES = 2048
 
     regions = caption.REGIONS = CN()
-    # Feature map to pool: an output of the backbone, or of the network under its FPN.
+    # Feature map to pool: an output of the backbone, or of the network under its FPN. Empty: the
+    # heads see classes, boxes and scores, but no pixels.
     regions.IN_FEATURE = "res5"
     # N in NBT: regions per image.
     regions.MAX_PER_IMAGE = 100
@@ -94,6 +102,11 @@ def _defaults() -> CN:
     regions.CLASSES = []
 
     decoder = caption.DECODER = CN()
+    # A name in DECODER_REGISTRY: the papers' "UpDownDecoder", or "TransformerDecoder".
+    decoder.NAME = "UpDownDecoder"
+    # The Transformer's depth and its heads of attention. Its EMBED_DIM is its HIDDEN_DIM.
+    decoder.LAYERS = 3
+    decoder.ATTENTION_HEADS = 4
     decoder.EMBED_DIM = 512
     # d in NBT: both LSTMs, and the projected regions.
     decoder.HIDDEN_DIM = 1024
@@ -104,7 +117,22 @@ def _defaults() -> CN:
     # On the backbone's channels. It keeps a head from learning a few thousand photos by heart.
     decoder.FEATURE_DROPOUT = 0.0
 
+    critic = caption.SELF_CRITICAL = CN()
+    # The heads that learn from rewards for their own samples. Any others learn as usual.
+    critic.HEADS = []
+    # Captions drawn per image. Their mean reward is the baseline.
+    critic.SAMPLES = 5
+    critic.TEMPERATURE = 1.0
+    # A name in REWARD_REGISTRY. Empty: CIDEr-D (0 to 10), less these costs for each object that
+    # is absent from the image, and for each that is not grounded on a true box.
+    critic.REWARD = ""
+    critic.ABSENT_COST = 0.5
+    critic.UNGROUNDED_COST = 0.2
+
     nbt = caption.NBT = CN()
+    # Which true regions of its class a slot learns to point at: "all" alike, as in the paper, or
+    # the "largest" that the caption has not named yet, which makes the pointer surer.
+    nbt.TARGETS = "all"
     # Regions that each caption must mention, 0 to 3: the paper's T1 and T2 are 1 and 2.
     nbt.CONSTRAINTS = 0
     # "all": the best regions. "unique": the best of distinct classes that score above
@@ -130,9 +158,14 @@ def _defaults() -> CN:
     # Image sides are padded in steps of this size. 32 pads as Detectron2 does for an FPN; larger
     # steps mean fewer CUDA graphs.
     cfg.INPUT.PAD_STEP = 32
+    # In training without pixels, the misses, false boxes and scores that true boxes are given:
+    # "detr", a file from tools/fit_box_noise.py, or "" for none.
+    cfg.INPUT.BOX_NOISE = "detr"
 
     # Data sets: {NAME, CAPTIONS, IMAGES, INSTANCES (optional), ...} each; see docs/data.md.
     cfg.DATASETS.DECLARE = []
+    # Data sets that join training without their pixels, beside cached photos.
+    cfg.DATASETS.TRAIN_LAYOUTS = ()
     # Folder for the relative paths in DECLARE.
     cfg.DATASETS.ROOT = ""
     # One COCO results file per entry of DATASETS.TEST; its boxes replace the detector's.
@@ -145,6 +178,8 @@ def _defaults() -> CN:
     cfg.SOLVER.DETECTOR_OPTIMIZER = "SGD"
     # Each process splits its share of IMS_PER_BATCH into this many passes, to save memory.
     cfg.SOLVER.ACCUMULATION_STEPS = 1
+    # How many of IMS_PER_BATCH come from DATASETS.TRAIN_LAYOUTS.
+    cfg.SOLVER.LAYOUTS_PER_BATCH = 0
     # Steps with a non-finite loss or gradient are skipped; this many in a row end the run.
     cfg.SOLVER.MAX_SKIPPED_STEPS = 10
     # Training ends once this many evaluations in a row bring no better CIDEr. 0: never.

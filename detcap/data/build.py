@@ -3,7 +3,7 @@
 import logging
 import os
 import signal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,19 +20,60 @@ from detectron2.data.samplers import InferenceSampler, RepeatFactorTrainingSampl
 from detectron2.utils.file_io import PathManager
 from torch.utils.data import DataLoader, get_worker_info
 
-from ..config import within
+from ..config import overridden, within
 from ..structures import Record
 from ..utils.reading import id_key
 from .cache import FeatureCache
-from .catalog import register_declared
+from .catalog import has_photos, register_declared
+from .layouts import LayoutMapper
 from .mapper import CachedMapper, CaptionMapper
 from .photos import UnreadablePhoto
 from .readers.coco import load_detections
 
 logger = logging.getLogger(__name__)
 
+_NO_PIXELS = (
+    *("MODEL.META_ARCHITECTURE", "CaptionedDetector", "MODEL.CAPTION.DETECTOR", "GivenBoxes"),
+    *("MODEL.CAPTION.FEATURES", ""),
+)
+
 
 def build_train_loader(cfg: CfgNode, cache: FeatureCache | None = None) -> Iterable[list[Record]]:
+    """Endless training batches: of photos, of a cache's entries, or of layouts."""
+    names, total = cfg.DATASETS.TRAIN_LAYOUTS, cfg.SOLVER.IMS_PER_BATCH
+    if not names and not cfg.SOLVER.LAYOUTS_PER_BATCH:
+        return _train_loader(cfg, cache)
+    if not names or not cfg.MODEL.CAPTION.FEATURE_CACHE:
+        raise ValueError(
+            "SOLVER.LAYOUTS_PER_BATCH, DATASETS.TRAIN_LAYOUTS and MODEL.CAPTION.FEATURE_CACHE "
+            "must be set together"
+        )
+    count = within("SOLVER.LAYOUTS_PER_BATCH", cfg.SOLVER.LAYOUTS_PER_BATCH, 1, total - 1)
+    layouts = ["SOLVER.IMS_PER_BATCH", count, "DATASETS.TRAIN", tuple(names), *_NO_PIXELS]
+    return _Joined(
+        _train_loader(overridden(cfg, ["SOLVER.IMS_PER_BATCH", total - count]), cache),
+        _train_loader(overridden(cfg, layouts), None),
+    )
+
+
+def reads_photos(cfg: CfgNode) -> bool:
+    """False for a model without a detector, whose boxes come from the annotations."""
+    options = cfg.MODEL.CAPTION
+    return _NO_PIXELS[1::2] != (cfg.MODEL.META_ARCHITECTURE, options.DETECTOR, options.FEATURES)
+
+
+class _Joined:
+    """Batches that are one of each loader's, end to end."""
+
+    def __init__(self, *loaders: Iterable[list[Record]]) -> None:
+        self._loaders = loaders
+
+    def __iter__(self) -> Iterator[list[Record]]:
+        for parts in zip(*self._loaders, strict=False):
+            yield [item for part in parts for item in part]
+
+
+def _train_loader(cfg: CfgNode, cache: FeatureCache | None) -> Iterable[list[Record]]:
     # Detectron2's own gathering of records drops images without boxes, and in release 0.6 it
     # fails under NumPy 2.
     records = [record for name in cfg.DATASETS.TRAIN for record in load_records(cfg, name)]
@@ -42,6 +83,8 @@ def build_train_loader(cfg: CfgNode, cache: FeatureCache | None = None) -> Itera
         logger.info("Skipping %d images with neither captions nor boxes", count - len(records))
     if not any(record.get("captions") for record in records):
         raise ValueError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no captions")
+    if not reads_photos(cfg):
+        records = [record for record in records if "annotations" in record] or records
     sampler = None
     if cfg.DATALOADER.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
         boxes = [{"annotations": record.get("annotations", [])} for record in records]
@@ -49,7 +92,8 @@ def build_train_loader(cfg: CfgNode, cache: FeatureCache | None = None) -> Itera
             boxes, cfg.DATALOADER.REPEAT_THRESHOLD
         )
         sampler = RepeatFactorTrainingSampler(factors)
-    photos = _TrainingPhotos(records, _mapper(cfg, True, cache), cfg.DATALOADER.MAX_UNREADABLE)
+    mapper = build_mapper(cfg, cfg.DATASETS.TRAIN[0], True, cache)
+    photos = _TrainingPhotos(records, mapper, cfg.DATALOADER.MAX_UNREADABLE)
     return build_detection_train_loader(cfg, dataset=photos, mapper=_as_it_is, sampler=sampler)
 
 
@@ -97,8 +141,20 @@ def _as_it_is(record: Record) -> Record:
     return record
 
 
-def _mapper(cfg: CfgNode, is_train: bool, cache: FeatureCache | None) -> CaptionMapper:
-    return CaptionMapper(cfg, is_train) if cache is None else CachedMapper(cfg, is_train, cache)
+def build_mapper(
+    cfg: CfgNode,
+    name: str,
+    is_train: bool,
+    cache: FeatureCache | None = None,
+    keep_truth: bool = False,
+) -> Callable[[Record], Record]:
+    """What turns the records of a data set, once it is read, into the model's inputs."""
+    if not reads_photos(cfg):
+        classes = MetadataCatalog.get(name).get("thing_classes", [])
+        return LayoutMapper(classes, cfg.INPUT.BOX_NOISE, is_train)
+    mapper = CaptionMapper(cfg, is_train) if cache is None else CachedMapper(cfg, is_train, cache)
+    mapper.keeps_truth |= keep_truth
+    return mapper
 
 
 def largest_training_size(cfg: CfgNode) -> tuple[int, int]:
@@ -109,11 +165,14 @@ def largest_training_size(cfg: CfgNode) -> tuple[int, int]:
 
 
 def build_test_loader(
-    cfg: CfgNode, name: str, cache: FeatureCache | None = None
+    cfg: CfgNode, name: str, cache: FeatureCache | None = None, keep_truth: bool = False
 ) -> DataLoader[list[Record]]:
+    """A data set's batches in order. With `keep_truth`, inputs have their true "instances"."""
     records = load_test_records(cfg, name)
     return DataLoader(
-        MapDataset(DatasetFromList(records, copy=False), _mapper(cfg, False, cache)),
+        MapDataset(
+            DatasetFromList(records, copy=False), build_mapper(cfg, name, False, cache, keep_truth)
+        ),
         batch_size=within("TEST.IMS_PER_BATCH", cfg.TEST.IMS_PER_BATCH, 1),
         sampler=InferenceSampler(len(records)),
         num_workers=cfg.DATALOADER.NUM_WORKERS,
@@ -127,6 +186,13 @@ def load_records(cfg: CfgNode, name: str) -> list[Record]:
     records = DatasetCatalog.get(name)
     if not records:
         raise ValueError(f"data set {name!r} has no images")
+    if not reads_photos(cfg):
+        return records
+    if not has_photos(name):
+        raise ValueError(
+            f"data set {name!r} has no IMAGES; give it a folder, or train without pixels by "
+            'MODEL.CAPTION.DETECTOR "GivenBoxes"'
+        )
     missing = [r["file_name"] for r in records if not PathManager.isfile(r["file_name"])]
     if missing:
         raise FileNotFoundError(

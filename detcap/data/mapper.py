@@ -32,7 +32,7 @@ class CaptionMapper:
     def __init__(self, cfg: CfgNode, is_train: bool = True) -> None:
         options = cfg.MODEL.CAPTION
         self._stock = DatasetMapper(cfg, is_train)
-        self._keeps_truth = is_train or "ground_truth" in (options.SOURCE, options.CGO.GUIDE_SOURCE)
+        self.keeps_truth = is_train or "ground_truth" in (options.SOURCE, options.CGO.GUIDE_SOURCE)
         steps = self._stock.augmentations.augs
         safe = [
             s
@@ -64,7 +64,7 @@ class CaptionMapper:
         return self._move_labels(record, transforms, image.image.shape[:2])
 
     def _move_labels(self, record: Record, transforms: Any, size: tuple[int, int]) -> Record:
-        if self._keeps_truth and "annotations" in record:
+        if self.keeps_truth and "annotations" in record:
             self._stock._transform_annotations(record, transforms, size)
         record.pop("annotations", None)
         if self._stock.is_train:

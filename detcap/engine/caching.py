@@ -20,7 +20,6 @@ from ..data.cache import FeatureCache
 from ..data.mapper import CaptionMapper, resized_size
 from ..data.photos import UnreadablePhoto
 from ..modeling.base import CaptionModel
-from ..modeling.inference import detect_alone
 from ..structures import Record
 
 logger = logging.getLogger(__name__)
@@ -49,7 +48,7 @@ def prepare_cache(cfg: CfgNode, model: CaptionModel, names: Sequence[str]) -> Fe
 def _settings(cfg: CfgNode, model: CaptionModel) -> dict[str, Any]:
     weights = hashlib.sha256()
     for key, value in sorted(model.state_dict().items()):
-        if not key.startswith("caption"):
+        if not key.startswith("caption") or key.startswith("caption_features"):
             weights.update(value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     settings = {
         "detector weights": weights.hexdigest(),
@@ -109,5 +108,9 @@ def _fill(cfg: CfgNode, model: CaptionModel, cache: FeatureCache, records: list[
     with inference_context(model), cache.writer() as add:
         for done, item in enumerate(loader, 1):
             if item is not None:
-                add(item["file_name"], detect_alone(model, item), original_size(item))
+                add(
+                    item["file_name"],
+                    model.inference.detect_alone(item, model.device),
+                    original_size(item),
+                )
             log_every_n_seconds(logging.INFO, f"Cached {done} of {len(records)}", 30, name=__name__)

@@ -9,8 +9,7 @@ from detectron2.utils import comm
 
 from ..config import within
 from ..data.audit import Audit, audit_captions, audit_photos
-from ..data.build import load_test_records
-from ..data.mapper import CaptionMapper
+from ..data.build import build_mapper, load_test_records
 from ..modeling.base import CaptionModel
 
 logger = logging.getLogger(__name__)
@@ -50,7 +49,7 @@ def check_captions(cfg: CfgNode, model: CaptionModel) -> None:
         records, language.class_names, language.lexicon, options.MIN_WORD_COUNT, options.MAX_LENGTH
     )
     logger.info("Training data: %s", ", ".join(f"{n:,} {what}" for what, n in audit.counts.items()))
-    if any(head.accepts for head in model.caption_heads.values()):  # those that ground words
+    if any(head.grounds for head in model.caption_heads.values()):
         for fault, (cause,) in audit.faults.items():
             raise ValueError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has {fault}: {cause}")
 
@@ -62,13 +61,16 @@ def check_test_set(
     check_classes(model, name)
     if needs_captions and not any(record.get("captions") for record in records):
         raise ValueError(f"data set {name!r} has no captions")
-    first = CaptionMapper(cfg, is_train=False)(records[0])
+    first = build_mapper(cfg, name, False, keep_truth=model.branch.request_encoder.needs_truth)(
+        records[0]
+    )
+    stand_in = {key: first[key] for key in ("image", "detected") if key in first}
     for record in records:
         # Requests depend on the image's size alone, so one image stands in for all.
         if "annotations" in record and "instances" in first:
             record = {**record, "instances": first["instances"]}
         if {"height", "width"} <= set(record) or "detections" not in record:
-            model.request_encoder.read({"image": first["image"], **record})
+            model.branch.request_encoder.read(stand_in | record)
     if shutil.which("java") is None:
         logger.warning("No Java: METEOR will be left out and the other caption scores approximate.")
 

@@ -43,7 +43,7 @@ class TrainingStep:
         self._capturable_update = isinstance(optimizer, JointOptimizer)
         self._whole = self._capturable_update and passes == self._world == 1
 
-        graphs = model.execution.uses_graphs(model.device)
+        graphs = model.trains_in_graphs
         self.fixed, reason = model.choose_path(training=True, graphs=graphs)
         self.graphed = graphs and self.fixed
         self._heads_graphed = graphs and not self.fixed

@@ -6,6 +6,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Iterable
+from inspect import getattr_static
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -19,6 +20,7 @@ from detectron2.evaluation import (
 )
 from detectron2.modeling import build_model
 from detectron2.utils import comm
+from detectron2.utils.logger import log_first_n
 from torch import nn
 
 from ..checkpoint.checkpointer import CaptionCheckpointer
@@ -29,12 +31,15 @@ from ..data.build import (
     build_train_loader,
     detection_file,
     largest_training_size,
+    reads_photos,
 )
+from ..data.language import extended_language, new_language
 from ..evaluation.boxes import BoxEvaluator
 from ..evaluation.captions import CaptionEvaluator
 from ..evaluation.table import split_task
 from ..modeling.base import CaptionModel
-from ..modeling.language import fine_tuning
+from ..modeling.heads import CAPTION_HEADS_REGISTRY
+from ..modeling.language import stored_language
 from ..structures import Record
 from . import solver
 from .caching import prepare_cache
@@ -64,17 +69,18 @@ class CaptionTrainer(DefaultTrainer):
 
         passes = check_batch_size(cfg)
         resuming = resume and _last_checkpoint(cfg)
-        with contextlib.nullcontext() if resuming else fine_tuning():
-            self._model = model = self.build_model(with_last_checkpoint(cfg) if resume else cfg)
+        start = with_last_checkpoint(cfg) if resuming else _with_language(cfg)
+        self._model = model = self.build_model(start)
         self.check_evaluation(cfg, model)
-        if self._fits_thresholds():
-            check_test_set(cfg, model, cfg.MODEL.CAPTION.CGO.THRESHOLD_DATASET, needs_captions=True)
+        for name in self._threshold_sets().values():
+            check_test_set(cfg, model, name, needs_captions=True)
         loader = self.build_train_loader(cfg)
-        for name in cfg.DATASETS.TRAIN:
+        for name in *cfg.DATASETS.TRAIN, *cfg.DATASETS.TRAIN_LAYOUTS:
             check_classes(model, name)
         check_captions(cfg, model)
         for name in cfg.DATASETS.TEST:
-            check_readable(name)
+            if reads_photos(cfg):
+                check_readable(name)
             count_leaks(cfg, name)
 
         optimizer = self.build_optimizer(cfg, model)
@@ -113,10 +119,11 @@ class CaptionTrainer(DefaultTrainer):
 
     def before_train(self) -> None:
         # Not before now, since the cache depends on the weights.
-        if cache := prepare_cache(self.cfg, self._model, self.cfg.DATASETS.TRAIN):
+        if self._uses_cache(self.cfg, "build_train_loader"):
+            cache = prepare_cache(self.cfg, self._model, self.cfg.DATASETS.TRAIN)
             self._trainer.data_loader = build_train_loader(self.cfg, cache)
         # Only a GPU has a limit that a rare large batch could hit days into a run.
-        on_gpu = self._model.device.type == "cuda"
+        on_gpu = self._model.device.type == "cuda" and reads_photos(self.cfg)
         self._trainer.start(largest_training_size(self.cfg) if on_gpu else None)
         super().before_train()
 
@@ -171,7 +178,7 @@ class CaptionTrainer(DefaultTrainer):
 
     @classmethod
     def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Iterable[list[Record]]:
-        return build_test_loader(cfg, dataset_name)
+        return build_test_loader(cfg, dataset_name, keep_truth=_needs_truth(cfg))
 
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
@@ -179,6 +186,7 @@ class CaptionTrainer(DefaultTrainer):
         evaluators: list[DatasetEvaluator] = []
         # Box AP is the detector's, so it is left out when other boxes take its place.
         detects = options.SOURCE == "detector" and not detection_file(cfg, dataset_name)
+        detects = detects and reads_photos(cfg)
         records = DatasetCatalog.get(dataset_name)
         classes = MetadataCatalog.get(dataset_name).get("thing_classes")
         if detects and classes and any(record.get("annotations") for record in records):
@@ -189,6 +197,7 @@ class CaptionTrainer(DefaultTrainer):
             dataset_name=dataset_name,
             lexicon=cfg.TEST.LEXICON,
             held_out=options.HELD_OUT,
+            document_frequencies=cfg.TEST.DOCUMENT_FREQUENCIES,
             gallery=cfg.TEST.GALLERY,
         )
         return DatasetEvaluators([*evaluators, captions])
@@ -235,20 +244,30 @@ class CaptionTrainer(DefaultTrainer):
     @classmethod
     def _test_loader(cls, cfg: CfgNode, model: CaptionModel, name: str) -> Iterable[list[Record]]:
         boxes_only = not (cfg.MODEL.MASK_ON or cfg.MODEL.KEYPOINT_ON)  # the cache has no more
-        if boxes_only and (cache := prepare_cache(cfg, model, [name])):
-            return build_test_loader(cfg, name, cache)
+        if boxes_only and cls._uses_cache(cfg, "build_test_loader"):
+            cache = prepare_cache(cfg, model, [name])
+            return build_test_loader(cfg, name, cache, _needs_truth(cfg))
         return cls.build_test_loader(cfg, name)
 
-    def _fits_thresholds(self) -> bool:
-        options = self.cfg.MODEL.CAPTION
-        by_classifier = "CGO" in options.HEADS and options.CGO.GUIDE_SOURCE == "classifier"
-        return by_classifier and bool(options.CGO.THRESHOLD_DATASET)
+    @classmethod
+    def _uses_cache(cls, cfg: CfgNode, builder: str) -> bool:
+        """A subclass's own loader is never replaced by one that reads the feature cache."""
+        if not cfg.MODEL.CAPTION.FEATURE_CACHE or not reads_photos(cfg):
+            return False
+        if own := getattr_static(cls, builder) is not getattr_static(CaptionTrainer, builder):
+            message = f"MODEL.CAPTION.FEATURE_CACHE is not used by {cls.__name__}.{builder}"
+            log_first_n(logging.WARNING, message, name=__name__, key="message")
+        return not own
+
+    def _threshold_sets(self) -> dict[str, str]:
+        """The data set on which each head wants its thresholds fitted."""
+        heads = self._model.caption_heads.items()
+        return {name: head.threshold_dataset for name, head in heads if head.threshold_dataset}
 
     def _validate(self) -> dict[str, Any]:
         share(self._model.buffers())  # batch norms' running means differ between processes
-        if self._fits_thresholds():
-            name = self.cfg.MODEL.CAPTION.CGO.THRESHOLD_DATASET
-            fit_thresholds(self._model, self._test_loader(self.cfg, self._model, name))
+        for head, name in self._threshold_sets().items():
+            fit_thresholds(self._model, head, self._test_loader(self.cfg, self._model, name))
         # Should the evaluation be killed, the steps before it are safe.
         self.checkpointer.save(LATEST, iteration=self.iter)
         with self._sigterm.saved():
@@ -256,7 +275,23 @@ class CaptionTrainer(DefaultTrainer):
         return self._last_eval_results
 
 
+def _with_language(cfg: CfgNode) -> CfgNode:
+    """A copy that holds the language to train with: any stored one, and the training set's."""
+    cfg = overridden(cfg, [])
+    if not cfg.MODEL.CAPTION.LANGUAGE:
+        stored = stored_language(cfg)
+        language = new_language(cfg) if stored is None else extended_language(cfg, stored)
+        cfg.MODEL.CAPTION.LANGUAGE = language.to_json()
+    return cfg
+
+
+def _needs_truth(cfg: CfgNode) -> bool:
+    heads = dict(CAPTION_HEADS_REGISTRY)
+    return any(getattr(heads.get(x), "needs_truth", False) for x in cfg.MODEL.CAPTION.HEADS)
+
+
 def with_last_checkpoint(cfg: CfgNode) -> CfgNode:
+    """A copy whose MODEL.WEIGHTS is the last checkpoint in OUTPUT_DIR, if there is one."""
     cfg = overridden(cfg, [])
     cfg.MODEL.WEIGHTS = _last_checkpoint(cfg) or cfg.MODEL.WEIGHTS
     return cfg

@@ -1,3 +1,4 @@
-"""The model: detection, regions, heads and search."""
+"""The model: detectors, regions, decoders, heads and searches. Importing it registers them."""
 
-from .backbone import toy  # noqa: F401  (registers it)
+from . import meta_arch  # noqa: F401
+from .backbone import toy  # noqa: F401

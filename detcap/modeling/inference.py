@@ -1,145 +1,171 @@
-"""The host's side of inference: from dicts to padded tensors, and from ids to captions."""
+"""Running a detector and a branch on a batch, by the fastest path that gives the right result."""
 
 import copy
 import logging
+from collections import Counter
 from collections.abc import Sequence
-from operator import itemgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from detectron2.structures import Instances
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from ..batching import detections as given
+from ..batching import detections
 from ..batching.images import Input, Size, image_sizes, pad_images
 from ..batching.requests import Request
-from ..batching.scene import Scene
-from ..runtime.graphs import to_device
-from ..structures import Detected, Detections, Requests
-from ..text.editing import close_up
-from ..text.tokenizer import DEFAULT_TOKENIZER
-
-if TYPE_CHECKING:
-    from .base import CaptionModel
-    from .meta_arch import CaptionRCNN
+from ..batching.searches import Searches
+from ..runtime.execution import Execution
+from ..runtime.graphs import GraphCache, to_device
+from ..structures import Detected, Detections, Maps, Requests
+from .branch import CaptionBranch, CaptionIds
+from .detectors import Detector
 
 logger = logging.getLogger(__name__)
 
 
-class CaptionIds(NamedTuple):
-    regions: Tensor  # (B, R) each region's detection, or -1
-    picked: Tensor  # (B, G) likewise for the guides' boxes
-    heads: dict[str, Any]  # what each head's search returns
+class Inference:
+    """The host's side of inference, and the CUDA graphs that it replays."""
 
+    def __init__(self, detector: Detector, branch: CaptionBranch, execution: Execution) -> None:
+        self.detector = detector
+        self.branch = branch
+        self.execution = execution
+        self.graphs = GraphCache()
+        # Batches by path: "fixed", "stock", or "fallback" from the one to the other.
+        self.path_counts: Counter[str] = Counter()
 
-class _WithoutCaptions(dict[str, Any]):
-    """The detections are sound, so only asking for the captions is an error."""
+    @torch.no_grad()
+    def __call__(
+        self,
+        inputs: Sequence[Input],
+        requests: Sequence[Request],
+        searches: Searches,
+        device: torch.device,
+    ) -> list[dict[str, Any]]:
+        """Each input's "instances" and "captions"."""
+        graphs = self.execution.uses_graphs(device)
+        fixed, reason = self.choose_path(training=False, graphs=graphs)
+        groups, together = self.detector.padding.group(inputs), {(0, 0): list(range(len(inputs)))}
+        if inputs and "detected" in inputs[0]:
+            fixed, reason, groups = False, "detections come with the inputs", together
+        elif inputs and self._needs_no_detector(requests):
+            fixed, reason, groups = False, "boxes are given, and the heads see no pixels", together
+        if not self.path_counts:
+            path = "fixed-shape" if fixed else "stock"
+            logger.info("Inference takes the %s path: %s", path, reason)
 
-    def __missing__(self, key: str) -> Any:
-        if key != "captions":
-            raise KeyError(key)
-        raise ValueError(
-            "the checkpoint that was loaded has no caption head, so its captions would be "
-            "gibberish; train a head first, or set MODEL.WEIGHTS to a detcap checkpoint"
-        )
+        outputs: dict[int, dict[str, Any]] = {}
+        for shape, rows in groups.items():
+            asked = [requests[i] for i in rows]
+            batch = [inputs[i] for i in rows], asked, searches, shape, device
+            with self.execution.autocast(device, training=False):
+                self.refresh(device)
+                result = self._fixed(*batch) if fixed else None
+                instances, ids = result or self._stock(*batch)
+            self.path_counts["fixed" if result else "fallback" if fixed else "stock"] += 1
+            outputs |= zip(rows, self.branch.decode(asked, instances, ids), strict=True)
+        return [outputs[i] for i in range(len(inputs))]
 
+    def choose_path(self, *, training: bool, graphs: bool) -> tuple[bool, str]:
+        """Whether the detector takes the fixed-shape path, and why."""
+        reason = self.detector.needs_stock(training, self.branch.region_pooler.score_thresh)
+        return self.execution.path(reason, graphs, training)
 
-@torch.no_grad()
-def infer(model: "CaptionModel", inputs: Sequence[Input]) -> list[dict[str, Any]]:
-    requests = [model.request_encoder.read(item) for item in inputs]
-    graphs = model.execution.uses_graphs(model.device)
-    fixed, reason = model.choose_path(training=False, graphs=graphs)
-    groups = model.padding.group(inputs)
-    if inputs and "detected" in inputs[0]:
-        fixed, reason = False, "detections come from the feature cache"
-        groups = {(0, 0): list(range(len(inputs)))}
-    if not model.path_counts:
-        logger.info("Inference takes the %s path: %s", "fixed-shape" if fixed else "stock", reason)
+    def refresh(self, device: torch.device) -> None:
+        """Bring the detector's copies of its weights up to date, in the current precision."""
+        if self.detector.refresh(device):
+            self.graphs.clear()
 
-    outputs: dict[int, dict[str, Any]] = {}
-    for shape, rows in groups.items():
-        batch = [inputs[i] for i in rows], [requests[i] for i in rows], shape
-        with model.execution.autocast(model.device, training=False):
-            model.run_backbone.refresh(model.device)
-            result = _fixed(model, *batch, graphs) if fixed else None
-            instances, ids = result or _stock(model, *batch, graphs)
-        model.path_counts["fixed" if result else "fallback" if fixed else "stock"] += 1
-        ids = to_device(ids, "cpu")
-        for i, row in enumerate(rows):
-            mine = tree_map_only(Tensor, itemgetter(i), ids)
-            outputs[row] = _decode(model, requests[row], instances[i], mine)
-    return [outputs[i] for i in range(len(inputs))]
+    def forward_fixed(
+        self, images: Tensor, sizes: Tensor, requests: Requests, eager: bool = False
+    ) -> tuple[Detections, CaptionIds, Tensor]:
+        """The function that one CUDA graph holds: padded pixels to detections and caption ids.
 
+        The last result flags the images that need the stock path. `eager` gives the same
+        captions with less work, but reads from the device.
+        """
+        candidates = self.execution.nms_candidates
+        features, found, overflow = self.detector.detect_fixed(images, sizes, candidates)
+        found = detections.choose(requests.use_detector, found, requests.given)
+        ids = self.branch.search(features, found, sizes, requests, eager)
+        return found, ids, overflow & requests.use_detector
 
-@torch.no_grad()
-def detect_alone(model: "CaptionModel", item: Input) -> Detected:
-    """What the feature cache keeps of an image."""
-    with model.execution.autocast(model.device, training=False):
-        model.run_backbone.refresh(model.device)
-        with model.execution.kernels(model.device):
-            features, (found,) = model.detect([item], model.padding.batch_shape([item]))
-    return Detected(features[model.region_pooler.in_feature][0], found)
+    def run_fixed(
+        self, images: Tensor, sizes: Tensor, requests: Requests
+    ) -> tuple[Detections, CaptionIds, Tensor]:
+        """`forward_fixed` in the fastest way that the device has."""
+        device = images.device
+        if self.execution.uses_graphs(device):
+            return self.graphs.run(self.forward_fixed, images, sizes, requests)
+        with self.execution.kernels(device):
+            return self.forward_fixed(images, sizes, requests, self.execution.stops_early(device))
 
+    @torch.no_grad()
+    def detect_alone(self, item: Input, device: torch.device) -> Detected:
+        """What the feature cache keeps of an image."""
+        with self.execution.autocast(device, training=False):
+            self.refresh(device)
+            with self.execution.kernels(device):
+                shape = self.detector.padding.batch_shape([item])
+                features, (found,) = self.detector.detect([item], shape)
+        level = self.branch.region_pooler.in_feature
+        return Detected(features[level][0] if level else torch.zeros(0, 1, 1), found)
 
-def run_fixed(
-    model: "CaptionRCNN", images: Tensor, sizes: Tensor, requests: Requests
-) -> tuple[Detections, CaptionIds, Tensor]:
-    """`model.forward_fixed` in the fastest way that the device has."""
-    if model.execution.uses_graphs(model.device):
-        return model.graphs.run(model.forward_fixed, images, sizes, requests)
-    with model.execution.kernels(model.device):
-        return model.forward_fixed(
-            images, sizes, requests, model.execution.stops_early(model.device)
-        )
+    def _needs_no_detector(self, requests: Sequence[Request]) -> bool:
+        given = all(request.given is not None for request in requests)
+        return given and not self.branch.region_pooler.in_feature
 
+    def _fixed(
+        self,
+        inputs: list[Input],
+        requests: list[Request],
+        searches: Searches,
+        shape: Size,
+        device: torch.device,
+    ) -> tuple[list[Instances], CaptionIds] | None:
+        # Batches are filled up to a power of two, which bounds the number of graphs.
+        spare = 2 ** (len(inputs) - 1).bit_length() - len(inputs)
+        spare *= self.execution.uses_graphs(device)
+        images, sizes = pad_images(inputs + inputs[-1:] * spare, shape, device)
+        encoded = self.branch.encode(requests + requests[-1:] * spare, searches)
+        found, ids, overflow = self.run_fixed(images, sizes, to_device(encoded, device))
+        if overflow.any():
+            return None
+        return detections.to_instances(found, image_sizes(inputs)), ids
 
-def _fixed(
-    model: Any, inputs: list[Input], requests: list[Request], shape: Size, graphs: bool
-) -> tuple[list[Instances], CaptionIds] | None:
-    # Batches are filled up to a power of two, which bounds the number of graphs.
-    spare = 2 ** (len(inputs) - 1).bit_length() - len(inputs) if graphs else 0
-    images, sizes = pad_images(inputs + inputs[-1:] * spare, shape, model.device)
-    encoded = model.request_encoder.encode(requests + requests[-1:] * spare)
-    found, ids, overflow = run_fixed(model, images, sizes, to_device(encoded, model.device))
-    return None if overflow.any() else (given.to_instances(found, image_sizes(inputs)), ids)
-
-
-def _stock(
-    model: "CaptionModel", inputs: list[Input], requests: list[Request], shape: Size, graphs: bool
-) -> tuple[list[Instances], CaptionIds]:
-    device = model.device
-    with model.execution.kernels(device):
-        if "detected" in inputs[0]:
-            maps = [item["detected"].feature for item in inputs]
+    def _stock(
+        self,
+        inputs: list[Input],
+        requests: list[Request],
+        searches: Searches,
+        shape: Size,
+        device: torch.device,
+    ) -> tuple[list[Instances], CaptionIds]:
+        graphs = self.execution.uses_graphs(device)
+        with self.execution.kernels(device):
+            features, detected = self._detect(inputs, requests, shape, device)
             # Copies, since the boxes are rescaled in place.
-            detected = [copy.deepcopy(item["detected"].instances) for item in inputs]
-            features = {model.region_pooler.in_feature: given.stack_maps(maps).to(device).float()}
-        else:
-            features, detected = model.detect(inputs, shape)
-        instances = [
-            (found if r.given is None else r.given).to(device)
-            for r, found in zip(requests, detected, strict=True)
-        ]
-        sizes = torch.tensor(image_sizes(inputs), device=device)
-        encoded = to_device(model.request_encoder.encode(requests), device)
-        found = given.from_instances(instances)
-        seen = model.regions(features, found, sizes, encoded, trim=not graphs)
-        if graphs:  # regions have one shape whatever the image's, so the heads need few graphs
-            return instances, model.graphs.run(model.run_heads, *seen)
-        return instances, model.run_heads(*seen, eager=True)
+            instances = [
+                (found if r.given is None else copy.deepcopy(r.given)).to(device)
+                for r, found in zip(requests, detected, strict=True)
+            ]
+            sizes = torch.tensor(image_sizes(inputs), device=device)
+            encoded = to_device(self.branch.encode(requests, searches), device)
+            found = detections.from_instances(instances)
+            seen = self.branch.regions(features, found, sizes, encoded, not graphs)
+            if graphs:  # regions have one shape whatever the image's, so the heads need few graphs
+                return instances, self.graphs.run(self.branch.run_heads, *seen)
+            return instances, self.branch.run_heads(*seen, eager=True)
 
-
-def _decode(
-    model: "CaptionModel", request: Request, instances: Instances, ids: CaptionIds
-) -> dict[str, Any]:
-    scene = Scene.build(request, instances, ids.regions, ids.picked)
-    if model.lacks_trained_heads:
-        return _WithoutCaptions(instances=scene.instances)
-    output: dict[str, Any] = {"instances": scene.instances, "captions": []}
-    for name, head in model.caption_heads.items():
-        output["captions"] += head.decode(ids.heads[name], scene)
-        output |= head.extras(ids.heads[name])
-    if model.language.lexicon.tokenizer != DEFAULT_TOKENIZER:
-        output["captions"] = list(map(close_up, output["captions"]))
-    return output
+    def _detect(
+        self, inputs: list[Input], requests: list[Request], shape: Size, device: torch.device
+    ) -> tuple[Maps, Sequence[Any]]:
+        if "detected" not in inputs[0]:
+            if self._needs_no_detector(requests):
+                return {}, [None] * len(inputs)
+            return self.detector.detect(inputs, shape)
+        maps, instances = zip(*(item["detected"] for item in inputs), strict=True)
+        level, features = self.branch.region_pooler.in_feature, {}
+        if level and any(x is not None for x in maps):
+            features[level] = detections.stack_maps(maps).to(device).float()
+        return features, copy.deepcopy(instances)

@@ -1,28 +1,15 @@
 """Where a model's `Language` comes from, and how it travels with the weights."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog, MetadataCatalog
 from torch import Tensor, nn
 
-from ..config import within
-from ..data.catalog import register_declared
-from ..text.language import Language
-from ..text.lexicon import Lexicon, build_lexicon
+from ..data.language import new_language
+from ..text.language import STATE_KEY, Language
 from ..text.tokenizer import DEFAULT_TOKENIZER
-from ..text.vectors import read_phrase_vectors
 from ..utils.stored import read_stored
-
-logger = logging.getLogger(__name__)
-
-STATE_KEY = "caption_language._extra_state"
-_FINE_TUNING = ContextVar("fine_tuning", default=False)
 
 
 class StoredLanguage(nn.Module):
@@ -36,36 +23,37 @@ class StoredLanguage(nn.Module):
         return torch.frombuffer(bytearray(self.language.to_json().encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        if difference := self.language.difference(decode_language(state)):
+        if difference := self.language.difference(Language.from_state_dict({STATE_KEY: state})):
             raise language_mismatch(difference)
 
 
 def language_mismatch(difference: str = "") -> ValueError:
+    """The error for weights that belong to another language."""
     return ValueError(
         "these caption weights were trained with another vocabulary, lexicon or list of classes"
         f"{difference and f' ({difference})'}; set MODEL.WEIGHTS to their checkpoint before "
-        "building the model"
+        "building the model, or build it with `Language.from_state_dict`"
     )
 
 
-@contextmanager
-def fine_tuning() -> Iterator[None]:
-    """A model that is built in here adds the words of DATASETS.TRAIN to a stored vocabulary."""
-    token = _FINE_TUNING.set(True)
-    try:
-        yield
-    finally:
-        _FINE_TUNING.reset(token)
+def language_for(cfg: CfgNode) -> Language:
+    """The language of MODEL.CAPTION.LANGUAGE, or else that stored in MODEL.WEIGHTS.
+
+    Only with neither is a data set read, which is what serves Detectron2's own trainers.
+    """
+    if cfg.MODEL.CAPTION.LANGUAGE:
+        return Language.from_json(cfg.MODEL.CAPTION.LANGUAGE)
+    return stored_language(cfg) or new_language(cfg)
 
 
-def build_language(cfg: CfgNode) -> Language:
-    """The language stored in MODEL.WEIGHTS, or else that of DATASETS.TRAIN."""
+def stored_language(cfg: CfgNode) -> Language | None:
+    """The language in MODEL.WEIGHTS, if they have one."""
     weights, tokenizer = cfg.MODEL.WEIGHTS, cfg.MODEL.CAPTION.TOKENIZER
-    state = read_stored(weights).get("model", {}).get(STATE_KEY)
-    if state is None:
-        return _from_training_set(cfg)
+    state = read_stored(weights).get("model", {})
+    if STATE_KEY not in state:
+        return None
     try:
-        stored = decode_language(state)
+        stored = Language.from_state_dict(state)
     except ValueError as error:
         raise ValueError(f"cannot read MODEL.WEIGHTS {weights}: {error}") from error
     if tokenizer not in (DEFAULT_TOKENIZER, stored.lexicon.tokenizer):
@@ -73,22 +61,27 @@ def build_language(cfg: CfgNode) -> Language:
             f"MODEL.CAPTION.TOKENIZER is {tokenizer!r}, but {weights} was trained with "
             f"{stored.lexicon.tokenizer!r}"
         )
-    if not _FINE_TUNING.get():
-        return stored
-    language = stored.extended(_count(cfg, _captions(cfg), stored.class_names, stored.lexicon))
-    if added := len(language.vocabulary) - len(stored.vocabulary):
-        logger.info("Adding %d words to the %d of %s", added, len(stored.vocabulary), weights)
-    return language
+    return stored
+
+
+def has_heads(state: dict[str, Any], prefix: str) -> bool:
+    """Whether a state dict holds caption heads. It is an error if their language is gone."""
+    found = any(key.startswith(f"{prefix}caption_heads.") for key in state)
+    # Checkpointers drop keys of another size, the stored language among them.
+    if found and prefix + STATE_KEY not in state:
+        raise language_mismatch()
+    return found
 
 
 def fit_to_language(state: dict[str, Any], model: Any) -> None:
-    """Grow the weights of the language that the model's extends; refuse those of any other."""
+    """Give stored weights rows for the words that the model adds; refuse any other change."""
     if STATE_KEY not in state:
         return
-    stored, language = decode_language(state[STATE_KEY]), model.language
+    stored, language = Language.from_state_dict(state), model.language
     if not (difference := language.difference(stored)):
+        state[STATE_KEY] = model.caption_language.get_extra_state()  # their lengths may differ
         return
-    if language.base is None or language.base.difference(stored):
+    if not language.extends(stored):
         raise language_mismatch(difference)
     own = model.state_dict()
     known = len(stored.vocabulary)
@@ -105,68 +98,9 @@ def fit_to_language(state: dict[str, Any], model: Any) -> None:
 
 
 def check_class_count(language: Language, count: int, key: str) -> None:
+    """Refuse a detector with another number of classes than the language; `key` is to blame."""
     if len(language.class_names) != count:
         raise ValueError(
             f"{key} is {count}, but the data or checkpoint has {len(language.class_names)} "
             "classes; set it to that"
         )
-
-
-def decode_language(state: Tensor) -> Language:
-    return Language.from_json(state.cpu().numpy().tobytes().decode())
-
-
-def _captions(cfg: CfgNode) -> list[list[str]]:
-    """Those of each training image that the caption losses may see."""
-    register_declared(cfg)
-    records = (record for name in cfg.DATASETS.TRAIN for record in DatasetCatalog.get(name))
-    return [record.get("captions", []) for record in records if not record.get("held_out")]
-
-
-def _count(cfg: CfgNode, images: list[list[str]], classes: list[str], lexicon: Lexicon) -> Language:
-    options = cfg.MODEL.CAPTION
-    if unknown := set(options.HELD_OUT) - set(classes):
-        raise ValueError(
-            f"MODEL.CAPTION.HELD_OUT: {sorted(unknown)} not among the classes {classes}"
-        )
-    return Language.from_captions(
-        images,
-        classes,
-        lexicon,
-        min_count=within("MODEL.CAPTION.MIN_WORD_COUNT", options.MIN_WORD_COUNT, 1),
-        held_out=[classes.index(name) for name in options.HELD_OUT],
-    )
-
-
-def _from_training_set(cfg: CfgNode) -> Language:
-    options, names = cfg.MODEL.CAPTION, cfg.DATASETS.TRAIN
-    if not names:
-        raise ValueError(
-            "no vocabulary: set MODEL.WEIGHTS to a detcap checkpoint, or DATASETS.TRAIN"
-        )
-    images = _captions(cfg)
-    # Class names are known only once a data set has been read.
-    labelled = [m for m in map(MetadataCatalog.get, names) if m.get("thing_classes")]
-    if not labelled:
-        raise ValueError(
-            f"DATASETS.TRAIN {names} names no classes; give one of them an instances file or "
-            "CLASSES, or set its `thing_classes` in MetadataCatalog"
-        )
-    classes = list(labelled[0].thing_classes)
-    lexicon = build_lexicon(classes, options.LEXICON, options.TOKENIZER)
-    language = _count(cfg, images, classes, lexicon)
-    if len(language.vocabulary) <= 2:
-        raise ValueError(
-            f"the {sum(map(len, images))} captions of DATASETS.TRAIN {names} use no word "
-            f"{options.MIN_WORD_COUNT} times; add captions or lower MODEL.CAPTION.MIN_WORD_COUNT"
-        )
-    language.supercategories = list(labelled[0].get("thing_supercategories", []))
-    logger.info("Vocabulary of %d words from %s", len(language.vocabulary), ", ".join(names))
-    if options.WORD_VECTORS:
-        wanted = [name.singular for name in language.lexicon.names]
-        language.name_vectors = read_phrase_vectors(options.WORD_VECTORS, wanted, options.WORD_DIM)
-        logger.info(
-            "%s has vectors for %d of %d names; the rest are learned",
-            *(options.WORD_VECTORS, len(language.name_vectors), len(wanted)),
-        )
-    return language

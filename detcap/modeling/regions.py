@@ -17,12 +17,18 @@ from ..structures import Detections, Regions
 
 
 class RegionPooler(nn.Module):
+    """Chooses an image's regions among its detections, and pools their features by RoIAlign.
+
+    Its arguments are the keys under MODEL.CAPTION.REGIONS, and GRAD_SCALE. With `in_feature` "",
+    regions have no features.
+    """
+
     @configurable
     def __init__(
         self,
         *,
         in_feature: str,
-        shape: ShapeSpec,
+        input_shape: dict[str, ShapeSpec],
         max_regions: int = 100,
         score_thresh: float = 0.5,
         test_score_thresh: float = 0.0,
@@ -31,8 +37,9 @@ class RegionPooler(nn.Module):
         grad_scale: float = 1.0,
     ) -> None:
         super().__init__()
-        self.in_feature = in_feature
-        self.shape = shape
+        shapes = {**input_shape, "": ShapeSpec(channels=0, stride=1)}
+        self.in_feature = one_of("MODEL.CAPTION.REGIONS.IN_FEATURE", in_feature, shapes)
+        self.shape = shapes[in_feature]
         self.max_regions = max_regions
         self.score_thresh = score_thresh
         self.test_score_thresh = max(score_thresh, test_score_thresh)
@@ -44,8 +51,8 @@ class RegionPooler(nn.Module):
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         options, key = cfg.MODEL.CAPTION.REGIONS, "MODEL.CAPTION.REGIONS"
         return {
-            "in_feature": one_of(f"{key}.IN_FEATURE", options.IN_FEATURE, input_shape),
-            "shape": input_shape[options.IN_FEATURE],
+            "in_feature": options.IN_FEATURE,
+            "input_shape": input_shape,
             "max_regions": within(f"{key}.MAX_PER_IMAGE", options.MAX_PER_IMAGE, 1),
             "score_thresh": options.SCORE_THRESH,
             "test_score_thresh": options.SCORE_THRESH_TEST,
@@ -97,6 +104,8 @@ class RegionPooler(nn.Module):
         )
 
     def _pool(self, features: dict[str, Tensor], boxes: Tensor, size: int) -> Tensor:
+        if not self.in_feature or not features:  # layouts have no pixels
+            return boxes.new_zeros(*boxes.shape[:2], size * size, self.shape.channels)
         feature = features[self.in_feature]
         feature = feature if self.grad_scale else feature.detach()
         pooled = dense_roi_align(feature, boxes, size, 1 / self.shape.stride)

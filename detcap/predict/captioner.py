@@ -1,12 +1,11 @@
 """Photos in, grounded captions out."""
 
-import copy
 import functools
 import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -15,42 +14,49 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.data.detection_utils import convert_PIL_to_numpy
 from PIL import Image
-from torch import nn
 
 from ..batching.images import Input
+from ..batching.requests import Request
+from ..batching.searches import Searches
 from ..checkpoint.export import stored_config
 from ..checkpoint.loading import load_trained
 from ..config import one_of, within
 from ..data.mapper import resized_size
 from ..data.photos import UnreadablePhoto, read_photo, upright_rgb
 from ..modeling.base import CaptionModel
-from ..runtime.graphs import GraphCache
-from ..structures import Guide
+from ..structures import Guide, SearchOptions
 from ..text.editing import neutralise
 from ..utils.files import StrPath
 from .draw import preview
 from .result import Detection, Result
 
 STARTER = Path(__file__).parents[1] / "starter" / "model.safetensors"
+_NEEDS = {
+    "required": "`require` needs the NBT head",
+    "guides": "`guide` and `each_object` need the CGO head",
+}
 Photo = StrPath | Image.Image | np.ndarray
 Words = str | Guide | Sequence[str | Guide] | None
 
 
-class _Search(NamedTuple):
-    heads: tuple[str, ...]
-    beam: int | None
-    each_object: int | None
-
-
 @dataclass
 class _Job:
-    search: _Search
+    searches: Searches
     requests: Input
     neutral: bool
 
 
+class _Prepared(NamedTuple):
+    result: Result
+    item: Input | None = None
+    request: Request | None = None
+
+
 class Captioner:
-    """Call it with a photo, or with many. It is safe to call from several threads."""
+    """Captions photos with a trained model.
+
+    Call it with a photo, or with many. It is safe to call from several threads.
+    """
 
     def __init__(self, model: CaptionModel, cfg: CfgNode) -> None:
         """`cfg` says how photos are resized. `from_pretrained` is the usual way to get one."""
@@ -58,7 +64,6 @@ class Captioner:
         self._limits = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         self._format = cfg.INPUT.FORMAT
         self._lock = threading.Lock()
-        self._variant = functools.lru_cache(maxsize=8)(functools.partial(_variant, model))
 
     @classmethod
     def from_pretrained(
@@ -117,11 +122,12 @@ class Captioner:
         Args:
             photos: paths, PIL images, or (height, width, 3) RGB arrays of uint8.
             detections: for each photo, the boxes to use in place of the detector's.
-            head: "nbt" or "cgo". Default: what the other options need, or else the model's first.
+            head: its name, such as "nbt" or "cgo". Default: the first that the other options suit.
             guide: words or `Guide` objects; CGO writes a caption around each.
             like: a known word for the decoder to read in place of those of `guide` or `require`.
             require: up to three words or `Guide` objects that NBT's caption must have.
             each_object: a CGO caption for each of this many of the likeliest detected classes.
+            search: `SearchOptions`, in place of the model's own.
             beam: the width of the search.
             neutral: say "person" in place of words for a gender or an age.
         """
@@ -135,11 +141,11 @@ class Captioner:
         return self._stream(pairs, job, within("batch_size", size, 1))
 
     def _stream(self, pairs: Iterator[tuple[Photo, Any]], job: _Job, size: int) -> Iterator[Result]:
-        def attempt(photo: Photo, detections: Any) -> tuple[Result, Input | None]:
+        def attempt(photo: Photo, detections: Any) -> _Prepared:
             try:
                 return self._prepare(photo, detections, job)
             except (UnreadablePhoto, ValueError) as error:
-                return Result(_name(photo), error=str(error)), None
+                return _Prepared(Result(_name(photo), error=str(error)))
 
         while batch := [attempt(*pair) for pair in itertools.islice(pairs, size)]:
             yield from self._finish(batch, job)
@@ -152,33 +158,51 @@ class Captioner:
         like: str | None = None,
         require: Words = None,
         each_object: int | None = None,
+        search: SearchOptions | None = None,
         beam: int | None = None,
         neutral: bool = False,
     ) -> _Job:
         requests = {"guides": _guides(guide, like), "required": _guides(require, like)}
         if like is not None and not any(requests.values()):
             raise ValueError("`like` needs a word to stand for, from `guide` or `require`")
-        if each_object is not None and requests["guides"]:
+        if search is not None and not isinstance(search, SearchOptions):
+            raise ValueError(f"`search` must be a SearchOptions, not {search!r}")
+        changes: dict[str, Any] = {}
+        if beam is not None:
+            changes["beam_size"] = _count("beam", beam, 64)
+        if each_object is not None:
+            changes["each_object"] = _count("each_object", each_object, 100)
+        chooses = each_object is not None or bool(search and search.each_object)
+        if chooses and requests["guides"]:
             raise ValueError("`each_object` chooses the guides, so leave `guide` out")
-        needs = {"NBT": requests["required"], "CGO": requests["guides"] or each_object is not None}
-        needed, known = [name for name in needs if needs[name]], list(self.model.caption_heads)
-        heads = needed or known[:1]
-        if head is not None:
-            by_case = {name.lower(): name for name in known}
-            heads = [by_case[one_of("head", head.lower(), by_case)]]
-        for name in needed:
-            if name not in heads or name not in known:
-                options = "`require` needs" if name == "NBT" else "`guide` and `each_object` need"
-                raise ValueError(f"{options} the {name} head, not {head or ' or '.join(known)}")
-        for name, value, most in ("beam", beam, 64), ("each_object", each_object, 100):
-            if value is not None:
-                within(name, value, 1, most)
+        needs = {"required": requests["required"], "guides": requests["guides"] or chooses}
+        heads = self._heads(head, [key for key in needs if needs[key]])
+        searches = tuple(
+            (name, replace(usual, n_best=min(usual.n_best, beam or usual.n_best), **changes))
+            for name, usual in self.model.branch.searches(search, heads)
+        )
         # A word that the model cannot use would fail on every photo, so it fails once, here.
         words = {k: [x for x in wishes if x.box is None] for k, wishes in requests.items()}
-        self.model.request_encoder.check(words)
-        return _Job(_Search(tuple(heads), beam, each_object), requests, neutral)
+        if any(words.values()):
+            self.model.branch.request_encoder.check(words)
+        return _Job(searches, requests, neutral)
 
-    def _prepare(self, source: Photo, detections: Any, job: _Job) -> tuple[Result, Input]:
+    def _heads(self, asked: str | None, needs: list[str]) -> list[str]:
+        """The head that was asked for, or else the first that accepts each kind of request."""
+        heads = dict(self.model.caption_heads.items())
+        if asked is not None:
+            by_case = {name.lower(): name for name in heads}
+            name = by_case[one_of("head", asked.lower(), by_case)]
+            heads = {name: heads[name]}
+        chosen = []
+        for key in needs:
+            able = [name for name, head in heads.items() if key in head.accepts]
+            if not able:
+                raise ValueError(f"{_NEEDS[key]} or one like it, not {asked or ' or '.join(heads)}")
+            chosen.append(able[0])
+        return list(dict.fromkeys(chosen or list(heads)[:1]))
+
+    def _prepare(self, source: Photo, detections: Any, job: _Job) -> _Prepared:
         photo = _open(source)
         height, width = resized_size((photo.height, photo.width), *self._limits)
         resized = photo.resize((width, height), Image.Resampling.BILINEAR)  # as Detectron2 does
@@ -189,26 +213,27 @@ class Captioner:
             "detections": detections,
             **job.requests,
         }
-        self.model.request_encoder.read(item)  # fails for this photo alone, not for its batch
-        return Result(_name(source), photo.width, photo.height, preview=preview(photo)), item
+        # Parsed here, so that a bad request fails for this photo alone, not for its batch.
+        request = self.model.branch.request_encoder.read(item)
+        result = Result(_name(source), photo.width, photo.height, preview=preview(photo))
+        return _Prepared(result, item, request)
 
-    def _finish(self, batch: Sequence[tuple[Result, Input | None]], job: _Job) -> list[Result]:
-        ready = [(result, item) for result, item in batch if item is not None]
+    def _finish(self, batch: Sequence[_Prepared], job: _Job) -> list[Result]:
+        ready = [(x.result, x.item, x.request) for x in batch if x.item and x.request]
         with self._lock:
-            outputs = self._variant(job.search)([item for _, item in ready])
-        for (result, item), output in zip(ready, outputs, strict=True):
+            outputs = self.model.caption([x[1] for x in ready], job.searches, [x[2] for x in ready])
+        for (result, _, request), output in zip(ready, outputs, strict=True):
             result.captions = output["captions"]
             if job.neutral:
                 asked = [x.word or "" for wishes in job.requests.values() for x in wishes]
                 keep = {word for text in asked for word in text.split()}
                 result.captions = [neutralise(x, self._roles, keep) for x in result.captions]
-            result.detections = self._detections(item, output["instances"].to("cpu"))
-        return [result for result, _ in batch]
+            result.detections = self._detections(request, output["instances"].to("cpu"))
+        return [x.result for x in batch]
 
-    def _detections(self, item: Input, found: Any) -> list[Detection]:
+    def _detections(self, request: Request, found: Any) -> list[Detection]:
         """Those that are sure enough to be of use."""
-        names = self.model.request_encoder.read(item).label_names
-        threshold = min(0.5, self.model.region_pooler.score_thresh)
+        names, threshold = request.label_names, min(0.5, self.model.region_pooler.score_thresh)
         columns = found.pred_classes, found.scores, found.pred_boxes.tensor
         rows = zip(*(column.tolist() for column in columns), strict=True)
         return [
@@ -223,24 +248,10 @@ class Captioner:
         return {"person", "people", *(form.split()[-1] for name in names for form in name[1:])}
 
 
-def _variant(model: CaptionModel, search: _Search) -> CaptionModel:
-    """The same weights with other search settings, and with CUDA graphs of its own."""
-
-    def view(module: Any) -> Any:
-        module = copy.copy(module)
-        module._modules = dict(module._modules)
-        return module
-
-    model = view(model)
-    model.graphs = GraphCache()
-    model.caption_heads = nn.ModuleDict({x: view(model.caption_heads[x]) for x in search.heads})
-    for name, head in model.caption_heads.items():
-        if search.beam is not None:
-            head.beam_size = search.beam
-        if name == "CGO" and search.each_object is not None:
-            head.classifier = view(head.classifier)
-            head.classifier.source, head.classifier.top_k = "detector", search.each_object
-    return model
+def _count(name: str, value: Any, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise ValueError(f"{name} is {value!r}; it must be a whole number")
+    return within(name, int(value), 1, most)
 
 
 def _guides(words: Words, like: str | None) -> list[Guide]:

@@ -1,7 +1,8 @@
 """Tensors that pass between stages, and the plain objects that users give and get."""
 
 from .captions import Box, Caption, Grounding, Guide, Record
-from .tensors import CaptionTargets, Detected, Detections, Guides, Regions, Requests
+from .search import SearchOptions
+from .tensors import CaptionTargets, Detected, Detections, Guides, Losses, Maps, Regions, Requests
 
 __all__ = [
     "Box",
@@ -12,7 +13,10 @@ __all__ = [
     "Grounding",
     "Guide",
     "Guides",
+    "Losses",
+    "Maps",
     "Record",
     "Regions",
     "Requests",
+    "SearchOptions",
 ]

@@ -3,13 +3,21 @@
 Shapes: B images, D detections, R regions, C captions, T words, G guides, P words of a phrase.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from detectron2.structures import Instances
 from torch import Tensor
 
+from .search import SearchOptions
+
+Maps = dict[str, Tensor]
+"""(B, channels, h, w) feature maps by name."""
+Losses = dict[str, Tensor]
+
 
 class Detections(NamedTuple):
+    """A batch's detections, padded to one length."""
+
     boxes: Tensor  # (B, D, 4) in pixels of the resized image
     scores: Tensor  # (B, D)
     labels: Tensor  # (B, D)
@@ -17,16 +25,16 @@ class Detections(NamedTuple):
 
 
 class Detected(NamedTuple):
-    """All that the heads need of a frozen detector, for one image."""
+    """One image's detections and feature map, as a cache or a layout gives them."""
 
-    feature: Tensor  # (channels, height, width), the map that regions are pooled from
+    feature: Tensor | None  # (channels, height, width) to pool from; None without pixels
     instances: Instances  # in pixels of the resized image
 
 
 class Regions(NamedTuple):
     """What a head sees of an image. Real regions come first, best score first."""
 
-    features: Tensor  # (B, R, channels), not projected
+    features: Tensor  # (B, R, channels), not projected; no channels, or zeros, without pixels
     boxes: Tensor  # (B, R, 4) as fractions of the image
     scores: Tensor  # (B, R)
     labels: Tensor  # (B, R)
@@ -50,6 +58,8 @@ class CaptionTargets(NamedTuple):
     has_boxes: Tensor  # (B,) False where boxes were never labelled
     has_captions: Tensor  # (B,)
     word_boxes: Tensor | None = None  # (B, C, T, 4) the box of a name's own phrase, or zeros
+    eager: bool = False  # whether a head may read from the device, so as to skip padding
+    inputs: Any = None  # the dicts themselves, where self-critical training needs them
 
 
 class Guides(NamedTuple):
@@ -71,6 +81,9 @@ class Requests(NamedTuple):
     allowed: Tensor  # (B, L) labels that may become regions
     read_as: Tensor  # (B, L) the class that a decoder reads for each label
     present: Tensor  # (B, L) labels with a ground-truth box, where the input has them
-    guides: Guides  # for CGO
-    required: Guides  # for NBT
+    guides: Guides  # what guided heads grow their captions from
+    required: Guides  # what constrained heads must mention
     picked: Regions | None = None  # pooled at `guides.boxes`; filled in by the model
+    searches: tuple[tuple[str, SearchOptions], ...] = ()  # the heads to run, and how
+    options: SearchOptions = SearchOptions()  # those of the head that is handed this
+    noise: Tensor | None = None  # (B, samples, 3, T + 1) uniform numbers, which decide samples

@@ -3,22 +3,30 @@
 import base64
 import itertools
 import json
+import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from .lexicon import Lexicon, Name
+from .lexicon import Lexicon, Name, build_lexicon
 from .tokenizer import DEFAULT_TOKENIZER
 from .vocabulary import Vocabulary
 
 # Format 2 adds the tokenizer's name, and is written only for another than the default.
 FORMAT_VERSION = 2
+STATE_KEY = "caption_language._extra_state"
 
 
 @dataclass(eq=False)
 class Language:
+    """A model's classes, its vocabulary, and the names by which captions call each class.
+
+    Make one with `from_captions`. State dicts carry it, and `from_state_dict` reads it back.
+    """
+
     class_names: list[str]
     vocabulary: Vocabulary
     lexicon: Lexicon
@@ -28,37 +36,63 @@ class Language:
     """One per class, or empty."""
     name_vectors: dict[str, np.ndarray] = field(default_factory=dict)
     """Pretrained vectors of the singular names that have one."""
-    base: "Language | None" = None
-    """The language that this one extends. It is not stored."""
+    category_ids: list[int | None] = field(default_factory=list)
+    """Each class's id in the instances file, or empty."""
 
     @classmethod
     def from_captions(
         cls,
-        images: Iterable[Sequence[str]],
+        sentences: Iterable[str | Sequence[str]],
         class_names: Sequence[str],
-        lexicon: Lexicon,
+        lexicon: Lexicon | str = "",
         *,
-        min_count: int,
+        min_count: int = 1,
         held_out: Collection[int] = (),
     ) -> "Language":
-        """Count words and names over each image's captions, bar images naming a held-out class."""
+        """Count the words and the names of classes in training captions.
+
+        Args:
+            sentences: captions, or for each image a list of them.
+            class_names: the detector's classes, in its order.
+            lexicon: a file of names, one class a line. Default: the class names, and the usual
+                synonyms of those that COCO has.
+            min_count: a word enters the vocabulary when it is used this often.
+            held_out: classes; an image whose captions name one is not counted.
+        """
+        if isinstance(sentences, str) or isinstance(class_names, str) or not len(class_names):
+            raise ValueError("a language needs a list of captions and a list of class names")
+        if not isinstance(lexicon, Lexicon):
+            lexicon = build_lexicon(class_names, os.fspath(lexicon))
         words: Counter[str] = Counter()
         names: Counter[str] = Counter()
-        for captions in images:
-            sentences = [lexicon.tokenize(caption) for caption in captions]
-            mentions = [(s, m) for s in sentences for m in lexicon.mentions(s)]
+        for image in sentences:
+            captions = list(map(lexicon.tokenize, [image] if isinstance(image, str) else image))
+            mentions = [(s, m) for s in captions for m in lexicon.mentions(s)]
             if not any(m.category in held_out for _, m in mentions):
-                words.update(word for sentence in sentences for word in sentence)
+                words.update(itertools.chain.from_iterable(captions))
                 names.update(" ".join(s[m.start : m.end]) for s, m in mentions)
         trained = {name: count for name, count in sorted(names.items()) if count >= min_count}
         return cls(list(class_names), Vocabulary.from_counts(words, min_count), lexicon, trained)
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> "Language":
+        """The language in the state dict of a model that has one `CaptionBranch`."""
+        state = state["model"] if isinstance(state.get("model"), Mapping) else state
+        keys = [key for key in state if key.endswith(STATE_KEY)]
+        if len(keys) != 1:
+            raise ValueError(f"the state dict must have one key that ends in {STATE_KEY}: {keys}")
+        return cls.from_json(state[keys[0]].cpu().numpy().tobytes().decode())
 
     def extended(self, other: "Language") -> "Language":
         """With the other's words and names too. Known words keep their ids."""
         added = [word for word in other.vocabulary.words if word not in self.vocabulary]
         vocabulary = Vocabulary([*self.vocabulary.words, *added])
         names = other.trained_names | self.trained_names
-        return replace(self, vocabulary=vocabulary, trained_names=names, base=self)
+        return replace(self, vocabulary=vocabulary, trained_names=names)
+
+    def extends(self, other: "Language") -> bool:
+        """Whether this is the other with words or names added."""
+        return not self.difference(other.extended(self))
 
     def difference(self, other: "Language") -> str:
         """The first thing in which the other differs, or "" if there is none."""
@@ -71,9 +105,11 @@ class Language:
             for index, (a, b) in enumerate(itertools.zip_longest(ours, theirs)):
                 if a != b:
                     return f"{kind} {index} is {b!r} in the weights but {a!r} in the model"
-        return "" if self.to_json() == other.to_json() else "their counts or vectors differ"
+        same = self.to_json() == replace(other, category_ids=self.category_ids).to_json()
+        return "" if same else "their counts or vectors differ"
 
     def tokenize(self, text: str) -> list[str]:
+        """A text's words, as the model reads them."""
         return self.lexicon.tokenize(text)
 
     def class_index(self, name: str, where: str) -> int:
@@ -96,9 +132,11 @@ class Language:
         return next((form for form in forms if form in self.trained_names), None)
 
     def is_novel(self, category: int) -> bool:
+        """Whether the training captions named the class too seldom to learn it."""
         return self.trained_name(category) is None
 
     def to_json(self) -> str:
+        """The stored form, which MODEL.CAPTION.LANGUAGE takes too."""
         vectors = {
             name: base64.b64encode(vector.astype("<f4").tobytes()).decode()
             for name, vector in self.name_vectors.items()
@@ -112,12 +150,15 @@ class Language:
             "trained_names": self.trained_names,
             "name_vectors": vectors,
         }
+        if self.category_ids:
+            record["category_ids"] = self.category_ids
         if self.lexicon.tokenizer != DEFAULT_TOKENIZER:
             record |= {"version": 2, "tokenizer": self.lexicon.tokenizer}
         return json.dumps(record, sort_keys=True)
 
     @classmethod
     def from_json(cls, text: str) -> "Language":
+        """The reverse of `to_json`."""
         record = json.loads(text)
         if record["version"] > FORMAT_VERSION:
             raise ValueError(
@@ -137,4 +178,5 @@ class Language:
                 name: np.frombuffer(base64.b64decode(data), "<f4").astype(np.float32)
                 for name, data in record["name_vectors"].items()
             },
+            record.get("category_ids", []),
         )

@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import NamedTuple
@@ -25,6 +26,8 @@ _OWNERS = {"cattle": "cow", "ewe": "sheep", "recliner": "couch"}
 
 
 class Name(NamedTuple):
+    """One name of a class, in both numbers."""
+
     category: int
     singular: str
     plural: str
@@ -103,8 +106,9 @@ def build_lexicon(
 
     lines = _read_lines(path, normalise)
     own = [normalise(name) for name in class_names]
+    counts = Counter(own)
     for name, phrase in zip(class_names, own, strict=True):
-        if not phrase or own.count(phrase) > 1:
+        if not phrase or counts[phrase] > 1:
             raise ValueError(f"class {name!r} needs a name in words that no other class has")
     entries = [_line_of(phrase, lines) for phrase in own]
     unused = [line[0][0] for line in lines if line not in entries]

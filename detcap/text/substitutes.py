@@ -12,7 +12,7 @@ MIN_SIMILARITY = 0.25
 
 
 class Substitutes:
-    """Every answer is a word, or a class, that the training captions named."""
+    """Chooses, for a word or class that a model never learned, one that it did."""
 
     def __init__(
         self, language: Language, pairs: Iterable[Sequence[str]] = (), vectors_path: str = ""

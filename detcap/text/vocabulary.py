@@ -9,6 +9,8 @@ _SPECIAL = ("<end>", "<unk>")
 
 
 class Vocabulary:
+    """Words and their ids."""
+
     def __init__(self, words: Sequence[str]) -> None:
         """`words` lists every word by id, the special tokens included."""
         self.words = list(words)

@@ -1,8 +1,5 @@
 """A frozen DETR from the Hugging Face hub, as a Detectron2 detector."""
 
-import functools
-import hashlib
-import json
 import logging
 import os
 from collections.abc import Sequence
@@ -20,6 +17,7 @@ from ...batching.images import Input
 from ...text.tokenizer import tokenize
 from ...utils import hub
 from ..backbone.timm_layout import resnet_weights
+from .hub_model import HubModel
 
 logger = logging.getLogger(__name__)
 
@@ -29,38 +27,34 @@ def names_detr(name: str) -> bool:
     return name.startswith(hub.PREFIX) or os.sep in name or os.path.isdir(name)
 
 
-class HubDetr(nn.Module):
-    """`transformers`' DETR, with its ResNet run by Detectron2 so that heads can share the pass.
-
-    Its state dict holds no weights, only their hash.
-    """
+class HubDetr(HubModel):
+    """`transformers`' DETR, with its ResNet run by Detectron2 so that heads can share the pass."""
 
     pixel_mean: Tensor
     pixel_std: Tensor
     columns: Tensor
 
     def __init__(self, cfg: CfgNode, class_names: Sequence[str]) -> None:
-        super().__init__()
-        self.reference = cfg.MODEL.CAPTION.DETECTOR
+        reference = cfg.MODEL.CAPTION.DETECTOR
         if not cfg.MODEL.CAPTION.FREEZE_DETECTOR:
-            raise ValueError(f"{self.reference} cannot train; set MODEL.CAPTION.FREEZE_DETECTOR")
+            raise ValueError(f"{reference} cannot train; set MODEL.CAPTION.FREEZE_DETECTOR")
+        super().__init__(reference, "MODEL.CAPTION.DETECTOR")
+        if self.config.get("model_type") != "detr" or self.config.get("dilation"):
+            raise ValueError(f"{self.folder} must hold a DETR without dilation")
         self.input_format = cfg.INPUT.FORMAT
         self.score_thresh = cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST
         for key, values in ("pixel_mean", cfg.MODEL.PIXEL_MEAN), ("pixel_std", cfg.MODEL.PIXEL_STD):
             self.register_buffer(key, torch.tensor(values).view(-1, 1, 1), persistent=False)
 
-        folder = hub.download(self.reference, ("config.json", hub.WEIGHTS))
-        weights = os.path.join(folder, hub.WEIGHTS)
-        self.sha256 = _sha256(weights, os.stat(weights).st_mtime_ns)
         with torch.random.fork_rng([]):  # so that the heads' start does not depend on DETR's code
             self.backbone = build_resnet_backbone(cfg, ShapeSpec(channels=3))
-            self.detr = _load_transformer(folder)
+        self.detr = self.load_pretrained("DetrForObjectDetection")
+        self.detr.model.backbone.model = _AsGiven()
         if "res5" not in self.backbone.output_shape():
             raise ValueError(f"{self.reference} needs res5 in MODEL.RESNETS.OUT_FEATURES")
-        state = resnet_weights(weights, self)
+        state = resnet_weights(self.weights, self)
         self.backbone.load_state_dict({k.removeprefix("backbone."): v for k, v in state.items()})
         self.register_buffer("columns", self._columns(class_names), persistent=False)
-        self._register_state_dict_hook(_leave_weights_out)
 
     def forward(self, inputs: Sequence[Input]) -> list[dict[str, Any]]:
         """All images must have one size, since DETR attends to whatever pads them."""
@@ -80,22 +74,6 @@ class HubDetr(nn.Module):
             results.append({"instances": found[found.scores > self.score_thresh]})
         return results
 
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(list(bytes.fromhex(self.sha256)), dtype=torch.uint8)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        if (stored := bytes(state.tolist()).hex()) != self.sha256:
-            raise ValueError(
-                f"the heads were trained on DETR weights with SHA-256 {stored}, but "
-                f"{self.reference} has {self.sha256}; point MODEL.CAPTION.DETECTOR at those"
-            )
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        for name, child in self.named_children():
-            state.update(child.state_dict(prefix=f"{prefix}{name}."))
-        state.setdefault(f"{prefix}_extra_state", self.get_extra_state())
-        super()._load_from_state_dict(state, prefix, *args)
-
     def _columns(self, class_names: Sequence[str]) -> Tensor:
         """DETR's label for each of our classes, or -1."""
         theirs = {tuple(tokenize(name)): i for i, name in self.detr.config.id2label.items()}
@@ -113,44 +91,3 @@ class _AsGiven(nn.Module):
 
     def forward(self, res5: Tensor) -> list[Tensor]:
         return [res5]
-
-
-def _load_transformer(folder: str) -> Any:
-    from transformers import DetrForObjectDetection  # takes seconds
-    from transformers.utils import logging as their_logging
-
-    with open(os.path.join(folder, "config.json"), encoding="utf-8") as file:
-        config = json.load(file)
-    if config.get("model_type") != "detr" or config.get("dilation"):
-        raise ValueError(f"{folder} must hold a DETR without dilation")
-    level, bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
-    their_logging.set_verbosity_error()  # it would report the norms' counters as unused
-    their_logging.disable_progress_bar()
-    try:
-        loaded: Any = DetrForObjectDetection.from_pretrained(
-            folder, use_safetensors=True, output_loading_info=True
-        )
-    finally:
-        their_logging.set_verbosity(level)
-        if bars:
-            their_logging.enable_progress_bar()
-    model, report = loaded
-    if report["missing_keys"]:
-        raise ValueError(f"{folder} lacks weights of DETR, such as {min(report['missing_keys'])}")
-    model.model.backbone.model = _AsGiven()
-    return model
-
-
-def _leave_weights_out(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for key in [key for key in state if key.startswith(prefix)]:
-        if key != f"{prefix}_extra_state":
-            del state[key]
-
-
-@functools.cache
-def _sha256(path: str, modified: int) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -1,7 +1,9 @@
 """What a caption head is, and the registry of them."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.utils.registry import Registry
@@ -9,29 +11,43 @@ from torch import Tensor, nn
 
 from ...batching.scene import Scene
 from ...config import one_of, within
-from ...structures import Caption, CaptionTargets, Regions, Requests
+from ...structures import Caption, CaptionTargets, Regions, Requests, SearchOptions
 from ...text.language import Language
-from ..decoders.updown import DecoderSizes
-from ..search.penalties import Leaning
+from ..decoders import DecoderSizes
 
 CAPTION_HEADS_REGISTRY = Registry("CAPTION_HEADS")
 CAPTION_HEADS_REGISTRY.__doc__ = "Called as `obj(cfg, input_shape, language)` for a `CaptionHead`."
 
 
 class CaptionHead(nn.Module):
-    """`forward` and `search` see only tensors, and must not read them back to the host."""
+    """Learns to write captions from regions, and searches for them.
+
+    `forward` and `search` see only tensors, and must not read them back to the host. A head
+    declares what it needs in the attributes below, and no other code asks which kind it is.
+    """
 
     accepts: tuple[str, ...] = ()
     """The input keys "guides" and "required", where this head acts on them."""
+    grounds = False
+    """Whether it ties object words to boxes."""
     needs_truth = False
     """Whether inference needs the inputs' ground-truth "instances"."""
+    needs_mentions = False
+    """Whether inference needs the classes that the inputs' "captions" name."""
+    threshold_dataset = ""
+    """A validation set on which training should call `fit_thresholds`."""
+    self_critical = False
+    """Whether it has `log_probs`, and so can train on rewards for its own samples."""
 
     def forward(self, regions: Regions, targets: CaptionTargets) -> dict[str, Tensor]:
         """Losses by name."""
         raise NotImplementedError
 
     def search(self, regions: Regions, requests: Requests, early_stop: bool = False) -> Any:
-        """A tuple of tensors, images first. Only `early_stop` permits reads from the device."""
+        """A tuple of tensors, images first, found as `requests.options` says.
+
+        Only `early_stop` permits reads from the device.
+        """
         raise NotImplementedError
 
     def decode(self, ids: Any, scene: Scene) -> list[Caption]:
@@ -42,35 +58,65 @@ class CaptionHead(nn.Module):
         """Further entries for that image's output."""
         return {}
 
+    def default_options(self, usual: SearchOptions) -> SearchOptions:
+        """How this head searches when a call gives no options; `usual` are the model's."""
+        return usual
 
-def search_arguments(cfg: CfgNode, language: Language) -> dict[str, Any]:
+    def log_probs(self, regions: Regions, requests: Requests, ids: Any) -> Tensor:
+        """(B, K) log-probabilities, with gradients, of the samples that `search` returned."""
+        raise NotImplementedError
+
+    def fit_thresholds(self, scores: np.ndarray, named: np.ndarray) -> None:
+        """Fit to (images, classes) "object_scores", and whether the references name each class."""
+        raise NotImplementedError
+
+
+def search_options(cfg: CfgNode) -> SearchOptions:
+    """The search that a config describes."""
+    options, key = cfg.MODEL.CAPTION, "MODEL.CAPTION"
+    return SearchOptions(
+        beam_size=within(f"{key}.BEAM_SIZE", options.BEAM_SIZE, 1),
+        max_length=within(f"{key}.MAX_LENGTH", options.MAX_LENGTH, 1),
+        repetition_penalty=options.REPEAT_PENALTY,
+        length_bonus=options.WORD_BONUS,
+    )
+
+
+def decoder_arguments(cfg: CfgNode, input_shape: ShapeSpec, language: Language) -> dict[str, Any]:
+    """The constructor arguments that all heads over a `Decoder` take."""
+    decoder = cfg.MODEL.CAPTION.DECODER
     return {
         "language": language,
-        "beam_size": within("MODEL.CAPTION.BEAM_SIZE", cfg.MODEL.CAPTION.BEAM_SIZE, 1),
-        "max_length": cfg.MODEL.CAPTION.MAX_LENGTH,
-        "leaning": Leaning(cfg.MODEL.CAPTION.REPEAT_PENALTY, cfg.MODEL.CAPTION.WORD_BONUS),
+        "channels": input_shape.channels,
+        "decoder": decoder.NAME,
+        "embed": decoder.EMBED_DIM,
+        "hidden": decoder.HIDDEN_DIM,
+        "attention": decoder.ATTENTION_DIM,
+        "location": decoder.LOCATION_DIM,
+        "dropout": decoder.DROPOUT,
+        "feature_dropout": decoder.FEATURE_DROPOUT,
+        "layers": decoder.LAYERS,
+        "attention_heads": decoder.ATTENTION_HEADS,
     }
 
 
-def common_arguments(cfg: CfgNode, input_shape: ShapeSpec, language: Language) -> dict[str, Any]:
-    """The constructor arguments that all built-in heads take."""
-    decoder = cfg.MODEL.CAPTION.DECODER
-    sizes = DecoderSizes(
-        input_shape.channels,
-        decoder.EMBED_DIM,
-        decoder.HIDDEN_DIM,
-        decoder.ATTENTION_DIM,
-        decoder.LOCATION_DIM,
-        decoder.DROPOUT,
-        decoder.FEATURE_DROPOUT,
-    )
-    return {**search_arguments(cfg, language), "sizes": sizes}
+def decoder_sizes(language: Language, channels: int, sizes: dict[str, Any]) -> DecoderSizes:
+    """A head's keyword arguments as its decoder takes them."""
+    for name in sizes:
+        one_of("a size of the decoder", name, DecoderSizes._fields[2:])
+    return DecoderSizes(channels, len(language.class_names), **sizes)
+
+
+def as_read(regions: Regions, requests: Requests) -> Regions:
+    """The regions with the classes that a decoder reads for their labels."""
+    return regions._replace(labels=requests.read_as.gather(1, regions.labels))
 
 
 def build_caption_heads(
-    cfg: CfgNode, input_shape: ShapeSpec, language: Language
+    cfg: CfgNode, input_shape: ShapeSpec, language: Language, names: Sequence[str]
 ) -> dict[str, CaptionHead]:
-    names, known = cfg.MODEL.CAPTION.HEADS, [name for name, _ in CAPTION_HEADS_REGISTRY]
+    """The registered heads of those names."""
+    known = [name for name, _ in CAPTION_HEADS_REGISTRY]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"MODEL.CAPTION.HEADS is {names}; list one or more of {known}, once each")
     builders = [CAPTION_HEADS_REGISTRY.get(one_of("MODEL.CAPTION.HEADS", n, known)) for n in names]

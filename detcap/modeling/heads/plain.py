@@ -6,38 +6,48 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor
 
-from ...layers.masks import masked_mean
-from ...structures import CaptionTargets, Regions
+from ...structures import Regions, Requests
 from ...text.language import Language
-from ..decoders.updown import DecoderSizes, Memory, UpDownDecoder
-from ..search.beam import State
-from .base import CAPTION_HEADS_REGISTRY, common_arguments
+from ..decoders import DecoderSizes, build_decoder
+from ..search.beam import Reorder, State, Step, reorder_part
+from .base import CAPTION_HEADS_REGISTRY, as_read, decoder_arguments, decoder_sizes
 from .sequence import SequenceHead
 
 
 @CAPTION_HEADS_REGISTRY.register()
 class UpDown(SequenceHead):
+    """A decoder and nothing more: it writes from left to right, and grounds no word.
+
+    Its arguments are `SequenceHead`'s, and `channels`, `decoder` and the sizes that `NBT` takes.
+    """
+
     @configurable
-    def __init__(self, *, sizes: DecoderSizes, **options: Any) -> None:
-        super().__init__(**options)
-        self.decoder = UpDownDecoder(sizes, self.num_words)
+    def __init__(
+        self, language: Language, channels: int, *, decoder: str = "UpDownDecoder", **options: Any
+    ) -> None:
+        sizes = {key: options.pop(key) for key in DecoderSizes._fields if key in options}
+        super().__init__(language=language, **options)
+        self.decoder = build_decoder(
+            decoder, decoder_sizes(language, channels, sizes), self.num_words
+        )
 
     @classmethod
     def from_config(
         cls, cfg: CfgNode, input_shape: ShapeSpec, language: Language
     ) -> dict[str, Any]:
-        top_beams = super().from_config(cfg, input_shape, language)["top_beams"]
-        return {**common_arguments(cfg, input_shape, language), "top_beams": top_beams}
+        given = cfg, input_shape, language
+        return super().from_config(*given) | decoder_arguments(*given)
 
-    def start(self, regions: Regions) -> tuple[Memory, State]:
-        memory = self.decoder.remember(regions)
-        return memory, self.decoder.start(memory)
+    def _score(self, regions: Regions, words: Tensor, needed: Tensor | None) -> Tensor:
+        return self.decoder.score(self.decoder.encode(regions), words, None, needed)
 
-    def step(self, memory: Memory, last: Tensor, state: State) -> tuple[Tensor, State]:
-        state, _ = self.decoder.step(memory, self.decoder.embed(last), state)
-        return self.decoder.words(state[0]), state
+    def _begin(self, regions: Regions, requests: Requests) -> tuple[Step, State, Reorder]:
+        decoder = self.decoder
+        memory = decoder.encode(as_read(regions, requests))
 
-    def forward(self, regions: Regions, targets: CaptionTargets) -> dict[str, Tensor]:
-        """With dropout before the word layer, which here runs once for all steps."""
-        log_probs = self.decoder.score(self.decoder.remember(regions), targets.words)
-        return {"words": masked_mean(-log_probs, targets.mask)}
+        def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
+            decoded, state = decoder.step(memory, decoder.embed(last), state)
+            return decoder.word_log_probs(decoded.output), state
+
+        state = decoder.start(memory, 1, requests.options.max_length + 1)
+        return step, state, reorder_part(decoder.reorder, 0, len(state))

@@ -1,63 +1,93 @@
 """A head that writes from left to right, given only its step."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from torch import Tensor
+from torch.nn import functional as F
 
 from ...batching.scene import Scene
 from ...config import within
 from ...layers.masks import masked_mean
-from ...structures import Caption, CaptionTargets, Regions, Requests
+from ...structures import Caption, CaptionTargets, Regions, Requests, SearchOptions
 from ...text.language import Language
 from ...text.tokenizer import detokenize
 from ...text.vocabulary import END
-from ..decoders.updown import shift_right
-from ..search.beam import State, beam_search
-from ..search.penalties import Leaning, Steering
-from .base import CaptionHead, search_arguments
+from ..decoders.parts import shift_right
+from ..search import search
+from ..search.beam import Reorder, State, Step, gather_state
+from ..search.penalties import Penalties
+from .base import CaptionHead, search_options
 
 
 class Sentences(NamedTuple):
-    words: Tensor  # (B, beams, T)
-    scores: Tensor  # (B, beams)
+    """What a left-to-right head's search finds."""
+
+    words: Tensor  # (B, K, T)
+    scores: Tensor  # (B, K)
+
+
+def chosen_steps(actions: Tensor, max_length: int) -> Tensor:
+    """(..., T) True up to the first END and at it, unless the length limit forced that."""
+    running = F.pad(actions[..., :-1] != END, (1, 0), value=True)
+    return running & (torch.arange(actions.shape[-1], device=actions.device) < max_length)
+
+
+def found_rows(scores: Tensor) -> list[int]:
+    """Which of an image's (K,) hypotheses exist. A beam can be wider than the choice."""
+    return [k for k, score in enumerate(scores.tolist()) if k == 0 or score > -torch.inf]
 
 
 class SequenceHead(CaptionHead):
-    """Subclasses write `start` and `step`, and get teacher forcing, beam search and decoding.
+    """A base for left-to-right heads: write `start` and `step`, and get the rest.
 
-    Their constructor is `@configurable`, takes `channels`, and passes the rest on. K counts an
-    image's captions in training, and its beams in search.
+    The rest is teacher forcing, beam search, sampling, self-critical training and decoding. A
+    subclass's constructor is `@configurable`, takes `channels`, and passes the other arguments
+    on. K counts an image's captions in training, and its hypotheses in search.
     """
+
+    self_critical = True
 
     def __init__(
         self,
         *,
         language: Language,
-        beam_size: int = 3,
-        max_length: int = 20,
+        beam_size: int | None = None,
+        max_length: int | None = None,
         top_beams: int = 1,
-        leaning: Leaning | None = None,
+        leaning: SearchOptions | None = None,
     ) -> None:
+        """All but `language` replace the model's usual search for this head.
+
+        Args:
+            top_beams: `SearchOptions.n_best`.
+            leaning: options from which the repetition penalty and length bonus are taken.
+        """
         super().__init__()
         self.language = language
         self.num_words = len(language.vocabulary)
-        self.beam_size = beam_size
-        self.max_length = max_length
+        self.beam_size = beam_size or SearchOptions.beam_size
+        self.max_length = max_length or SearchOptions.max_length
         self.top_beams = top_beams
-        self.steering = Steering(language.vocabulary, leaning)
+        self._given = {"beam_size": beam_size, "max_length": max_length}
+        self._leaning = leaning
+        self.penalties = Penalties(language.vocabulary)
 
     @classmethod
     def from_config(
         cls, cfg: CfgNode, input_shape: ShapeSpec, language: Language
     ) -> dict[str, Any]:
-        options = cfg.MODEL.CAPTION
+        usual, top_beams = search_options(cfg), cfg.MODEL.CAPTION.TOP_BEAMS
         return {
-            **search_arguments(cfg, language),
+            "language": language,
             "channels": input_shape.channels,
-            "top_beams": within("MODEL.CAPTION.TOP_BEAMS", options.TOP_BEAMS, 1, options.BEAM_SIZE),
+            "beam_size": usual.beam_size,
+            "max_length": usual.max_length,
+            "top_beams": within("MODEL.CAPTION.TOP_BEAMS", top_beams, 1, usual.beam_size),
+            "leaning": usual,
         }
 
     def start(self, regions: Regions) -> tuple[Any, State]:
@@ -68,36 +98,50 @@ class SequenceHead(CaptionHead):
         """From (B, K) word ids and a (B, K, ...) state: (B, K, num_words) logits, and the next."""
         raise NotImplementedError
 
+    def default_options(self, usual: SearchOptions) -> SearchOptions:
+        own = {key: getattr(self, key) for key, given in self._given.items() if given}
+        if self._leaning is not None:
+            own |= {x: getattr(self._leaning, x) for x in ("repetition_penalty", "length_bonus")}
+        if self.top_beams > 1:
+            own["n_best"] = min(self.top_beams, own.get("beam_size", usual.beam_size))
+        return replace(usual, **own)
+
     def forward(self, regions: Regions, targets: CaptionTargets) -> dict[str, Tensor]:
-        memory, state = self.start(regions)
-        state = tuple(x.expand(-1, targets.words.shape[1], *x.shape[2:]) for x in state)
-        steps = []
-        for last in shift_right(targets.words).unbind(2):
-            logits, state = self.step(memory, last, state)
-            steps.append(logits.float().log_softmax(-1))
-        log_probs = torch.stack(steps, 2).gather(-1, targets.words[..., None])[..., 0]
+        log_probs = self._score(regions, targets.words, targets.mask if targets.eager else None)
         return {"words": masked_mean(-log_probs, targets.mask)}
 
+    def log_probs(self, regions: Regions, requests: Requests, ids: Sentences) -> Tensor:
+        chosen = chosen_steps(ids.words, requests.options.max_length)
+        return (self._score(regions, ids.words, chosen) * chosen).sum(-1)
+
     def search(self, regions: Regions, requests: Requests, early_stop: bool = False) -> Sentences:
+        options, (step, state, reorder) = requests.options, self._begin(regions, requests)
+        noise = None if requests.noise is None else requests.noise[:, :, 0]
+        step, state = self.penalties(step, state, options)
+        found = search(step, state, options, noise, early_stop=early_stop, reorder=reorder)
+        return Sentences(found.actions, self.penalties.log_probs(found, options))
+
+    def decode(self, ids: Sentences, scene: Scene) -> list[Caption]:
+        words, rows, scores = self.language.vocabulary.words, *(x.tolist() for x in ids)
+        texts = {k: [words[i] for i in rows[k] if i != END] for k in found_rows(ids.scores)}
+        name = type(self).__name__
+        return [Caption(detokenize(text)[0], scores[k], name) for k, text in texts.items()]
+
+    def _score(self, regions: Regions, words: Tensor, needed: Tensor | None) -> Tensor:
+        """(B, K, T) log-probability of each word, by teacher forcing."""
+        memory, state = self.start(regions)
+        state = tuple(x.expand(-1, words.shape[1], *x.shape[2:]) for x in state)
+        steps = []
+        for last in shift_right(words).unbind(2):
+            logits, state = self.step(memory, last, state)
+            steps.append(logits.float().log_softmax(-1))
+        return torch.stack(steps, 2).gather(-1, words[..., None])[..., 0]
+
+    def _begin(self, regions: Regions, requests: Requests) -> tuple[Step, State, Reorder]:
         memory, state = self.start(regions)
 
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             logits, state = self.step(memory, last, state)
             return logits.float().log_softmax(-1), state
 
-        found = beam_search(
-            *self.steering(step, state),
-            beam_size=self.beam_size,
-            max_length=self.max_length,
-            early_stop=early_stop,
-        )
-        words, scores = found.actions[:, : self.top_beams], found.scores[:, : self.top_beams]
-        return Sentences(words, self.steering.log_probs(words, scores))
-
-    def decode(self, ids: Sentences, scene: Scene) -> list[Caption]:
-        words, name = self.language.vocabulary.words, type(self).__name__
-        return [
-            Caption(detokenize([words[i] for i in row if i != END])[0], score, name)
-            for rank, (row, score) in enumerate(zip(*(x.tolist() for x in ids), strict=True))
-            if rank == 0 or score > -torch.inf
-        ]
+        return step, state, gather_state

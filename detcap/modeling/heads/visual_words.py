@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...layers.boxes import SAME_OBJECT, nonempty, pairwise_iou
+from ...layers.boxes import SAME_OBJECT, area, nonempty, pairwise_iou
 from ...layers.masks import front
 from ...structures import CaptionTargets, Regions
 
@@ -43,9 +43,22 @@ def word_regions(regions: Regions, targets: CaptionTargets) -> Tensor:
     return found & ((overlaps > SAME_OBJECT) | ~nonempty(targets.word_boxes)[..., None])
 
 
-def build_template(regions: Regions, targets: CaptionTargets) -> Template:
-    """A name with no true region stays text, word by word."""
+def by_size(positives: Tensor, regions: Regions, targets: CaptionTargets) -> Tensor:
+    """Keep one region a name: a caption's n-th name of a class takes its n-th largest region."""
+    place = area(regions.boxes).argsort(dim=1, descending=True, stable=True)[:, None, None]
+    place = place.expand_as(positives)
+    rank = torch.zeros_like(place).scatter(-1, place, positives.gather(-1, place).cumsum(-1))
+    same = targets.categories[..., :, None] == targets.categories[..., None, :]
+    turn = same.tril().sum(-1)
+    if targets.word_boxes is not None:  # a phrase's own box has told the objects apart already
+        turn = turn.masked_fill(nonempty(targets.word_boxes), 1)
+    return positives & (rank == turn[..., None])
+
+
+def build_template(regions: Regions, targets: CaptionTargets, largest: bool = False) -> Template:
+    """Turn names into slots. A name with no true region stays text, word by word."""
     positives = word_regions(regions, targets)
+    positives = by_size(positives, regions, targets) if largest else positives
     visual = positives.any(-1)
     position = torch.arange(visual.shape[-1], device=visual.device)
     absorbed = visual.gather(-1, targets.first) & (targets.first != position)

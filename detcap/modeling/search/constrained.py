@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...layers.boxes import take
 from ...text.vocabulary import END
-from .beam import Hypotheses, State, Step, beam_search
+from .beam import Hypotheses, Reorder, State, Step, beam_search, gather_state
 
 
 def constrained_search(
@@ -17,6 +17,8 @@ def constrained_search(
     max_length: int,
     early_stop: bool = False,
     keep_outputs: bool = False,
+    reorder: Reorder = gather_state,
+    n_best: int = 1,
 ) -> tuple[Hypotheses, Tensor]:
     """Find the likeliest sentence that holds every phrase, or else the shortest that fit.
 
@@ -25,8 +27,7 @@ def constrained_search(
             Phrases never overlap in a sentence, and the model must allow them at any step.
 
     Returns:
-        The best hypothesis of each sentence (K = 1), and (N, Q) where each phrase starts in it,
-        or -1.
+        Each sentence's `n_best` hypotheses, and (N, n_best, Q) where each phrase starts, or -1.
     """
     phrases = _fitting(phrases, max_length)
     rows, count, width = phrases.shape
@@ -93,17 +94,19 @@ def constrained_search(
         max_length=max_length,
         early_stop=early_stop,
         keep_outputs=keep_outputs,
+        reorder=reorder,
         select=select,
         first_scores=torch.where(slots == unused[:, None] * beam_size, 0.0, -torch.inf),
     )
 
-    best = slots[None, -beam_size, None].expand(rows, 1)  # the last subset holds all
-    actions = take(found.actions, best)  # (N, 1, T)
-    begins = actions == own_actions + torch.arange(count, device=phrases.device)[:, None]
+    best = slots[-beam_size:][:n_best].expand(rows, -1)  # the last subset holds all
+    actions = take(found.actions, best)  # (N, n_best, T)
+    phrase = torch.arange(count, device=phrases.device)[:, None]
+    begins = actions[:, :, None] == own_actions + phrase
     positions = torch.where(begins.any(-1), begins.to(torch.uint8).argmax(-1), -1)
-    actions = torch.where(begins.any(1), (begins * phrases[..., :1]).sum(1), actions[:, 0])
+    actions = torch.where(begins.any(2), (begins * phrases[:, None, :, :1]).sum(2), actions)
     outputs = None if found.outputs is None else take(found.outputs, best)
-    return Hypotheses(actions[:, None], found.scores.gather(1, best), outputs), positions
+    return Hypotheses(actions, found.scores.gather(1, best), outputs), positions
 
 
 def _fitting(phrases: Tensor, max_length: int) -> Tensor:

@@ -1,62 +1,60 @@
-"""Leaning a search against repeated words and towards longer sentences."""
-
-from dataclasses import dataclass
+"""The repetition penalty and the length bonus."""
 
 import torch
 from torch import Tensor, nn
 
+from ...structures import SearchOptions
 from ...text.vocabulary import END, Vocabulary
-from .beam import State, Step
+from .beam import Hypotheses, State, Step
 
 # Sound sentences repeat these. The list is model-labelled.
 _FUNCTION_WORDS = "<end> a an the and of on in with to at is are his her their its it 's two person"
 
 
-@dataclass(frozen=True)
-class Leaning:
-    repeat_penalty: float = 0.0
-    word_bonus: float = 0.0
+class Penalties(nn.Module):
+    """Applies a search's penalties, which change the sentence found but not its reported score.
 
+    `aliases` are (N, extra): the word that each action past the vocabulary counts as.
+    """
 
-class Steering(nn.Module):
-    """Changes which sentence is found, but not the score that is reported for it."""
+    counts: Tensor
 
-    costs: Tensor
-
-    def __init__(self, vocabulary: Vocabulary, leaning: Leaning | None = None) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self.leaning = leaning or Leaning()
         counts = torch.tensor([word not in _FUNCTION_WORDS.split() for word in vocabulary.words])
-        self.register_buffer("costs", counts * self.leaning.repeat_penalty, persistent=False)
+        self.register_buffer("counts", counts, persistent=False)
 
     def forward(
-        self, step: Step, state: State, aliases: Tensor | None = None
+        self, step: Step, state: State, options: SearchOptions, aliases: Tensor | None = None
     ) -> tuple[Step, State]:
-        """`aliases`: (N, extra) the word that each action past the vocabulary counts as."""
-        if self.leaning == Leaning():
+        """A step and a first state that include the penalties."""
+        if not (options.repetition_penalty or options.length_bonus):
             return step, state
         words = self._words(len(state[0]), aliases)
+        costs = (self.counts[words] * options.repetition_penalty)[:, None]
+        bonuses = options.length_bonus * (torch.arange(words.shape[1], device=words.device) != END)
 
-        def steered(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
+        def penalised(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             log_probs, after = step(last, state[:-1], t)
-            seen = (
-                state[-1] | (words.gather(1, last)[..., None] == words[:, None]) if t else state[-1]
-            )
-            goes_on = torch.arange(words.shape[1], device=last.device) != END
-            costs = seen * self.costs[words][:, None]
-            return log_probs + self.leaning.word_bonus * goes_on - costs, (*after, seen)
+            seen = state[-1]
+            if t:
+                seen = seen | (words.gather(1, last)[..., None] == words[:, None])
+            return log_probs + bonuses - seen * costs, (*after, seen)
 
-        return steered, (*state, torch.zeros_like(words[:, None], dtype=torch.bool))
+        return penalised, (*state, torch.zeros_like(words[:, None], dtype=torch.bool))
 
-    def log_probs(self, actions: Tensor, scores: Tensor, aliases: Tensor | None = None) -> Tensor:
-        """The model's own scores of (N, K, T) actions, from the (N, K) steered ones."""
-        if self.leaning == Leaning():
-            return scores
+    def log_probs(
+        self, found: Hypotheses, options: SearchOptions, aliases: Tensor | None = None
+    ) -> Tensor:
+        """(N, K) the model's own scores of what a penalised search found."""
+        if not (options.repetition_penalty or options.length_bonus):
+            return found.scores
+        actions = found.actions
         words = self._words(len(actions), aliases).gather(1, actions.flatten(1)).view_as(actions)
         repeated = (words[..., :, None] == words[..., None, :]).tril(-1).any(-1)
-        bonuses = self.leaning.word_bonus * (actions != END)
-        return scores + (repeated * self.costs[words] - bonuses).sum(-1)
+        costs = (repeated & self.counts[words]) * options.repetition_penalty
+        return found.scores + (costs - options.length_bonus * (actions != END)).sum(-1)
 
     def _words(self, rows: int, aliases: Tensor | None) -> Tensor:
-        words = torch.arange(len(self.costs), device=self.costs.device).expand(rows, -1)
+        words = torch.arange(len(self.counts), device=self.counts.device).expand(rows, -1)
         return words if aliases is None else torch.cat([words, aliases], 1)

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ....layers.boxes import area
 from ....layers.masks import masked_mean, one_hot
-from ....structures import CaptionTargets, Regions, Requests
-from ...decoders.updown import DecoderSizes, projection, standardise
+from ....structures import CaptionTargets, Regions, Requests, SearchOptions
+from ...decoders import DecoderSizes
+from ...decoders.parts import projection, read_features, standardise
 
 SOURCES = ("classifier", "detector", "ground_truth", "captions", "none")
 
@@ -22,6 +24,7 @@ class ObjectChooser(nn.Module):
         sizes: DecoderSizes,
         is_novel: list[bool],
         *,
+        reads_layout: bool = False,
         source: str = "classifier",
         top_k: int = 0,
         p_o: float = 0.9,
@@ -32,7 +35,15 @@ class ObjectChooser(nn.Module):
         self.top_k = top_k
         self.p_o = p_o
         self.labels = labels
-        self.hidden = projection(2 * sizes.channels, sizes.hidden, sizes.dropout)
+        self.sizes = sizes
+        self.reads_layout = reads_layout
+        if reads_layout:  # as in its decoders, features are a residual that starts at zero
+            self.layout = nn.Linear(2 * len(is_novel), sizes.hidden)
+            if sizes.channels:
+                self.features = nn.Linear(sizes.channels, sizes.hidden, bias=False)
+                nn.init.zeros_(self.features.weight)
+        else:
+            self.hidden = projection(2 * sizes.channels, sizes.hidden, sizes.dropout)
         self.logits = nn.Linear(sizes.hidden, len(is_novel))
         nn.init.constant_(self.logits.bias, -3.0)  # most classes are absent from most images
         # The detector's own verdict counts too; relearning it from pooled features is slow.
@@ -41,13 +52,28 @@ class ObjectChooser(nn.Module):
         self.register_buffer("is_novel", torch.tensor(is_novel), persistent=False)
 
     def forward(self, regions: Regions) -> Tensor:
-        """(B, classes) logits. Regions are max-pooled, so that a small object is not diluted."""
+        """(B, classes) logits."""
+        scores = _best_scores(regions, len(self.trust))
+        hidden = self._of_layout(regions, scores) if self.reads_layout else self._of_pixels(regions)
+        return self.logits(hidden).float() + self.trust * scores
+
+    def _of_pixels(self, regions: Regions) -> Tensor:
+        """Regions are max-pooled, so that a small object is not diluted."""
         features = standardise(regions.features).masked_fill(~regions.mask[..., None], -torch.inf)
         pooled = features.amax(1).masked_fill(~regions.mask.any(1, keepdim=True), 0)
-        hidden = self.hidden(torch.cat([pooled, standardise(regions.grid.mean(1))], -1))
-        return self.logits(hidden).float() + self.trust * _best_scores(regions, len(self.trust))
+        return self.hidden(torch.cat([pooled, standardise(regions.grid.mean(1))], -1))
+
+    def _of_layout(self, regions: Regions, scores: Tensor) -> Tensor:
+        sides = regions._replace(scores=4 * area(regions.boxes).sqrt())
+        hidden = self.layout(torch.cat([scores, _best_scores(sides, len(self.trust))], -1))
+        if channels := self.sizes.channels:
+            scene = regions.grid.mean(1, keepdim=True)
+            scene = read_features(scene, self.sizes.feature_dropout * self.training)[:, 0]
+            hidden = hidden + self.features(scene * channels**-0.5)
+        return hidden.relu()
 
     def loss(self, regions: Regions, targets: CaptionTargets) -> Tensor:
+        """Binary cross-entropy against the classes that are boxed, or that captions name."""
         if self.labels == "boxes":
             truth, known = one_hot(targets.box_labels, len(self.is_novel)).any(1), targets.has_boxes
         else:
@@ -58,19 +84,20 @@ class ObjectChooser(nn.Module):
     def scores(self, regions: Regions, requests: Requests) -> Tensor:
         """(B, labels) the chance that each label is in the image."""
         detected = _best_scores(regions, requests.allowed.shape[1])
-        if self.source == "classifier":
+        source = self._source(requests.options)
+        if source == "classifier":
             # Labels that came with the input are beyond the classifier, so they keep their score.
             scores = torch.cat([self(regions).sigmoid(), detected[:, len(self.is_novel) :]], 1)
-        elif self.source in ("ground_truth", "captions"):
+        elif source in ("ground_truth", "captions"):
             scores = requests.present.float()
         else:
-            scores = detected * (self.source == "detector")
+            scores = detected * (source == "detector")
         return scores * requests.allowed
 
-    def choose(self, scores: Tensor) -> Tensor:
+    def choose(self, scores: Tensor, options: SearchOptions) -> Tensor:
         """(B, max(top_k, 1)) labels, or -1."""
-        if self.top_k:
-            return top_labels(scores, self.top_k)
+        if count := options.each_object or self.top_k:
+            return top_labels(scores, count)
         spare = (0, scores.shape[1] - len(self.is_novel))
         novel = F.pad(self.is_novel, spare, value=True)
         # The thresholds were fitted to the classifier; other sources have applied their own.
@@ -80,9 +107,12 @@ class ObjectChooser(nn.Module):
             first >= 0, first, top_labels(scores * (~novel & (scores > self.p_o)), 1)
         )
 
-    def likely(self, scores: Tensor) -> Tensor:
+    def likely(self, scores: Tensor, options: SearchOptions) -> Tensor:
         """The scores of the objects that are taken to be there; zero for the rest."""
-        return scores * (scores > 0.5) if self.source == "classifier" else scores
+        return scores * (scores > 0.5) if self._source(options) == "classifier" else scores
+
+    def _source(self, options: SearchOptions) -> str:
+        return "detector" if options.each_object else self.source
 
 
 def _best_scores(regions: Regions, count: int) -> Tensor:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ....batching.requests import MAX_SEQUENCE, phrase_width
-from ....config import within
 from ....layers.masks import compact, one_hot
 from ....structures import CaptionTargets
 from ....text.language import Language
@@ -14,17 +13,18 @@ from ....text.vocabulary import END
 
 
 class Leftwards(NamedTuple):
+    """What the leftward decoder reads and writes in training."""
+
     tokens: Tensor  # (B, C, T): S and the guide, then the words to their left and END, reversed
     scored: Tensor  # (B, C, T) True after the guide; all False for a caption that names nothing
 
 
-def name_table(language: Language, plural: bool | None, max_length: int) -> Tensor:
+def name_table(language: Language, plural: bool | None) -> Tensor:
     """(classes, P) ids of each class's `trained_name`, padded with -1."""
     table = torch.full((len(language.class_names), phrase_width(language)), -1)
     for category, row in enumerate(table):
         name = language.trained_name(category, plural) or ""
         ids = language.vocabulary.encode(name.split())
-        within(f"MODEL.CAPTION.MAX_LENGTH, which must hold {name!r},", max_length, len(ids))
         row[: len(ids)] = torch.tensor(ids)
     return table
 

@@ -3,7 +3,7 @@
 An action is one of the V words, or V + r to point at region r.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
@@ -12,192 +12,220 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ....batching.requests import MAX_REQUIRED
-from ....batching.scene import Located, Scene, compose, follows_article
+from ....batching.scene import Scene
 from ....config import one_of, within
 from ....layers.boxes import take
 from ....layers.masks import masked_mean, one_hot
 from ....structures import Caption, CaptionTargets, Regions, Requests
 from ....text.language import Language
-from ....text.vocabulary import END
-from ...decoders.updown import (
-    MASKED,
-    AdditiveScore,
-    DecoderSizes,
-    Memory,
-    UpDownDecoder,
-    shift_right,
-)
-from ...search.beam import State, Step, beam_search
+from ...decoders import Decoded, Memory, build_decoder
+from ...decoders.parts import MASKED, AdditiveScore, shift_right
+from ...search import search
+from ...search.beam import State, Step, reorder_part
 from ...search.constrained import constrained_search
-from ...search.penalties import Leaning, Steering
-from ..base import CAPTION_HEADS_REGISTRY, CaptionHead, common_arguments
+from ...search.penalties import Penalties
+from ...search.sampling import draw_index
+from ..base import CAPTION_HEADS_REGISTRY, CaptionHead, as_read, decoder_arguments, decoder_sizes
+from ..sequence import chosen_steps, found_rows
 from ..visual_words import build_template
 from .constraints import best_regions, requested_regions
+from .decoding import FilledTemplates, decode_template
 from .slots import SlotFiller
-
-
-class FilledTemplate(NamedTuple):
-    actions: Tensor  # (B, T)
-    score: Tensor  # (B,)
-    plural: Tensor  # (B, T) meaningful at slots
-    names: Tensor  # (B, T) likewise
-    wanted: Tensor  # (B, Q) the region that each constraint asks for, or -1
-    positions: Tensor  # (B, Q) where each constraint is met, or -1
 
 
 @CAPTION_HEADS_REGISTRY.register()
 class NBT(CaptionHead):
+    """Neural Baby Talk: writes a sentence in which each object word points at a region."""
+
     accepts = ("required",)
+    grounds = True
+    self_critical = True
     is_novel: Tensor
     nouns: Tensor
 
     @configurable
     def __init__(
         self,
-        *,
         language: Language,
-        sizes: DecoderSizes,
+        channels: int,
+        *,
+        decoder: str = "UpDownDecoder",
         word_dim: int = 300,
-        beam_size: int = 3,
-        max_length: int = 20,
-        leaning: Leaning | None = None,
+        targets: str = "all",
         constraints: int = 0,
         constraint_mode: str = "unique",
         constraint_thresh: float = 0.8,
+        **sizes: Any,
     ) -> None:
+        """
+        Args:
+            channels: of the feature map that regions are pooled from; 0 without pixels.
+            decoder: a name in DECODER_REGISTRY.
+            word_dim: the width of the vectors of the classes' names.
+            targets, constraints, constraint_mode, constraint_thresh: see MODEL.CAPTION.NBT.
+            sizes: the decoder's `hidden`, `embed`, `attention`, `location`, `dropout`,
+                `feature_dropout`, `layers` and `attention_heads`.
+        """
         super().__init__()
+        key, modes = "MODEL.CAPTION.NBT", ["all", "unique", "novel"]
         self.language = language
-        self.beam_size = beam_size
-        self.max_length = max_length
-        self.steering = Steering(language.vocabulary, leaning)
-        self.constraints = constraints
-        self.constraint_mode = constraint_mode
+        self.penalties = Penalties(language.vocabulary)
+        self.targets = one_of(f"{key}.TARGETS", targets, ["all", "largest"])
+        self.constraints = within(f"{key}.CONSTRAINTS", constraints, 0, MAX_REQUIRED)
+        self.constraint_mode = one_of(f"{key}.CONSTRAINT_MODE", constraint_mode, modes)
         self.constraint_thresh = constraint_thresh
         self.num_words, classes = len(language.vocabulary), len(language.class_names)
         novel = torch.tensor([language.is_novel(c) for c in range(classes)])
         self.register_buffer("is_novel", novel, persistent=False)
-        # To the repeat penalty, a slot is its class's noun.
+        # To the repetition penalty, a slot is its class's noun.
         names = [(language.trained_name(c) or "<end>").split()[-1] for c in range(classes)]
         nouns = torch.tensor(language.vocabulary.encode(names))
         self.register_buffer("nouns", nouns, persistent=False)
 
-        hidden = sizes.hidden
+        size = decoder_sizes(language, channels, sizes)
         # After a slot the decoder reads its class, so each class has an embedding too.
-        self.decoder = UpDownDecoder(sizes, self.num_words, classes, word_dim)
-        self.gate = nn.Linear(3 * hidden, hidden)
+        self.decoder = build_decoder(decoder, size, self.num_words, classes, word_dim)
+        if self.decoder.gate_dim:
+            self.gate = nn.Linear(self.decoder.gate_dim, size.hidden)
         self.sentinel_key = nn.Sequential(
-            nn.Dropout(sizes.dropout),
-            nn.Linear(hidden, hidden),
+            nn.Dropout(size.dropout),
+            nn.Linear(size.hidden, size.hidden),
             nn.ReLU(),
-            nn.Linear(hidden, sizes.attention),
+            nn.Linear(size.hidden, size.attention),
         )
-        self.pointer = AdditiveScore(hidden, sizes.attention)
-        self.slots = SlotFiller(language, hidden, word_dim, sizes.dropout)
+        self.pointer = AdditiveScore(size.hidden, size.attention)
+        self.slots = SlotFiller(language, size.hidden, word_dim, size.dropout)
 
     @classmethod
     def from_config(
         cls, cfg: CfgNode, input_shape: ShapeSpec, language: Language
     ) -> dict[str, Any]:
-        options, key = cfg.MODEL.CAPTION.NBT, "MODEL.CAPTION.NBT"
-        modes = ["all", "unique", "novel"]
+        options = cfg.MODEL.CAPTION.NBT
         return {
-            **common_arguments(cfg, input_shape, language),
+            **decoder_arguments(cfg, input_shape, language),
             "word_dim": cfg.MODEL.CAPTION.WORD_DIM,
-            "constraints": within(f"{key}.CONSTRAINTS", options.CONSTRAINTS, 0, MAX_REQUIRED),
-            "constraint_mode": one_of(f"{key}.CONSTRAINT_MODE", options.CONSTRAINT_MODE, modes),
+            "targets": options.TARGETS,
+            "constraints": options.CONSTRAINTS,
+            "constraint_mode": options.CONSTRAINT_MODE,
             "constraint_thresh": options.CONSTRAINT_THRESH,
         }
 
     def forward(self, regions: Regions, targets: CaptionTargets) -> dict[str, Tensor]:
         """The three terms of Eq. 13."""
-        template = build_template(regions, targets)
-        visual = template.categories >= 0
-        memory = self.decoder.remember(regions, self.slots.label_vectors(regions.labels))
-        tokens = torch.where(visual, self.num_words + template.categories, template.words)
-        log_probs, outputs = self.teacher_force(memory, tokens)
-
-        words, pointers = log_probs.split([self.num_words, regions.mask.shape[1]], -1)
-        textual = words.gather(-1, template.words[..., None])[..., 0]
+        template = build_template(regions, targets, largest=self.targets == "largest")
+        visual, needed = template.categories >= 0, template.mask if targets.eager else None
         share = template.positives / template.positives.sum(-1, keepdim=True).clamp(min=1)
-        pointing = (pointers * share).sum(-1)
-        region = share @ memory.regions[:, None]
-        plural, names = self.slots(outputs, region, template.categories)
+        memory = self._encode(regions)
+        steps, outputs = self._score(memory, template.words, template.categories, share, needed)
+        filling = self.slots.log_probs(
+            *(outputs, share @ memory.regions[:, None], template.categories),
+            *(template.plural, template.names, visual if targets.eager else None),
+        )
         return {
-            "template": masked_mean(-torch.where(visual, pointing, textual), template.mask),
-            "plural": masked_mean(
-                -torch.where(template.plural, plural[..., 1], plural[..., 0]), visual
-            ),
-            "name": masked_mean(-names.gather(-1, template.names[..., None])[..., 0], visual),
+            "template": masked_mean(-steps, template.mask),
+            "plural": masked_mean(-filling[..., 0], visual),
+            "name": masked_mean(-filling[..., 1], visual),
         }
 
-    def teacher_force(self, memory: Memory, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, K, T, V + R) log-probabilities and the outputs, for words and V + class tokens."""
-        outputs, cells, inputs = self.decoder.unroll(
-            memory, self.decoder.embed(shift_right(tokens))
+    def log_probs(self, regions: Regions, requests: Requests, ids: FilledTemplates) -> Tensor:
+        regions, slots = as_read(regions, requests), ids.actions - self.num_words
+        chosen, visual = chosen_steps(ids.actions, requests.options.max_length), slots >= 0
+        share, memory = one_hot(slots, regions.mask.shape[1]).float(), self._encode(regions)
+        categories = _at(regions.labels, slots).masked_fill(~visual, -1)
+        words = ids.actions.masked_fill(visual, 0)
+        steps, outputs = self._score(memory, words, categories, share, chosen)
+        filling = self.slots.log_probs(
+            outputs, _at(memory.regions, slots), categories, ids.plural, ids.names, visual
         )
-        previous = F.pad(outputs[:, :, :-1], (0, 0, 1, 0))
-        outputs = self.decoder.dropout(outputs)
-        flat = (x.flatten(1, 2) for x in (outputs, cells, inputs, previous))
-        return self._log_probs(memory, *flat).unflatten(1, tokens.shape[1:]), outputs
-
-    def _log_probs(
-        self, memory: Memory, output: Tensor, cell: Tensor, inputs: Tensor, previous: Tensor
-    ) -> Tensor:
-        """Eq. 6 to 10: a word's probability is the sentinel's times its own."""
-        sentinel = self.gate(torch.cat([inputs, previous], -1)).sigmoid() * cell.tanh()
-        keys = memory.region_keys[:, None].expand(-1, output.shape[1], -1, -1)
-        scores = self.pointer(output, torch.cat([self.sentinel_key(sentinel)[:, :, None], keys], 2))
-        mask = F.pad(memory.mask, (1, 0), value=True)[:, None]
-        pointer = scores.masked_fill(~mask, MASKED).log_softmax(-1)
-        return torch.cat(
-            [pointer[..., :1] + self.decoder.word_log_probs(output), pointer[..., 1:]], -1
-        )
+        return (steps * chosen + filling.sum(-1).masked_fill(~visual, 0)).sum(-1)
 
     def search(
         self, regions: Regions, requests: Requests, early_stop: bool = False
-    ) -> FilledTemplate:
-        classes = requests.read_as.gather(1, regions.labels)
-        memory = self.decoder.remember(regions, self.slots.label_vectors(classes))
-        state, nouns = (*self.decoder.start(memory), ~regions.mask[:, None]), self.nouns[classes]
-        step, state = self.steering(self._step(memory, classes), state, nouns)
-        options: dict[str, Any] = {
-            "beam_size": self.beam_size,
-            "max_length": self.max_length,
-            "early_stop": early_stop,
-            "keep_outputs": True,
-        }
+    ) -> FilledTemplates:
+        options, noise, read = requests.options, requests.noise, as_read(regions, requests)
+        memory, nouns = self._encode(read), self.nouns[read.labels]
+        own = self.decoder.start(memory, 1, options.max_length + 1)
+        state = (memory.regions[:, :1], ~regions.mask[:, None], *own)
+        step, state = self.penalties(self._step(memory, read.labels), state, options, nouns)
+        rest: dict[str, Any] = {"early_stop": early_stop, "keep_outputs": True}
+        rest["reorder"] = reorder_part(self.decoder.reorder, 2, len(own))
         if self.constraints or requests.required.mask.shape[1]:
+            if noise is not None:
+                raise ValueError("required words and constraints need the beam search, not samples")
             wanted, phrases = self._constraints(regions, requests)
-            found, positions = constrained_search(step, state, phrases, **options)
+            rest |= {x: getattr(options, x) for x in ("beam_size", "max_length", "n_best")}
+            found, positions = constrained_search(step, state, phrases, **rest)
         else:
-            found = beam_search(step, state, **options)
-            wanted = positions = requests.required.labels
+            found = search(step, state, options, None if noise is None else noise[:, :, 0], **rest)
+            wanted, positions = requests.required.labels, found.actions[..., :0]
 
         assert found.outputs is not None
-        actions = found.actions[:, 0]
-        slots = (actions - self.num_words).clamp(min=0)
-        plural, names = self.slots(
-            found.outputs[:, 0], take(memory.regions, slots), classes.gather(1, slots)
+        slots = found.actions - self.num_words
+        choices = self.slots(found.outputs, _at(memory.regions, slots), _at(read.labels, slots))
+        plural, names = (
+            x.argmax(-1)
+            if noise is None
+            else draw_index(x, noise[:, :, row, : slots.shape[2]], options)
+            for row, x in enumerate(choices, 1)
         )
-        score = self.steering.log_probs(found.actions, found.scores, nouns)[:, 0]
-        return FilledTemplate(
-            actions, score, plural.argmax(-1), names.argmax(-1), wanted, positions
-        )
+        scores = self.penalties.log_probs(found, options, nouns)
+        return FilledTemplates(found.actions, scores, plural, names, wanted, positions)
+
+    def decode(self, ids: FilledTemplates, scene: Scene) -> list[Caption]:
+        return [decode_template(ids, k, scene, self.language) for k in found_rows(ids.scores)]
+
+    def _encode(self, regions: Regions) -> Memory:
+        return self.decoder.encode(regions, self.slots.label_vectors(regions.labels))
+
+    def _score(
+        self,
+        memory: Memory,
+        words: Tensor,
+        categories: Tensor,
+        share: Tensor,
+        needed: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """(B, K, T) log-probability of each step of templates, and the decoder's outputs.
+
+        Args:
+            categories: (B, K, T) a slot's class, or -1 at a textual word.
+            share: (B, K, T, R) the weight of each region that a slot points at.
+        """
+        visual, decoder = categories >= 0, self.decoder
+        tokens = torch.where(visual, self.num_words + categories, words)
+        decoded = decoder(memory, decoder.embed(shift_right(tokens)), needed)
+        outputs = decoder.dropout(decoded.output)
+        pointer = self._point(memory, decoded._replace(output=outputs))
+        textual = decoder.log_prob_of(outputs, words, None if needed is None else needed & ~visual)
+        pointing = (pointer[..., 1:] * share).sum(-1)
+        return torch.where(visual, pointing, pointer[..., 0] + textual), outputs
+
+    def _point(self, memory: Memory, decoded: Decoded) -> Tensor:
+        """Eq. 6 to 10: (B, ..., 1 + R) log-probabilities of the sentinel and of each region."""
+        sentinel = decoded.output
+        if decoded.cell is not None:
+            sentinel = self.gate(torch.cat(decoded.gate_inputs, -1)).sigmoid() * decoded.cell.tanh()
+        query, sentinel = decoded.output.flatten(1, -2), sentinel.flatten(1, -2)
+        keys = memory.keys[:, None].expand(-1, query.shape[1], -1, -1)
+        scores = self.pointer(query, torch.cat([self.sentinel_key(sentinel)[:, :, None], keys], 2))
+        mask = F.pad(memory.mask, (1, 0), value=True)[:, None]
+        log_probs = scores.masked_fill(~mask, MASKED).log_softmax(-1)
+        return log_probs.unflatten(1, decoded.output.shape[1:-1])
 
     def _step(self, memory: Memory, classes: Tensor) -> Step:
+        """Its state is the last output, the regions that are used up, and the decoder's own."""
+
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             slot = last - self.num_words
-            used = state[4] | one_hot(slot, classes.shape[1])
-            tokens = torch.where(
-                slot < 0, last, self.num_words + classes.gather(1, slot.clamp(min=0))
-            )
-            after, inputs = self.decoder.step(memory, self.decoder.embed(tokens), state[:4])
-            log_probs = self._log_probs(memory, after[0], after[1], inputs, state[0])
+            used = state[1] | one_hot(slot, classes.shape[1])
+            tokens = torch.where(slot < 0, last, self.num_words + _at(classes, slot))
+            decoded, after = self.decoder.step(memory, self.decoder.embed(tokens), state[2:])
+            pointer = self._point(memory, decoded)
+            # A word's probability is the sentinel's times its own.
+            words = pointer[..., :1] + self.decoder.word_log_probs(decoded.output)
             # Banned after the softmax, so that scores stay the model's own probabilities.
-            return log_probs.masked_fill(F.pad(used, (self.num_words, 0)), -torch.inf), (
-                *after,
-                used,
-            )
+            slots = pointer[..., 1:].masked_fill(used, -torch.inf)
+            return torch.cat([words, slots], -1), (decoded.output, used, *after)
 
         return step
 
@@ -225,51 +253,7 @@ class NBT(CaptionHead):
         pointing = F.pad(self.num_words + wanted[..., None], (0, phrases.shape[2] - 1), value=-1)
         return wanted, torch.where(wanted[..., None] >= 0, pointing, phrases)
 
-    def decode(self, ids: FilledTemplate, scene: Scene) -> list[Caption]:
-        required, positions = scene.request.required, ids.positions.tolist()
-        asked = {at: p for p, at in zip(required, positions, strict=False) if at >= 0 and p.word}
-        actions = [action for action in ids.actions.tolist() if action != END]
-        words: list[str] = []
-        inserted: dict[int, Located | None] = {}
-        substitutions: dict[str, str] = {}
-        t = 0
-        while t < len(actions):
-            phrase, slot, width = asked.get(t), actions[t] - self.num_words, 1
-            if slot >= 0:
-                thing = inserted[len(words)] = scene.regions[slot]
-                assert thing is not None
-                plural = bool(ids.plural[t]) and not follows_article(words, len(words))
-                word, read = self._fill(thing, scene, int(ids.names[t]), plural)
-                word = str(phrase) if phrase else word
-                substitutions |= {word: read} if read else {}
-            elif phrase:
-                word, width, inserted[len(words)] = str(phrase), len(phrase.read.split()), None
-                substitutions |= phrase.substitutions()
-            else:
-                word = self.language.vocabulary.words[actions[t]]
-            words.append(word)
-            t += width
 
-        unmet = []
-        for q, (region, at) in enumerate(zip(ids.wanted.tolist(), positions, strict=True)):
-            if q < len(required) and at < 0:
-                unmet.append(str(required[q]))
-            elif q < len(required) and required[q].box and region < 0:
-                unmet.append(f"box {list(required[q].box or ())}")
-            elif region >= 0 and at < 0 and (thing := scene.regions[region]):
-                unmet.append(thing.category)
-        text, groundings = compose(words, inserted)
-        return [Caption(text, float(ids.score), "NBT", groundings, None, substitutions, unmet)]
-
-    def _fill(
-        self, thing: Located, scene: Scene, name: int, plural: bool
-    ) -> tuple[str, str | None]:
-        """A slot's word, and the class read in its place if that is another."""
-        language, read = self.language, scene.request.read_as[thing.label]
-        substitute = None if read == thing.label else language.class_names[read]
-        if thing.label >= len(language.class_names):
-            return thing.category, substitute
-        entry = language.lexicon.names[name]
-        if substitute or language.is_novel(thing.label):
-            entry = language.lexicon.own_name(thing.label)
-        return entry.plural if plural else entry.singular, substitute
+def _at(values: Tensor, slots: Tensor) -> Tensor:
+    """The (B, R, ...) values of the regions that (B, ...) slots point at; anything at words."""
+    return take(values, slots.flatten(1).clamp(min=0)).unflatten(1, slots.shape[1:])

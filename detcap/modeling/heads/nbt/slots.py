@@ -4,10 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from ....text.language import Language
-from ...decoders.updown import MASKED, projection
+from ...decoders.parts import MASKED, on_rows, projection
 
 
 class SlotFiller(nn.Module):
+    """Chooses the number and the fine-grained name of the word in a slot."""
+
     pretrained: Tensor
     is_pretrained: Tensor
     name_category: Tensor
@@ -39,9 +41,11 @@ class SlotFiller(nn.Module):
         )
 
     def vectors(self) -> Tensor:
+        """(names, word_dim) pretrained vectors where there are any, and else learned ones."""
         return torch.where(self.is_pretrained[:, None], self.pretrained, self.learned)
 
     def label_vectors(self, categories: Tensor) -> Tensor:
+        """(..., word_dim) the vector of each class's own name."""
         return nn.functional.embedding(self.own_name[categories], self.vectors())
 
     def forward(self, output: Tensor, region: Tensor, category: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,3 +54,20 @@ class SlotFiller(nn.Module):
         names = (self.name(both) @ self.vectors().T).float()
         names = names.masked_fill(self.name_category != category[..., None], MASKED)
         return self.plural(both).float().log_softmax(-1), names.log_softmax(-1)
+
+    def log_probs(
+        self,
+        output: Tensor,
+        region: Tensor,
+        category: Tensor,
+        plural: Tensor,
+        name: Tensor,
+        needed: Tensor | None,
+    ) -> Tensor:
+        """(..., 2) log-probabilities of the given number and name. See `on_rows` for `needed`."""
+
+        def pick(output: Tensor, region: Tensor, category: Tensor, *choices: Tensor) -> Tensor:
+            pairs = zip(self(output, region, category), choices, strict=True)
+            return torch.cat([x.gather(-1, choice[..., None]) for x, choice in pairs], -1)
+
+        return on_rows(pick, needed, output, region, category, plural.long(), name)

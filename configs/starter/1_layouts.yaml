@@ -1,0 +1,73 @@
+# Stage 1: NBT and CGO learn from COCO train2017's captions and boxes, with no photo. Karpathy's
+# val and test images are left out. One epoch is 3,392 iterations.
+VERSION: 2
+MODEL:
+  META_ARCHITECTURE: CaptionedDetector
+  CAPTION:
+    HEADS: [NBT, CGO]
+    DETECTOR: GivenBoxes
+    FREEZE_DETECTOR: True
+    PRECISION: bf16
+    WORD_DIM: 48
+    MIN_WORD_COUNT: 40
+    MAX_LENGTH: 16
+    REGIONS:
+      IN_FEATURE: ""
+      MAX_PER_IMAGE: 15
+      SCORE_THRESH: 0.5
+      GRID_SIZE: 1
+    DECODER:
+      NAME: TransformerDecoder
+      LAYERS: 3
+      HIDDEN_DIM: 160
+      ATTENTION_HEADS: 5
+      ATTENTION_DIM: 32
+      LOCATION_DIM: 64
+      DROPOUT: 0.0
+    NBT:
+      TARGETS: largest
+    CGO:
+      CLASSIFIER_LABELS: captions
+DATASETS:
+  ROOT: datasets
+  DECLARE:
+    - NAME: layouts_train
+      CAPTIONS: coco-train2017-layouts/captions_train2017.json.gz
+      INSTANCES: coco-train2017-layouts/instances_train2017.json.gz
+      SPLIT: splits/karpathy
+      PART: train
+    - NAME: sample_train
+      IMAGES: coco-sample/images
+      CAPTIONS: coco-sample/annotations/captions_train.json
+      INSTANCES: coco-sample/annotations/instances_train.json
+    - NAME: sample_val
+      IMAGES: coco-sample/images
+      CAPTIONS: coco-sample/annotations/captions_val.json
+      INSTANCES: coco-sample/annotations/instances_val.json
+  TRAIN: ("layouts_train",)
+  TEST: ("sample_val",)
+  DETECTION_FILES_TEST: ("datasets/coco-sample/detections/detr_val.json",)
+DATALOADER:
+  NUM_WORKERS: 0
+  ASPECT_RATIO_GROUPING: False
+INPUT:
+  BOX_NOISE: detr
+  FORMAT: RGB
+  MIN_SIZE_TEST: 512
+  MAX_SIZE_TEST: 640
+SOLVER:
+  IMS_PER_BATCH: 32
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  WARMUP_ITERS: 150
+  STEPS: ()
+  MAX_ITER: 5000
+  CAPTION:
+    BASE_LR: 0.0025
+    WEIGHT_DECAY: 0.05
+    CLIP_NORM: 1.0
+TEST:
+  EVAL_PERIOD: 1000
+  IMS_PER_BATCH: 32
+  CAPTION_METRICS: [BLEU, CIDEr]
+SEED: 1
+OUTPUT_DIR: output/starter/1_layouts

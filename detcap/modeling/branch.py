@@ -1,0 +1,312 @@
+"""Captions for any model that has feature maps and boxes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from detectron2.config import CfgNode, configurable, get_cfg
+from detectron2.layers import ShapeSpec
+from detectron2.structures import Instances
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..batching.detections import as_detected, from_instances
+from ..batching.images import Input, image_sizes
+from ..batching.requests import Request, RequestEncoder
+from ..batching.scene import Scene
+from ..batching.searches import Searches, with_searches
+from ..batching.targets import TargetEncoder
+from ..batching.training import StockInputs
+from ..config import add_detcap_config, one_of, within
+from ..runtime.graphs import to_device
+from ..structures import CaptionTargets, Detections, Losses, Maps, Regions, Requests, SearchOptions
+from ..text.editing import close_up
+from ..text.language import Language
+from ..text.substitutes import Substitutes
+from ..text.tokenizer import DEFAULT_TOKENIZER
+from .heads import CaptionHead, build_caption_heads
+from .heads.base import search_options
+from .language import StoredLanguage, has_heads
+from .regions import RegionPooler
+from .self_critical import SelfCritical
+
+_KEY = "MODEL.CAPTION"
+
+
+class CaptionIds(NamedTuple):
+    """What a batch's searches find, before it is turned into text."""
+
+    regions: Tensor  # (B, R) each region's detection, or -1
+    picked: Tensor  # (B, G) likewise for the guides' boxes
+    heads: dict[str, Any]  # what each head's search returns
+
+
+class CaptionBranch(nn.Module):
+    """Caption heads on a model's feature maps and detections, as one module.
+
+    It pools regions, makes targets of the inputs' "captions", reads their requests, and decodes.
+    Its state dict carries the language.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        language: Language,
+        input_shape: dict[str, ShapeSpec],
+        in_feature: str | None = None,
+        heads: Sequence[str | CaptionHead] | Mapping[str, CaptionHead] = ("NBT",),
+        *,
+        options: SearchOptions | None = None,
+        captions_per_image: int = 5,
+        source: str = "detector",
+        classes: Sequence[str] = (),
+        held_out: Sequence[str] = (),
+        substitutes: Sequence[Sequence[str]] = (),
+        word_vectors: str = "",
+        self_critical: SelfCritical | None = None,
+        **regions: Any,
+    ) -> None:
+        """
+        Args:
+            input_shape: the feature maps' shapes, as from `backbone.output_shape()`.
+            in_feature: the map to pool regions from. Default: the coarsest. "": none.
+            heads: names in CAPTION_HEADS_REGISTRY, which get the papers' sizes, or built heads.
+                A mapping names them.
+            options: the search of calls that give none. Captions are cut to its `max_length`.
+            captions_per_image, source, classes, held_out, substitutes, word_vectors: as the
+                config keys of these names.
+            regions: `max_regions`, `score_thresh`, `test_score_thresh`, `nms_thresh`,
+                `grid_size`, and `grad_scale`, the factor on gradients that enter the maps.
+        """
+        super().__init__()
+        if in_feature is None:
+            in_feature = max(input_shape, key=lambda name: input_shape[name].stride, default="")
+        self.options = options or SearchOptions()
+        self.caption_language = StoredLanguage(language)
+        self.region_pooler = RegionPooler(in_feature=in_feature, input_shape=input_shape, **regions)
+        self.caption_heads: Any = nn.ModuleDict(self._named(heads))
+        self.self_critical = self_critical
+        for name in self._rewarded:
+            if name in self.caption_heads and name not in self._able("self_critical"):
+                raise ValueError(f"{_KEY}.SELF_CRITICAL.HEADS: {name} cannot train on rewards")
+
+        one_of(f"{_KEY}.SOURCE", source, ["detector", "ground_truth", "none"])
+        for name in classes:
+            language.class_index(name, f"{_KEY}.REGIONS.CLASSES")
+        self.target_encoder = TargetEncoder(
+            language,
+            self.options.max_length,
+            within(f"{_KEY}.CAPTIONS_PER_IMAGE", captions_per_image, 1),
+            [language.class_index(name, f"{_KEY}.HELD_OUT") for name in held_out],
+        )
+        self.request_encoder = RequestEncoder(
+            Substitutes(language, substitutes, word_vectors),
+            accepted={key for head in self.caption_heads.values() for key in head.accepts},
+            max_length=self.options.max_length,
+            source=source,
+            classes=classes,
+            needs_truth=source == "ground_truth" or bool(self._able("needs_truth")),
+            present_from_captions=bool(self._able("needs_mentions")),
+        )
+        self.searches()  # a head may refuse the options
+
+    @classmethod
+    def from_config(
+        cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec], language: Language
+    ) -> dict[str, Any]:
+        options, regions = cfg.MODEL.CAPTION, RegionPooler.from_config(cfg, input_shape)
+        shape = RegionPooler(**regions).shape
+        keys = "CAPTIONS_PER_IMAGE", "SOURCE", "HELD_OUT", "SUBSTITUTES", "WORD_VECTORS"
+        return {
+            **regions,
+            **{key.lower(): options[key] for key in keys},
+            "language": language,
+            "heads": build_caption_heads(cfg, shape, language, options.HEADS),
+            "options": search_options(cfg),
+            "classes": options.REGIONS.CLASSES,
+            "self_critical": SelfCritical.from_config(cfg, language),
+        }
+
+    @property
+    def language(self) -> Language:
+        """The classes and words that the heads know."""
+        return self.caption_language.language
+
+    def forward(
+        self,
+        features: Maps,
+        instances: Sequence[Instances] | None,
+        batched_inputs: Sequence[Input],
+        options: SearchOptions | None = None,
+    ) -> Any:
+        """In training a dict of losses, and otherwise a list of `Caption` for each image.
+
+        Args:
+            features: the model's feature maps of the padded batch.
+            instances: its detections in each image. None: the inputs' true "instances".
+            batched_inputs: Detectron2's dicts, with "captions" in training, and any requests.
+            options: the search to make, in place of the usual one.
+        """
+        inputs, device = batched_inputs, next(self.parameters()).device
+        found = self._detections(features, instances, inputs)
+        sizes = torch.tensor(image_sizes(inputs), device=device)
+        if self.training:
+            regions = self.region_pooler(
+                features, to_device(from_instances(found), device), sizes, True
+            )
+            return self.losses(regions, to_device(self.targets(inputs), device))
+
+        requests = [self.request_encoder.read(item) for item in inputs]
+        found = [
+            (x if r.given is None else r.given).to(device)
+            for r, x in zip(requests, found, strict=True)
+        ]
+        encoded = to_device(self.encode(requests, self.searches(options)), device)
+        with torch.no_grad():
+            ids = self.search(features, from_instances(found), sizes, encoded, eager=True)
+        return [output["captions"] for output in self.decode(requests, found, ids)]
+
+    def targets(self, inputs: Sequence[Input], fixed: bool = False) -> CaptionTargets:
+        """The inputs' captions and true boxes as tensors, with `fixed` shapes for a graph."""
+        targets = self.target_encoder(inputs, fixed)
+        return targets._replace(inputs=StockInputs(inputs)) if self._rewarded else targets
+
+    def losses(self, regions: Regions, targets: CaptionTargets) -> Losses:
+        """Every head's losses. Only self-critical ones read from the device."""
+        losses = {}
+        for name, head in self.caption_heads.items():
+            if self.self_critical is not None and name in self._rewarded:
+                plain = [self.request_encoder.plain(x) for x in image_sizes(targets.inputs.inputs)]
+                requests = self.encode(plain, ((name, self.self_critical.options),))
+                requests = to_device(requests, regions.mask.device)
+                requests = requests._replace(options=self.self_critical.options)
+                own = {"reward": self.self_critical.loss(head, regions, targets, plain, requests)}
+            else:
+                own = head(regions, targets)
+            losses |= {f"loss_{name.lower()}_{part}": loss for part, loss in own.items()}
+        return losses
+
+    def searches(
+        self, options: SearchOptions | None = None, heads: Sequence[str] | None = None
+    ) -> Searches:
+        """The heads to run (default: all), each with `options` or else its usual search."""
+        names = self.caption_heads if heads is None else heads
+        chosen = {x: self.caption_heads[one_of("head", x, self.caption_heads)] for x in names}
+        return tuple(
+            (x, options or head.default_options(self.options)) for x, head in chosen.items()
+        )
+
+    def encode(self, requests: Sequence[Request], searches: Searches | None = None) -> Requests:
+        """Parsed requests, and the searches to make, as the tensors and constants of a graph."""
+        return with_searches(self.request_encoder.encode(requests), searches or self.searches())
+
+    def search(
+        self,
+        features: Maps,
+        found: Detections,
+        sizes: Tensor,
+        requests: Requests,
+        eager: bool = False,
+    ) -> CaptionIds:
+        """From detections to ids. `eager` saves work, but reads from the device."""
+        return self.run_heads(*self.regions(features, found, sizes, requests, eager), eager)
+
+    def regions(
+        self, features: Maps, found: Detections, sizes: Tensor, requests: Requests, eager: bool
+    ) -> tuple[Regions, Requests]:
+        """The first half of `search`: the regions, and the requests with their boxes pooled."""
+        picked = self.region_pooler.pick(features, found, sizes, requests.guides.boxes)
+        found = found._replace(mask=found.mask & requests.allowed.gather(1, found.labels))
+        return self.region_pooler(features, found, sizes, eager), requests._replace(picked=picked)
+
+    def run_heads(self, regions: Regions, requests: Requests, eager: bool = False) -> CaptionIds:
+        """The second half of `search`, whose shapes do not depend on the images'."""
+        assert requests.picked is not None
+        found = {}
+        for name, options in requests.searches:
+            noise = requests.noise if options.samples else None
+            own = requests._replace(options=options, noise=noise)
+            found[name] = self.caption_heads[name].search(regions, own, eager)
+        return CaptionIds(
+            regions.detection.masked_fill(~regions.mask, -1),
+            requests.picked.detection.masked_fill(~requests.picked.mask, -1),
+            found,
+        )
+
+    def decode(
+        self, requests: Sequence[Request], instances: Sequence[Instances], ids: CaptionIds
+    ) -> list[dict[str, Any]]:
+        """Each image's "instances" (rescaled in place), "captions" and the heads' extras."""
+        ids, outputs = to_device(ids, "cpu"), []
+        for i, (request, found) in enumerate(zip(requests, instances, strict=True)):
+            mine = tree_map_only(Tensor, itemgetter(i), ids)
+            scene = Scene.build(request, found, mine.regions, mine.picked)
+            output: dict[str, Any] = {"instances": scene.instances, "captions": []}
+            for name, own in mine.heads.items():
+                head = self.caption_heads[name]
+                output["captions"] += [replace(x, head=name) for x in head.decode(own, scene)]
+                for key, value in head.extras(own).items():
+                    output[f"{name}.{key}" if key in output else key] = value
+            if self.language.lexicon.tokenizer != DEFAULT_TOKENIZER:
+                output["captions"] = list(map(close_up, output["captions"]))
+            outputs.append(output)
+        return outputs
+
+    @property
+    def _rewarded(self) -> Sequence[str]:
+        return () if self.self_critical is None else self.self_critical.heads
+
+    def _able(self, declaration: str) -> list[str]:
+        return [name for name, head in self.caption_heads.items() if getattr(head, declaration)]
+
+    def _named(
+        self, heads: Sequence[str | CaptionHead] | Mapping[str, CaptionHead]
+    ) -> Mapping[str, CaptionHead]:
+        if not isinstance(heads, Mapping):
+            listed = [heads] if isinstance(heads, str | CaptionHead) else list(heads)
+            names = [x if isinstance(x, str) else type(x).__name__ for x in listed]
+            if not names or len(set(names)) < len(names):
+                raise ValueError(f"heads is {names}; give one or more, or a dict to name twins")
+            heads = {x: self._built(h) for x, h in zip(names, listed, strict=True)}
+        for name, head in heads.items():
+            own = getattr(head, "language", self.language)
+            if own is not self.language and (difference := self.language.difference(own)):
+                raise ValueError(f"the head {name} has another language: {difference}")
+        return heads
+
+    def _built(self, head: str | CaptionHead) -> CaptionHead:
+        if not isinstance(head, str):
+            return head
+        cfg, options = get_cfg(), self.options
+        add_detcap_config(cfg)
+        keys = cfg.MODEL.CAPTION
+        keys.BEAM_SIZE, keys.MAX_LENGTH = options.beam_size, options.max_length
+        keys.REPEAT_PENALTY, keys.WORD_BONUS = options.repetition_penalty, options.length_bonus
+        if not self.region_pooler.shape.channels:
+            keys.DECODER.NAME = "TransformerDecoder"
+        return build_caption_heads(cfg, self.region_pooler.shape, self.language, [head])[head]
+
+    def _detections(
+        self, features: Maps, instances: Sequence[Instances] | None, inputs: Sequence[Input]
+    ) -> list[Instances]:
+        """A user's detections, checked, and copied so that nothing of theirs is changed."""
+        if level := self.region_pooler.in_feature:
+            one_of("the branch's in_feature", level, features)
+        given = [None] * len(inputs) if instances is None else instances
+        if len(given) != len(inputs):
+            raise ValueError(
+                f"there are instances for {len(given)} images, but {len(inputs)} inputs"
+            )
+        if self.training and not any("captions" in item for item in inputs):
+            raise ValueError('no input has "captions"; the data set and its mapper must give them')
+        found = [as_detected(x, item) for x, item in zip(given, inputs, strict=True)]
+        labels, count = torch.cat([x.pred_classes for x in found]), len(self.language.class_names)
+        if ((labels < 0) | (labels >= count)).any():
+            raise ValueError(f"pred_classes must index the language's {count} class names")
+        return found
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        has_heads(state, prefix)
+        super()._load_from_state_dict(state, prefix, *args)

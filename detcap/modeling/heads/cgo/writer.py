@@ -1,0 +1,93 @@
+"""CGO's two searches. Their N rows are the guides of all images, image by image."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ....layers.masks import compact
+from ....structures import SearchOptions
+from ....text.vocabulary import END
+from ...decoders import Decoder, Memory
+from ...search import search
+from ...search.beam import Hypotheses, Rules, State, reorder_part
+from ...search.penalties import Penalties
+
+
+@dataclass
+class Writer:
+    """One of CGO's decoders, with the images that it has encoded and (N, 1, embed) hints."""
+
+    decoder: Decoder
+    memory: Memory
+    hints: Tensor
+    early_stop: bool
+
+    def leftwards(
+        self, words: Tensor, sequence: Tensor, options: SearchOptions, noise: Tensor | None
+    ) -> Hypotheses:
+        """The words before each (N, P) guide, last first, given its (N, S) object sequence."""
+        # Reversed, the padding comes first and every row ends on its guide's first word.
+        prompt = compact(torch.cat([words, sequence], 1)).flip(1)
+        state = self._start(prompt.shape[1] + options.max_length)
+        _, state = self._advance(torch.full_like(words[:, :1], END), self.hints, state)
+        for token in prompt[:, :-1, None].unbind(1):
+            if not self.early_stop or (token >= 0).any():
+                _, after = self._advance(token.clamp(min=0), self.hints, state)
+                state = tuple(
+                    torch.where((token >= 0).view(-1, *[1] * (new.ndim - 1)), new, old)
+                    for new, old in zip(after, state, strict=True)
+                )
+
+        def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
+            output, state = self._advance(last, self.hints, state)
+            return self.decoder.word_log_probs(output), state
+
+        widths = (words >= 0).sum(1)
+        limits = (options.max_length - widths) * (widths > 0)
+        return search(
+            *(step, state, options, None if noise is None else noise[:, :, 1]),
+            Rules(options.max_length - 1, allow_empty=True, limits=limits),
+            start=prompt[:, -1].clamp(min=0),
+            early_stop=self.early_stop,
+            reorder=self.decoder.reorder,
+        )
+
+    def rightwards(
+        self,
+        prefix: Tensor,
+        starts: Tensor,
+        widths: Tensor,
+        penalties: Penalties,
+        options: SearchOptions,
+        noise: Tensor | None,
+    ) -> Hypotheses:
+        """Whole sentences that begin with `prefix`, whose guide lies at `starts`."""
+
+        def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
+            reads_guide = (starts < t) & (t <= starts + widths)
+            output, state = self._advance(last, self.hints * reads_guide[:, None, None], state)
+            return self.decoder.word_log_probs(output), state
+
+        state = self._start(options.max_length + 1)
+        found = search(
+            *(*penalties(step, state, options), options, None if noise is None else noise[:, :, 0]),
+            Rules(options.max_length, prefix=prefix),
+            early_stop=self.early_stop,
+            reorder=reorder_part(self.decoder.reorder, 0, len(state)),
+        )
+        return found._replace(scores=penalties.log_probs(found, options))
+
+    def _start(self, steps: int) -> State:
+        state = self.decoder.start(self.memory, len(self.hints) // len(self.memory.mask), steps)
+        return tuple(x.flatten(0, 1)[:, None] for x in state)
+
+    def _advance(self, last: Tensor, hints: Tensor, state: State) -> tuple[Tensor, State]:
+        """One step for (N, K) hypotheses, which the decoder takes image by image."""
+        embedded, *grouped = (
+            x.reshape(len(self.memory.mask), -1, *x.shape[2:])
+            for x in (self.decoder.embed(last) + hints, *state)
+        )
+        decoded, after = self.decoder.step(self.memory, embedded, tuple(grouped))
+        output, *rest = (x.reshape(*last.shape, *x.shape[2:]) for x in (decoded.output, *after))
+        return output, tuple(rest)

@@ -1,0 +1,55 @@
+"""Drawing sentences at random. The random numbers are an input, so a graph holds no generator."""
+
+import torch
+from torch import Tensor
+
+from ...structures import SearchOptions
+from ...text.vocabulary import END
+from .beam import Hypotheses, Reorder, Rules, State, Step, gather_state
+
+
+def draw_index(log_probs: Tensor, noise: Tensor, options: SearchOptions) -> Tensor:
+    """(...) indices drawn from (..., A) log-probabilities, by (...) numbers from [0, 1)."""
+    probs = (log_probs if options.temperature == 1 else log_probs / options.temperature).softmax(-1)
+    order = None
+    if options.top_p < 1:
+        probs, order = probs.sort(-1, descending=True)
+        probs = probs * (probs.cumsum(-1) - probs < options.top_p)
+    totals = probs.cumsum(-1)
+    # The first total to reach a positive mark belongs to an index that has some probability.
+    mark = (1 - noise[..., None]) * totals[..., -1:]
+    index = torch.searchsorted(totals, mark).clamp(max=probs.shape[-1] - 1)
+    return (index if order is None else order.gather(-1, index))[..., 0]
+
+
+def sample(
+    step: Step,
+    state: State,
+    noise: Tensor,
+    options: SearchOptions,
+    rules: Rules,
+    *,
+    start: Tensor | None = None,
+    early_stop: bool = False,
+    keep_outputs: bool = False,
+    reorder: Reorder = gather_state,
+) -> Hypotheses:
+    """Draw K independent sentences from (N, K, T + 1) noise. The rest is as in `beam_search`."""
+    last = torch.full(noise.shape[:2], END, device=noise.device)
+    state = reorder(state, torch.zeros_like(last))
+    ended, scores = last != END, torch.zeros_like(noise[..., 0])
+    last = last if start is None else start[:, None].expand_as(last)
+    actions, outputs = [], []
+    for t in range(rules.max_length + 1):
+        log_probs, state = step(last, state, t)
+        allowed = rules.allowed(torch.arange(log_probs.shape[-1], device=last.device), t)
+        drawn = draw_index(log_probs.masked_fill(~allowed, -torch.inf), noise[..., t], options)
+        last = drawn.masked_fill(ended, END)
+        scores = scores + log_probs.gather(-1, last[..., None])[..., 0].masked_fill(ended, 0)
+        ended = last == END
+        actions.append(last)
+        outputs.append(state[0])
+        if early_stop and ended.all():
+            break
+    kept = torch.stack(outputs, 2) if keep_outputs else None
+    return Hypotheses(torch.stack(actions, 2), scores, kept)
