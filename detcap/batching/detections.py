@@ -67,6 +67,11 @@ def make_instances(
     return Instances(size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=labels)
 
 
+def no_detections(size: tuple[int, int]) -> Instances:
+    """The detections of an image in which nothing is found."""
+    return make_instances(size, torch.zeros(0, 4), torch.zeros(0), torch.zeros(0).long())
+
+
 def as_detected(found: Instances | None, item: Input) -> Instances:
     """A copy of the boxes, scores and classes, in pixels of the input's resized image.
 

@@ -12,7 +12,7 @@ from ..structures import Box, Guide, Guides, Requests
 from ..text.language import Language
 from ..text.substitutes import Substitutes
 from ..text.tokenizer import tokenize
-from .detections import from_instances, make_instances
+from .detections import from_instances, make_instances, no_detections
 from .images import Input, image_sizes, original_size, round_up
 
 MAX_REQUIRED = 3
@@ -90,7 +90,7 @@ class RequestEncoder:
 
     def encode(self, requests: Sequence[Request]) -> Requests:
         """As tensors. Sizes are rounded up, so that most changes reuse a captured graph."""
-        nothing = _nothing((1, 1))
+        nothing = no_detections((1, 1))
         given = [r.given if r.given is not None else nothing for r in requests]
         width = round_up(max(1, *map(len, given)), 128) if any(map(len, given)) else 1
         labels = len(self.substitutes.read_as) + width
@@ -136,7 +136,7 @@ class RequestEncoder:
             boxes, labels = truth.gt_boxes.tensor.cpu().clone(), truth.gt_classes.cpu()
             request.given = make_instances(size, boxes, torch.ones(len(truth)), labels)
         elif self.source == "none":
-            request.given = _nothing(size)
+            request.given = no_detections(size)
 
         if (classes := item.get("classes", self.classes or None)) is not None:
             request.allowed = [self._label(name, request) for name in _as_list(classes)]
@@ -265,10 +265,6 @@ def _as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return [value] if isinstance(value, str | dict | Guide) else list(value)
-
-
-def _nothing(size: tuple[int, int]) -> Instances:
-    return make_instances(size, torch.zeros(0, 4), torch.zeros(0), torch.zeros(0).long())
 
 
 def _checked_box(box: Any, size: tuple[int, int]) -> Box:

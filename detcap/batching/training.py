@@ -10,6 +10,7 @@ from torch import Tensor
 from ..structures import CaptionTargets, Detections
 from . import detections as given
 from .images import Input, Size, image_sizes, pad_images
+from .requests import RequestEncoder
 from .targets import padded_boxes
 
 
@@ -36,6 +37,7 @@ class TrainingBatch(NamedTuple):
     targets: CaptionTargets
     stock: StockInputs | None  # None on the fixed-shape path
     detected: DetectedBatch | None = None
+    given: tuple[Tensor, Detections] | None = None  # which inputs bring boxes, and those
 
 
 def make_batch(
@@ -64,3 +66,24 @@ def make_batch(
         None if fixed else StockInputs(inputs),
         detected,
     )
+
+
+def given_boxes(
+    inputs: Sequence[Input], encoder: RequestEncoder, padded: bool
+) -> tuple[Tensor, Detections] | None:
+    """The inputs' own "detections", with the classes that a decoder reads for their labels."""
+    brings = [item.get("detections") is not None for item in inputs]
+    if not any(brings):
+        return None
+    instances = []
+    for item, size in zip(inputs, image_sizes(inputs), strict=True):
+        request = encoder.read(item) if item.get("detections") is not None else None
+        found = given.no_detections(size) if request is None else request.given
+        assert found is not None
+        if request is not None:
+            classes = len(encoder.substitutes.read_as)
+            labels = torch.tensor([*range(classes), *request.read_as[classes:]])
+            found.pred_classes = labels[found.pred_classes]
+        instances.append(found)
+    width = given.capacity(instances) if padded else None
+    return torch.tensor(brings), given.from_instances(instances, width)

@@ -51,6 +51,7 @@ def export(weights: str, target: StrPath, half: bool = True) -> None:
     cfg.MODEL.WEIGHTS = cfg.OUTPUT_DIR = cfg.DATASETS.ROOT = cfg.TEST.LEXICON = ""
     cfg.MODEL.CAPTION.FEATURE_CACHE = cfg.MODEL.CAPTION.LEXICON = ""
     cfg.DATASETS.DECLARE, cfg.DATASETS.DETECTION_FILES_TEST, cfg.TEST.ROWS = [], (), []
+    cfg.DATASETS.DETECTION_FILES_TRAIN, cfg.TEST.DOCUMENT_FREQUENCIES = (), ""
     origin = origin if "://" in origin else os.path.basename(origin)
     about = {"version": EXPORT_VERSION, "config": cfg.dump(), "origin": origin}
 

@@ -170,6 +170,8 @@ def _defaults() -> CN:
     cfg.DATASETS.ROOT = ""
     # One COCO results file per entry of DATASETS.TEST; its boxes replace the detector's.
     cfg.DATASETS.DETECTION_FILES_TEST = ()
+    # Likewise for DATASETS.TRAIN: the boxes that the heads train on.
+    cfg.DATASETS.DETECTION_FILES_TRAIN = ()
 
     # Training images that may be skipped because they cannot be read. One more ends the run.
     cfg.DATALOADER.MAX_UNREADABLE = 100

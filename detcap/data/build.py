@@ -50,6 +50,7 @@ def build_train_loader(cfg: CfgNode, cache: FeatureCache | None = None) -> Itera
         )
     count = within("SOLVER.LAYOUTS_PER_BATCH", cfg.SOLVER.LAYOUTS_PER_BATCH, 1, total - 1)
     layouts = ["SOLVER.IMS_PER_BATCH", count, "DATASETS.TRAIN", tuple(names), *_NO_PIXELS]
+    layouts += ["DATASETS.DETECTION_FILES_TRAIN", ()]
     return _Joined(
         _train_loader(overridden(cfg, ["SOLVER.IMS_PER_BATCH", total - count]), cache),
         _train_loader(overridden(cfg, layouts), None),
@@ -76,7 +77,7 @@ class _Joined:
 def _train_loader(cfg: CfgNode, cache: FeatureCache | None) -> Iterable[list[Record]]:
     # Detectron2's own gathering of records drops images without boxes, and in release 0.6 it
     # fails under NumPy 2.
-    records = [record for name in cfg.DATASETS.TRAIN for record in load_records(cfg, name)]
+    records = [record for name in cfg.DATASETS.TRAIN for record in _with_boxes(cfg, name, "TRAIN")]
     keep_empty, count = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS, len(records)
     records = [r for r in records if keep_empty or r.get("captions") or _has_object(r)]
     if len(records) < count:
@@ -204,7 +205,11 @@ def load_records(cfg: CfgNode, name: str) -> list[Record]:
 
 def load_test_records(cfg: CfgNode, name: str) -> list[Record]:
     """`load_records`, with the boxes of the data set's DETECTION_FILES_TEST entry."""
-    records, path = load_records(cfg, name), detection_file(cfg, name)
+    return _with_boxes(cfg, name, "TEST")
+
+
+def _with_boxes(cfg: CfgNode, name: str, part: str) -> list[Record]:
+    records, path = load_records(cfg, name), detection_file(cfg, name, part)
     if not path:
         return records
     metadata = MetadataCatalog.get(name)
@@ -215,11 +220,14 @@ def load_test_records(cfg: CfgNode, name: str) -> list[Record]:
     return [{**r, "detections": found.get(id_key(r["image_id"]), [])} for r in records]
 
 
-def detection_file(cfg: CfgNode, name: str) -> str:
-    files: Sequence[str] = cfg.DATASETS.DETECTION_FILES_TEST
-    if files and len(files) != len(cfg.DATASETS.TEST):
-        raise ValueError("DATASETS.DETECTION_FILES_TEST needs one file per entry of DATASETS.TEST")
-    return dict(zip(cfg.DATASETS.TEST, files, strict=False)).get(name, "")
+def detection_file(cfg: CfgNode, name: str, part: str = "TEST") -> str:
+    """The results file whose boxes replace the detector's on a data set, or ""."""
+    files: Sequence[str] = cfg.DATASETS[f"DETECTION_FILES_{part}"]
+    if files and len(files) != len(cfg.DATASETS[part]):
+        raise ValueError(
+            f"DATASETS.DETECTION_FILES_{part} needs one file per entry of DATASETS.{part}"
+        )
+    return dict(zip(cfg.DATASETS[part], files, strict=False)).get(name, "")
 
 
 def _has_object(record: Record) -> bool:

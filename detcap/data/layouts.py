@@ -35,7 +35,8 @@ class LayoutMapper:
         record = dict(record)
         del record["annotations"]
         height, width = size = record["height"], record["width"]
-        if self._is_train and np.random.random() < 0.5 and not _names_a_side(record):
+        may_mirror = self._is_train and record.get("detections") is None
+        if may_mirror and np.random.random() < 0.5 and not _names_a_side(record):
             boxes[:, ::2] = width - boxes[:, 2::-2]
             if "phrases" in record:
                 record["phrases"] = [

@@ -55,9 +55,10 @@ class CaptionMapper:
             labels = utils.read_image(record.pop("sem_seg_file_name"), "L").squeeze(2)
 
         words = {w for text in record.get("captions", ()) for w in tokenize(text.replace("-", " "))}
-        augment = self._sided if words & _SIDES else self._captioned
+        has_boxes = record.get("detections") is not None  # they would not follow a flip or a crop
+        augment = self._sided if words & _SIDES or has_boxes else self._captioned
         image = T.AugInput(pixels, sem_seg=labels)
-        transforms = (augment if words else self._stock.augmentations)(image)
+        transforms = (augment if words or has_boxes else self._stock.augmentations)(image)
         record["image"] = torch.from_numpy(image.image.transpose(2, 0, 1).copy())
         if labels is not None:
             record["sem_seg"] = torch.from_numpy(image.sem_seg.astype(np.int64))

@@ -38,9 +38,11 @@ from ..evaluation.boxes import BoxEvaluator
 from ..evaluation.captions import CaptionEvaluator
 from ..evaluation.table import split_task
 from ..modeling.base import CaptionModel
+from ..modeling.detectors import GivenBoxes
 from ..modeling.heads import CAPTION_HEADS_REGISTRY
 from ..modeling.language import stored_language
 from ..structures import Record
+from ..text.language import Language
 from . import solver
 from .caching import prepare_cache
 from .checks import check_batch_size, check_captions, check_classes, check_readable, check_test_set
@@ -69,8 +71,10 @@ class CaptionTrainer(DefaultTrainer):
 
         passes = check_batch_size(cfg)
         resuming = resume and _last_checkpoint(cfg)
-        start = with_last_checkpoint(cfg) if resuming else _with_language(cfg)
+        stored = None if resuming else stored_language(cfg)
+        start = with_last_checkpoint(cfg) if resuming else _with_language(cfg, stored)
         self._model = model = self.build_model(start)
+        model.language.base = stored
         self.check_evaluation(cfg, model)
         for name in self._threshold_sets().values():
             check_test_set(cfg, model, name, needs_captions=True)
@@ -186,7 +190,7 @@ class CaptionTrainer(DefaultTrainer):
         evaluators: list[DatasetEvaluator] = []
         # Box AP is the detector's, so it is left out when other boxes take its place.
         detects = options.SOURCE == "detector" and not detection_file(cfg, dataset_name)
-        detects = detects and reads_photos(cfg)
+        detects = detects and GivenBoxes.__name__ != options.DETECTOR
         records = DatasetCatalog.get(dataset_name)
         classes = MetadataCatalog.get(dataset_name).get("thing_classes")
         if detects and classes and any(record.get("annotations") for record in records):
@@ -275,11 +279,10 @@ class CaptionTrainer(DefaultTrainer):
         return self._last_eval_results
 
 
-def _with_language(cfg: CfgNode) -> CfgNode:
+def _with_language(cfg: CfgNode, stored: Language | None) -> CfgNode:
     """A copy that holds the language to train with: any stored one, and the training set's."""
     cfg = overridden(cfg, [])
     if not cfg.MODEL.CAPTION.LANGUAGE:
-        stored = stored_language(cfg)
         language = new_language(cfg) if stored is None else extended_language(cfg, stored)
         cfg.MODEL.CAPTION.LANGUAGE = language.to_json()
     return cfg

@@ -11,7 +11,7 @@ from ..batching import detections
 from ..batching.images import Input, Padding, Size
 from ..batching.requests import Request
 from ..batching.searches import Searches
-from ..batching.training import TrainingBatch, make_batch
+from ..batching.training import TrainingBatch, given_boxes, make_batch
 from ..runtime.execution import Execution
 from ..runtime.graphs import GraphCache, to_device
 from ..structures import CaptionTargets, Detections, Losses, Regions, SearchOptions
@@ -93,6 +93,7 @@ class CaptionModel(nn.Module):
         self, inputs: Sequence[Input], searches: Searches, requests: Sequence[Request] | None = None
     ) -> list[dict[str, Any]]:
         """Inference with chosen heads and searches, and with the `requests` if already parsed."""
+        self._check_boxes(inputs)
         if requests is None:
             requests = [self.branch.request_encoder.read(item) for item in inputs]
         outputs = self.inference(inputs, requests, searches, self.device)
@@ -132,7 +133,8 @@ class CaptionModel(nn.Module):
         """Training inputs as tensors on the host."""
         stride, padded = self.detection.stride, use_fixed or self.trains_in_graphs
         padding = self.padding if use_fixed else Padding(stride, stride)
-        return make_batch(
+        self._check_boxes(inputs)
+        batch = make_batch(
             inputs,
             shape or padding.batch_shape(inputs),
             self.branch.targets(inputs, padded),
@@ -140,6 +142,7 @@ class CaptionModel(nn.Module):
             padded=padded,
             pin=self.device.type == "cuda",
         )
+        return batch._replace(given=given_boxes(inputs, self.branch.request_encoder, padded))
 
     def choose_path(self, *, training: bool, graphs: bool) -> tuple[bool, str]:
         """Whether the detector takes the fixed-shape path, and why."""
@@ -194,6 +197,17 @@ class CaptionModel(nn.Module):
             self.graphs.clear()
         super().__setattr__(name, value)
 
+    def _check_boxes(self, inputs: Sequence[Input]) -> None:
+        if not self.detection.needs_boxes or self.branch.request_encoder.source != "detector":
+            return
+        for item in inputs:
+            is_layout = "detected" in item and item["detected"].feature is None
+            if item.get("detections") is None and not is_layout:
+                raise ValueError(
+                    f'{item.get("file_name", "an input")} brings no "detections", and this model '
+                    "has no detector; give it boxes, or set MODEL.CAPTION.DETECTOR"
+                )
+
     def _head_stamp(self) -> int:
         return sum(x._version for x in self.caption_heads.parameters() if not x.is_inference())
 
@@ -204,6 +218,8 @@ class CaptionModel(nn.Module):
             return detections.choose(batch.targets.has_boxes, truth, found)
         if source == "none":
             return found._replace(mask=torch.zeros_like(found.mask))
+        if batch.given is not None:
+            found = detections.choose(*batch.given, found)
         if self.top_up_iters > 0:
             chance = 1 - self.caption_steps / self.top_up_iters
             return detections.top_up(found, truth, chance, self.region_pooler.score_thresh)

@@ -81,7 +81,7 @@ def fit_to_language(state: dict[str, Any], model: Any) -> None:
     if not (difference := language.difference(stored)):
         state[STATE_KEY] = model.caption_language.get_extra_state()  # their lengths may differ
         return
-    if not language.extends(stored):
+    if language.base is None or language.base.difference(stored):
         raise language_mismatch(difference)
     own = model.state_dict()
     known = len(stored.vocabulary)

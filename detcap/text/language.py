@@ -38,6 +38,8 @@ class Language:
     """Pretrained vectors of the singular names that have one."""
     category_ids: list[int | None] = field(default_factory=list)
     """Each class's id in the instances file, or empty."""
+    base: "Language | None" = None
+    """In fine-tuning, the stored language that this one extends. It is not stored itself."""
 
     @classmethod
     def from_captions(
@@ -89,10 +91,6 @@ class Language:
         vocabulary = Vocabulary([*self.vocabulary.words, *added])
         names = other.trained_names | self.trained_names
         return replace(self, vocabulary=vocabulary, trained_names=names)
-
-    def extends(self, other: "Language") -> bool:
-        """Whether this is the other with words or names added."""
-        return not self.difference(other.extended(self))
 
     def difference(self, other: "Language") -> str:
         """The first thing in which the other differs, or "" if there is none."""

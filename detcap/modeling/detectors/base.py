@@ -29,6 +29,8 @@ class Detector(nn.Module):
     """How images are padded. At inference, a batch holds those of one padded shape."""
     stride = 1
     """What the sides of a training batch must be multiples of, on the stock path."""
+    needs_boxes = False
+    """Whether it finds nothing itself, so that every input must bring its "detections"."""
     frozen = False
     """Set by the model: whether only the heads train."""
 

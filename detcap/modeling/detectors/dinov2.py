@@ -55,6 +55,7 @@ class WithDinov2(Detector):
         super().__init__()
         self.inner, self.encoder = inner, encoder
         self.padding, self.stride = inner.padding, inner.stride
+        self.needs_boxes = inner.needs_boxes
 
     @property
     def backbone(self) -> Any:
