@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import chardet
+import msgspec
 from detectron2.utils.file_io import PathManager
 
 from ..config import silence_telemetry
@@ -74,12 +75,8 @@ def read_bytes(path: str, count: int | None = None) -> bytes:
 def read_text(path: str) -> str:
     """A text file in the encoding that chardet finds. A guess among 8-bit ones is logged."""
     data = read_bytes(path)
-    encoding = chardet.detect(
-        data,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        max_bytes=len(data) + 1,
-        prefer_superset=True,
-    )["encoding"]
+    era = chardet.EncodingEra.MODERN_WEB
+    encoding = chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)["encoding"]
     try:
         text = data.decode(encoding or "")
     except (LookupError, UnicodeDecodeError):
@@ -104,6 +101,9 @@ def parse_json(text: str, where: str) -> Any:
         raise ValueError(f"{where} is empty")
     try:
         with without_collector():
+            with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+                return msgspec.json.decode(text)
+            # Slower, but it takes the NaN that pandas writes, and gives a fault's line.
             return json.loads(text, strict=False)
     except RecursionError:
         raise ValueError(f"{where} is not valid JSON: it is nested too deeply") from None

@@ -64,6 +64,7 @@ FILES = {
     "windows.csv": table([HEADED[0], *(("C:\\p\\" + a.replace("/", "\\"), b) for a, b in ROWS)]),
     "upper.csv": table([HEADED[0], *((a.upper(), b) for a, b in ROWS)]),
     "decomposed.csv": table([HEADED[0], *((a.replace("é", "e\u0301"), b) for a, b in ROWS)]),
+    "pasted.csv": f"```csv\n{table(HEADED)}```\n",
     "wide.csv": table(WIDE),
     "raw.tsv": "".join(f"{a}\t{b}\n" for a, b in HEADED),
     "kaggle.csv": "image_name| comment_number| comment\n"

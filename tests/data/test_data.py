@@ -113,6 +113,15 @@ def test_bad_files_are_named(files, change, message):
         load_dataset(*files(change))
 
 
+def test_a_fault_far_into_a_file_is_placed(files):
+    def change(captions, instances):
+        instances["annotations"] = [instances["annotations"][0] | {"id": i} for i in range(2500)]
+        instances["annotations"][2345]["iscrowd"] = "many"
+
+    with pytest.raises(ValueError, match="annotation 2345 has 'many'"):
+        load_dataset(*files(change))
+
+
 def test_a_name_cannot_be_reused_for_other_files(files):
     register_coco_captions("twice", *files())
     register_coco_captions("twice", *files())

@@ -22,6 +22,7 @@ _POLYGON_POINTS, _CAPTION_WORDS = 28, 11
 
 
 def write_annotations(folder: Path, share: float) -> None:
+    """Captions, instances and linked photos, for this share of COCO's size."""
     rng, count = random.Random(0), round(IMAGES * share)
     (folder / "images").mkdir()
     images = []
@@ -56,16 +57,16 @@ def measure(folder: Path, workers: int, images: int) -> dict[str, float]:
     """Call it in a fresh process. It reads the files, and then draws `images` from the loader."""
     files = folder / "captions.json", folder / "images", folder / "instances.json"
     register_coco_captions("generated", *files)
-    started = time.perf_counter()
+    started = time.process_time()
     DatasetCatalog.get("generated")
-    result = {"seconds to read": time.perf_counter() - started}
+    result = {"CPU seconds to read": time.process_time() - started}
 
     cfg = get_cfg()
     add_detcap_config(cfg)
     cfg.DATASETS.TRAIN, cfg.INPUT.MIN_SIZE_TRAIN = ("generated",), (48,)
     cfg.DATALOADER.NUM_WORKERS = workers
     batches = iter(build_train_loader(cfg))
-    result["seconds until the loader is built"] = time.perf_counter() - started
+    result["CPU seconds until the loader is built"] = time.process_time() - started
     for _ in range(images // cfg.SOLVER.IMS_PER_BATCH):
         next(batches)
     result["peak GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

@@ -10,7 +10,7 @@ from pycocotools import mask as mask_utils
 from ...structures import Record
 from ...utils.reading import clean_caption, id_key, read_json
 from . import schema
-from .results import field, load_detections  # noqa: F401
+from .results import load_detections  # noqa: F401
 from .schema import BoxEntry, CaptionEntry, Category, Image, Rle, listed, place_of
 
 logger = logging.getLogger(__name__)
@@ -68,6 +68,7 @@ def read_instances(path: str) -> CocoSet:
         except ValueError as error:
             raise _placed(error, path, document, position) from None
         boxes.append(annotation["bbox"])
+        document["annotations"][position] = None  # frees memory for the next ones
     schema.check_pixels(path, boxes)
     for record in records.values():
         schema.check_box_count(path, record["image_id"], len(record["annotations"]))
@@ -82,7 +83,7 @@ def read_categories(path: str, document: Any) -> list[dict[str, Any]]:
             raise ValueError(f"{path}: category {category.id} is listed twice")
     schema.check_class_count(path, len(by_id))
     return [
-        {"id": key, "name": x.name, "supercategory": str(x.supercategory or "")}
+        {"id": key, "name": x.name.strip(), "supercategory": str(x.supercategory or "")}
         for key, x in sorted(by_id.items())
     ]
 

@@ -10,9 +10,9 @@ from .rows import PHOTO, TOKEN, Row, columns_of, make_row
 
 logger = logging.getLogger(__name__)
 
-_TOKEN_LINE = re.compile(rf"({PHOTO}(?:\.\d+)?|[^\s,;|#]+){TOKEN}(?:[\t ,](.*))?")
-_NAMED_LINE = re.compile(rf"({PHOTO})(?:[\t ]+([^\t]*))?")
-_STEM_LINE = re.compile(r"(?!(?:A|An|The) )([^\s,;|]+)(?:[\t ]+([^\t]*))?")
+_TOKEN_LINE = re.compile(rf"({PHOTO}(?:\.\d+)?|[^\s,;|#]+){TOKEN}(?:[\s,](.*))?")
+_NAMED_LINE = re.compile(rf"({PHOTO})(?:\s+([^\t]*))?")
+_STEM_LINE = re.compile(r"(?!(?:A|An|The)\s)([\w.][^\s,;|]*)(?:\s+([^\t]*))?")
 _SIDECARS = ".txt", ".caption"
 _YOLO_LABEL = re.compile(r"\d+(?: +[01](?:\.\d+)?){4,}")
 

@@ -180,7 +180,7 @@ def _label(where: str, entry: DetectionEntry, names: dict[int, Any]) -> Any:
     if entry.label or (entry.label == 0 and entry.category_id is None):
         return entry.label
     if entry.category_name and not str(entry.category_name).isdigit():
-        return entry.category_name
+        return str(entry.category_name).strip()
     if entry.category_id in names:
         return names[entry.category_id]
     if entry.category_id is None or not names:

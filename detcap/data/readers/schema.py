@@ -3,9 +3,10 @@
 Coercion is msgspec's lax mode: "12" and 12.0 are numbers, and "0" is false.
 """
 
+import functools
 import re
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -13,6 +14,7 @@ from msgspec import Meta, Struct
 
 MAX_BOXES_PER_IMAGE = 10_000
 MAX_CLASSES = 20_000
+_CHUNK = 1000
 
 Id = int | str
 # The bounds also keep out NaN and infinity.
@@ -142,11 +144,17 @@ def convert(entries: Sequence[Any], kind: type[Entry], place: Callable[[int], st
     raise ValueError(f"{place(position)} is {reprlib.repr(entries[position])}: {cause}")
 
 
-def listed(path: str, document: Any, key: str, kind: type[Entry]) -> list[Entry]:
-    """The entries of one of a JSON document's lists."""
+def listed(path: str, document: Any, key: str, kind: type[Entry]) -> Iterator[Entry]:
+    """The entries of one of a JSON document's lists, converted a few at a time."""
     if not isinstance(document, dict) or not isinstance(document.get(key), list):
         raise ValueError(f'{path} has no list of "{key}"; is it the right file, in COCO format?')
-    return convert(document[key], kind, lambda position: place_of(path, document, key, position))
+
+    def place(start: int, offset: int) -> str:
+        return place_of(path, document, key, start + offset)
+
+    for start in range(0, len(document[key]), _CHUNK):
+        chunk = document[key][start : start + _CHUNK]
+        yield from convert(chunk, kind, functools.partial(place, start))
 
 
 def place_of(path: str, document: Any, key: str, position: int) -> str:

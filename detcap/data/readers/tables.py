@@ -171,6 +171,8 @@ def _rows(lines: Sequence[Cells], layout: _Layout) -> Iterator[Row]:
                 f"{where} has {len(cells)} cells, but the table has {width} columns; put its "
                 "caption in quotation marks, or give each column a header"
             )
+        if len(cells) == 1 and cells[0].startswith("```"):  # pasted from Markdown
+            continue
         if not cells or [x.strip("\ufeff ") for x in cells] == header:  # joined files repeat it
             continue
         # No delimiter after the caption's number, as in one row of Kaggle's Flickr30k.
