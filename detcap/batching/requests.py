@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from detectron2.structures import Instances
 
+from ..data.readers.schema import MAX_BOXES_PER_IMAGE, MAX_CLASSES
 from ..structures import Box, Guide, Guides, Requests
 from ..text.language import Language
 from ..text.substitutes import Substitutes
@@ -16,6 +17,7 @@ from .detections import from_instances, make_instances, no_detections
 from .images import Input, image_sizes, original_size, round_up
 
 MAX_REQUIRED = 3
+MAX_GUIDES = 256
 # Words in CGO's object sequence S.
 MAX_SEQUENCE = 6
 
@@ -55,6 +57,8 @@ class Request:
     present: Collection[int] = ()
     guides: list[Phrase] = field(default_factory=list)
     required: list[Phrase] = field(default_factory=list)
+    by_words: dict[tuple[str, ...], int] = field(default_factory=dict, repr=False)
+    """Labels by their tokenized names, filled when first needed."""
 
 
 @dataclass
@@ -139,20 +143,17 @@ class RequestEncoder:
             request.given = no_detections(size)
 
         if (classes := item.get("classes", self.classes or None)) is not None:
-            request.allowed = [self._label(name, request) for name in _as_list(classes)]
+            classes = _limited("classes", classes, MAX_CLASSES)
+            request.allowed = [self._label(name, request) for name in classes]
             if -1 in request.allowed:
-                unknown = _as_list(classes)[request.allowed.index(-1)]
+                unknown = classes[request.allowed.index(-1)]
                 raise ValueError(f"{unknown!r} is not among the classes {request.label_names}")
 
-        for key, head in ("guides", "CGO"), ("required", "NBT"):
-            wishes = _as_list(item.get(key))
+        for key, head, limit in ("guides", "CGO", MAX_GUIDES), ("required", "NBT", MAX_REQUIRED):
+            wishes = _limited(key, item.get(key), limit)
             if wishes and key not in self.accepted:
                 raise ValueError(f'"{key}" needs the {head} head in MODEL.CAPTION.HEADS')
             setattr(request, key, [self._read_guide(wish, request) for wish in wishes])
-        if len(request.required) > MAX_REQUIRED:
-            raise ValueError(
-                f'"required" has {len(request.required)} entries; use {MAX_REQUIRED} at most'
-            )
         if any(phrase.sequence for phrase in request.required):
             raise ValueError('`before` is for "guides"; "required" entries come in any order')
         return request
@@ -165,7 +166,8 @@ class RequestEncoder:
             rows = zip(*(x.tolist() for x in fields), strict=True)
             entries = [{"box": box, "label": label, "score": score} for box, label, score in rows]
         boxes, scores, labels = [], [], []
-        for entry in _as_list(entries):
+        known = {name: label for label, name in enumerate(request.label_names)}
+        for entry in _limited("detections", entries, MAX_BOXES_PER_IMAGE):
             keys = set(entry) if isinstance(entry, dict) else set()
             if not {"box", "label"} <= keys <= {"box", "label", "score", "like"}:
                 raise ValueError(
@@ -175,29 +177,35 @@ class RequestEncoder:
             if not 0 <= scores[-1] <= 1:
                 raise ValueError(f"the score of {entry!r} must be from 0 to 1")
             boxes.append(_checked_box(entry["box"], request.size))
-            labels.append(self._add_label(entry["label"], entry.get("like"), request))
+            labels.append(self._add_label(entry["label"], entry.get("like"), request, known))
+        _check_pixels(boxes, request.size)
         scale = torch.tensor([size[1] / request.size[1], size[0] / request.size[0]] * 2)
         resized = torch.tensor(boxes).view(-1, 4) * scale
         return make_instances(size, resized, torch.tensor(scores), torch.tensor(labels).long())
 
-    def _add_label(self, name: str | int, like: str | None, request: Request) -> int:
+    def _add_label(
+        self, name: str | int, like: str | None, request: Request, known: dict[str, int]
+    ) -> int:
         if isinstance(name, int) and 0 <= name < len(self.substitutes.read_as):
             name = request.label_names[name]
         if not isinstance(name, str) or not self.substitutes.language.tokenize(name):
             raise ValueError(f"label {name!r} is neither a name nor the index of a class")
-        if name not in request.label_names:
+        if name not in known:
+            known[name] = len(request.label_names)
             request.label_names.append(name)
             request.read_as.append(self.substitutes.class_for(like or name))
-        label = request.label_names.index(name)
+        label = known[name]
         if like is not None:
             request.read_as[label] = self.substitutes.class_for(like)
         return label
 
     def _label(self, word: str, request: Request) -> int:
         words = self.substitutes.language.tokenize(word) if isinstance(word, str) else []
-        for label, name in reversed(list(enumerate(request.label_names))):
-            if self.substitutes.language.tokenize(name) == words:
-                return label
+        if not request.by_words:
+            names = map(self.substitutes.language.tokenize, request.label_names)
+            request.by_words = {tuple(name): label for label, name in enumerate(names)}
+        if tuple(words) in request.by_words:
+            return request.by_words[tuple(words)]
         mention = self.substitutes.language.lexicon.lookup(" ".join(words))
         return -1 if mention is None else mention.category
 
@@ -206,6 +214,7 @@ class RequestEncoder:
         if not isinstance(guide, Guide) or (guide.word is None and guide.box is None):
             raise ValueError(f"{guide!r} must be a word, or a Guide with a word or a box")
         box = None if guide.box is None else _checked_box(guide.box, request.size)
+        _check_pixels([box] if box else [], request.size)
         sequence = " ".join(self._object_name(word, request) for word in _as_list(guide.before))
         if len(sequence.split()) > MAX_SEQUENCE:
             raise ValueError(f"`before` ({sequence}) is longer than {MAX_SEQUENCE} words")
@@ -265,6 +274,20 @@ def _as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return [value] if isinstance(value, str | dict | Guide) else list(value)
+
+
+def _limited(key: str, value: Any, limit: int) -> list[Any]:
+    if len(entries := _as_list(value)) > limit:
+        raise ValueError(f'"{key}" has {len(entries):,} entries; use {limit:,} at most')
+    return entries
+
+
+def _check_pixels(boxes: Sequence[Box], size: tuple[int, int]) -> None:
+    if boxes and min(size) > 2 and all(max(box) < 1.1 for box in boxes):
+        raise ValueError(
+            f"box {list(boxes[0])} looks normalised to 0..1; give (x0, y0, x1, y1) in pixels of "
+            f"the {size[1]}x{size[0]} image"
+        )
 
 
 def _checked_box(box: Any, size: tuple[int, int]) -> Box:

@@ -24,11 +24,11 @@ from ..config import overridden, within
 from ..structures import Record
 from ..utils.reading import id_key
 from .cache import FeatureCache
-from .catalog import has_photos, register_declared
+from .catalog import check_registered, has_photos, register_declared
 from .layouts import LayoutMapper
 from .mapper import CachedMapper, CaptionMapper
 from .photos import UnreadablePhoto
-from .readers.coco import load_detections
+from .readers.results import load_detections
 
 logger = logging.getLogger(__name__)
 
@@ -182,8 +182,9 @@ def build_test_loader(
 
 
 def load_records(cfg: CfgNode, name: str) -> list[Record]:
-    """A data set's records, once all of its images are known to exist."""
+    """A data set's records whose photos exist. Only one that is not scored may lack some."""
     register_declared(cfg)
+    check_registered(name)
     records = DatasetCatalog.get(name)
     if not records:
         raise ValueError(f"data set {name!r} has no images")
@@ -195,12 +196,19 @@ def load_records(cfg: CfgNode, name: str) -> list[Record]:
             'MODEL.CAPTION.DETECTOR "GivenBoxes"'
         )
     missing = [r["file_name"] for r in records if not PathManager.isfile(r["file_name"])]
-    if missing:
-        raise FileNotFoundError(
-            f"data set {name!r}: {len(missing)} of {len(records)} images are missing, such as "
-            f"{', '.join(missing[:3])}; check its image folder"
-        )
-    return records
+    if not missing:
+        return records
+    message = (
+        f"data set {name!r}: {len(missing)} of {len(records)} images are missing, such as "
+        f"{', '.join(missing[:3])}"
+    )
+    # Sets that are downloaded by URL lose some photos. Most of them missing is a wrong folder.
+    only_trains = name in cfg.DATASETS.TRAIN and name not in cfg.DATASETS.TEST
+    if not only_trains or 2 * len(missing) > len(records):
+        raise FileNotFoundError(f"{message}; check its image folder")
+    logger.warning("%s; training on the others", message)
+    absent = set(missing)
+    return [record for record in records if record["file_name"] not in absent]
 
 
 def load_test_records(cfg: CfgNode, name: str) -> list[Record]:
@@ -214,9 +222,10 @@ def _with_boxes(cfg: CfgNode, name: str, part: str) -> list[Record]:
         return records
     metadata = MetadataCatalog.get(name)
     labels = metadata.get("thing_dataset_id_to_contiguous_id", {})
-    found = load_detections(path, {i: metadata.thing_classes[c] for i, c in labels.items()})
+    names = {i: metadata.thing_classes[c] for i, c in labels.items()}
+    found = load_detections(path, names, records)
     if found and not any(id_key(record["image_id"]) in found for record in records):
-        raise ValueError(f"{path} has no image id of data set {name!r}")
+        raise ValueError(f"{path} names no image of data set {name!r}")
     return [{**r, "detections": found.get(id_key(r["image_id"]), [])} for r in records]
 
 

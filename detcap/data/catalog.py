@@ -72,19 +72,18 @@ class _Packed:
 
     def __init__(self, source: Source) -> None:
         self._split = read_split(source.split) if source.split else None
-        with without_collector():
-            dataset = source.load()
-            # The first selection gets the records as they were read, which saves unpacking them.
-            root = os.path.join(source.root, "")
-            self.records = [
-                {
-                    "image_id": x["image_id"],
-                    "file_name": x["file_name"].removeprefix(root),
-                    "packed": pickle.dumps(x),
-                    "as_read": x,
-                }
-                for x in dataset.records
-            ]
+        dataset = source.load()
+        # The first selection gets the records as they were read, which saves unpacking them.
+        root = os.path.join(source.root, "")
+        self.records = [
+            {
+                "image_id": x["image_id"],
+                "file_name": x["file_name"].removeprefix(root),
+                "packed": pickle.dumps(x),
+                "as_read": x,
+            }
+            for x in dataset.records
+        ]
         self.categories = dataset.categories
         self._has_photos = source.has_photos
 
@@ -97,8 +96,7 @@ class _Packed:
 
 
 def _unpack(stubs: list[Record]) -> list[Record]:
-    with without_collector():
-        records = [x.get("as_read") or pickle.loads(x["packed"]) for x in stubs]  # our own bytes
+    records = [x.get("as_read") or pickle.loads(x["packed"]) for x in stubs]  # our own bytes
     return [
         x | {"held_out": True} if "held_out" in stub else x
         for x, stub in zip(records, stubs, strict=True)
@@ -168,14 +166,17 @@ def register_declared(cfg: CfgNode) -> None:
     """Register the data sets of DATASETS.DECLARE, and check that the config names no others."""
     for entry in cfg.DATASETS.DECLARE:
         _declare(entry, os.path.expanduser(cfg.DATASETS.ROOT))
-    options = cfg.MODEL.CAPTION
-    fitting = options.CGO.THRESHOLD_DATASET if "CGO" in options.HEADS else ""
-    for name in filter(None, (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST, fitting)):
-        if name not in DatasetCatalog:
-            raise ValueError(
-                f"data set {name!r} is not registered; list its files under DATASETS.DECLARE, "
-                "or call register_coco_captions"
-            )
+    for name in *cfg.DATASETS.TRAIN, *cfg.DATASETS.TRAIN_LAYOUTS, *cfg.DATASETS.TEST:
+        check_registered(name)
+
+
+def check_registered(name: str) -> None:
+    """Raise, with the way out, if there is no data set of this name."""
+    if name not in DatasetCatalog:
+        raise ValueError(
+            f"data set {name!r} is not registered; list its files under DATASETS.DECLARE, "
+            "or call register_coco_captions"
+        )
 
 
 def _declare(entry: Any, root: str) -> None:
@@ -203,6 +204,7 @@ def _declare(entry: Any, root: str) -> None:
     register_source(name, source, part)
 
 
+@without_collector()
 def _select(source: Source, part: str | None) -> list[Record]:
     packed = _read(source)
     chosen = packed.records if part is None else packed.split.select(packed.records, part)

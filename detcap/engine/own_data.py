@@ -14,6 +14,7 @@ from ..data.catalog import register_declared
 from ..data.readers.classes import read_class_names, unused_name
 from ..data.readers.coco import read_categories
 from ..modeling.backbone.folding import feature_shapes, trunk_of
+from ..modeling.heads import CAPTION_HEADS_REGISTRY
 from ..utils.reading import read_json
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,11 @@ def own_data_config(
         trunk_of(backbone).output_shape(), key=lambda x: shapes[x].stride
     )
     cfg.INPUT.PAD_STEP = max(backbone.size_divisibility, 1)  # so that it pads as it does alone
-    options.HEADS = [{"nbt": "NBT", "cgo": "CGO"}.get(x, x) for x in heads or options.HEADS]
+    registered = {name.lower(): name for name, _ in CAPTION_HEADS_REGISTRY}
+    options.HEADS = [
+        x if x in CAPTION_HEADS_REGISTRY else registered.get(x.lower(), x)
+        for x in heads or options.HEADS
+    ]
     options.LEXICON = os.path.abspath(synonyms) if synonyms else ""
     cfg.MODEL.WEIGHTS = (
         detector_weights if "://" in detector_weights else os.path.abspath(detector_weights)

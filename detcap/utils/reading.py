@@ -159,4 +159,8 @@ def without_collector() -> Iterator[None]:
         yield
     finally:
         if enabled:
+            if gc.get_count()[0] > 100_000 and not gc.get_freeze_count():
+                # Moves them all to the oldest generation at once, without a walk through each.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()

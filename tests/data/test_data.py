@@ -8,6 +8,7 @@ from detectron2.data.datasets import load_coco_json
 from PIL import Image
 
 from detcap import CaptionMapper, CaptionTrainer, register_coco_captions
+from detcap.data.build import load_records
 from detcap.data.readers.results import load_detections
 from detcap.data.readers.sources import load_dataset
 from tests.helpers import tiny_config
@@ -120,6 +121,18 @@ def test_a_fault_far_into_a_file_is_placed(files):
 
     with pytest.raises(ValueError, match="annotation 2345 has 'many'"):
         load_dataset(*files(change))
+
+
+def test_only_training_skips_missing_photos_and_only_a_few(files, tmp_path, request, caplog):
+    register_coco_captions(name := request.node.name, *files())
+    cfg = tiny_config("DATASETS.TRAIN", (name,))
+    (tmp_path / "2.png").unlink()
+    assert [x["image_id"] for x in load_records(cfg, name)] == [1, 3] and "2.png" in caplog.text
+    with pytest.raises(FileNotFoundError, match="1 of 3 images are missing"):
+        load_records(tiny_config("DATASETS.TEST", (name,)), name)
+    (tmp_path / "3.png").unlink()
+    with pytest.raises(FileNotFoundError, match="check its image folder"):
+        load_records(cfg, name)
 
 
 def test_a_name_cannot_be_reused_for_other_files(files):

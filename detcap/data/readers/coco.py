@@ -10,7 +10,6 @@ from pycocotools import mask as mask_utils
 from ...structures import Record
 from ...utils.reading import clean_caption, id_key, read_json
 from . import schema
-from .results import load_detections  # noqa: F401
 from .schema import BoxEntry, CaptionEntry, Category, Image, Rle, listed, place_of
 
 logger = logging.getLogger(__name__)
