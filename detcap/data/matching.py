@@ -82,7 +82,7 @@ class PhotoIndex:
         if len(group) < 2:
             return [i for i in group if not folders or _agree(_folders(self.paths[i]), folders)]
         if key not in self._endings:
-            self._endings[key] = endings = {}
+            endings = self._endings.setdefault(key, {})
             for position in group:
                 own = _folders(self.paths[position])
                 for depth in range(len(own) + 1):

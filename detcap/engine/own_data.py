@@ -99,7 +99,7 @@ def own_data_config(
 def _class_names(detector: CfgNode, instances: str | None, classes: str | None) -> list[str]:
     """A name for each of the detector's classes, or none if the instances file has them all."""
     metadata = map(MetadataCatalog.get, detector.DATASETS.TRAIN)
-    built_in = next(filter(None, (x.get("thing_classes") for x in metadata)), [])
+    built_in: list[str] = next(filter(None, (x.get("thing_classes") for x in metadata)), [])
     if classes:
         names = read_class_names(classes)
     elif instances:

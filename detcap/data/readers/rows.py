@@ -33,6 +33,7 @@ _CAPTION_COLUMNS = [
 _PARTS = {"train": "train", "training": "train", "restval": "train", "test": "test"}
 _PARTS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 _STRING = re.compile(r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'""")
+_LIST = re.compile(rf"\[\s*(?:(?:{_STRING.pattern})\s*(?:,\s*)?)*\]")
 _NUMBERED_PHOTO = re.compile(rf"({PHOTO}){TOKEN}")
 
 
@@ -54,6 +55,7 @@ class Columns(NamedTuple):
 
     @property
     def complete(self) -> bool:
+        """Whether there is both a photo and a caption."""
         return self.photo is not None and bool(self.captions)
 
 
@@ -114,7 +116,7 @@ def to_records(rows: Sequence[Row], path: str) -> list[Record]:
 def _unlisted(cell: Any) -> list[Any]:
     text = cell.strip() if isinstance(cell, str) else ""
     # NumPy prints no commas, so Python's own parser would join the captions into one.
-    if not re.fullmatch(rf"\[\s*(?:(?:{_STRING.pattern})\s*(?:,\s*)?)*\]", text):
+    if not _LIST.fullmatch(text):
         return [cell]
     try:
         return json.loads(text, strict=False)
