@@ -118,7 +118,7 @@ def _defaults() -> CN:
     decoder.FEATURE_DROPOUT = 0.0
 
     critic = caption.SELF_CRITICAL = CN()
-    # The heads that learn from rewards for their own samples. Any others learn as usual.
+    # The heads that learn from rewards for their own samples. Any others then stay as they are.
     critic.HEADS = []
     # Captions drawn per image. Their mean reward is the baseline.
     critic.SAMPLES = 5

@@ -91,6 +91,8 @@ class CaptionBranch(nn.Module):
         for name in self._rewarded:
             if name in self.caption_heads and name not in self._able("self_critical"):
                 raise ValueError(f"{_KEY}.SELF_CRITICAL.HEADS: {name} cannot train on rewards")
+        for name, head in self.caption_heads.items() if self._rewarded else ():
+            head.requires_grad_(name in self._rewarded)
 
         one_of(f"{_KEY}.SOURCE", source, ["detector", "ground_truth", "none"])
         for name in classes:
@@ -177,15 +179,13 @@ class CaptionBranch(nn.Module):
         """Every head's losses. Only self-critical ones read from the device."""
         losses = {}
         for name, head in self.caption_heads.items():
-            if self.self_critical is not None and name in self._rewarded:
-                plain = [self.request_encoder.plain(x) for x in image_sizes(targets.inputs.inputs)]
-                requests = self.encode(plain, ((name, self.self_critical.options),))
-                requests = to_device(requests, regions.mask.device)
-                requests = requests._replace(options=self.self_critical.options)
-                own = {"reward": self.self_critical.loss(head, regions, targets, plain, requests)}
-            else:
+            if self.self_critical is None:
                 own = head(regions, targets)
+            else:
+                own = self._reward_losses(self.self_critical, name, regions, targets)
             losses |= {f"loss_{name.lower()}_{part}": loss for part, loss in own.items()}
+        if not losses:
+            raise ValueError(f"{_KEY}.SELF_CRITICAL.HEADS names none of {_KEY}.HEADS")
         return losses
 
     def searches(
@@ -257,6 +257,16 @@ class CaptionBranch(nn.Module):
     @property
     def _rewarded(self) -> Sequence[str]:
         return () if self.self_critical is None else self.self_critical.heads
+
+    def _reward_losses(
+        self, critic: SelfCritical, name: str, regions: Regions, targets: CaptionTargets
+    ) -> Losses:
+        if name not in critic.heads:
+            return {}
+        plain = [self.request_encoder.plain(x) for x in image_sizes(targets.inputs.inputs)]
+        requests = to_device(self.encode(plain, ((name, critic.options),)), regions.mask.device)
+        requests = requests._replace(options=critic.options)
+        return {"reward": critic.loss(self.caption_heads[name], regions, targets, plain, requests)}
 
     def _able(self, declaration: str) -> list[str]:
         return [name for name, head in self.caption_heads.items() if getattr(head, declaration)]

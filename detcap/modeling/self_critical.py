@@ -69,10 +69,10 @@ class SelfCritical:
     def from_config(cls, cfg: CfgNode, language: Language) -> "SelfCritical | None":
         """None unless the config names heads for it."""
         options, key = cfg.MODEL.CAPTION.SELF_CRITICAL, "MODEL.CAPTION.SELF_CRITICAL"
-        if not options.HEADS:
-            return None
         for name in options.HEADS:
             one_of(f"{key}.HEADS", name, dict(CAPTION_HEADS_REGISTRY))
+        if not options.HEADS:
+            return None
         search = SearchOptions(
             max_length=cfg.MODEL.CAPTION.MAX_LENGTH,
             samples=within(f"{key}.SAMPLES", options.SAMPLES, 2),

@@ -29,7 +29,8 @@ class Dinov2(HubModel):
             raise ValueError(f"{_KEY}: {self.folder} must hold a DINOv2")
         self.channels = 2 * self.config["hidden_size"]
         self._reversed = input_format == "BGR"
-        self.model = self.load_pretrained("Dinov2Model")
+        # With a CPU's fused attention, a photo takes five times as long in bf16.
+        self.model = self.load_pretrained("Dinov2Model", attn_implementation="eager")
 
     def forward(self, image: Tensor, shape: Size) -> Tensor:
         """The (channels, h, w) map of a (3, H, W) image that is padded to `shape`."""

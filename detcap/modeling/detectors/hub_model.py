@@ -30,7 +30,7 @@ class HubModel(nn.Module):
             self.config: dict[str, Any] = json.load(file)
         self._register_state_dict_hook(_leave_weights_out)
 
-    def load_pretrained(self, class_name: str) -> Any:
+    def load_pretrained(self, class_name: str, **options: Any) -> Any:
         """The folder's model as that class of `transformers`, loaded quietly."""
         import transformers  # takes seconds
         from transformers.utils import logging as their_logging
@@ -41,7 +41,7 @@ class HubModel(nn.Module):
         try:
             with torch.random.fork_rng([]):  # so that the heads' start does not depend on it
                 model, report = getattr(transformers, class_name).from_pretrained(
-                    self.folder, use_safetensors=True, output_loading_info=True
+                    self.folder, use_safetensors=True, output_loading_info=True, **options
                 )
         finally:
             their_logging.set_verbosity(level)
