@@ -4,7 +4,7 @@ As on a GPU, no Python runs in a replay, so whatever the host decided at capture
 """
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from detcap.runtime.execution import Execution
@@ -26,7 +26,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def replay(self):
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _disable_current_modes():
             for op, args, kwargs, outputs in self.calls:
                 results = tree_leaves(op(*args, **kwargs))
                 for old, new in zip(tree_leaves(outputs), results, strict=True):

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..batching.images import Size
 from ..batching.training import TrainingBatch
+from ..runtime.memory import FOR_TRAINING, explain_out_of_memory
 from ..structures import Record
 from .step import TrainingStep
 
@@ -22,7 +23,7 @@ LOG_PERIOD = 20
 
 
 class TrainingLoop(TrainerBase):
-    """In the place of Detectron2's `SimpleTrainer`.
+    """The loop that feeds a `TrainingStep`, in the place of Detectron2's `SimpleTrainer`.
 
     While the device works on a step, the host loads, encodes and copies the next batch. Then it
     reads one flag; the losses stay on the device until they are logged.
@@ -61,18 +62,17 @@ class TrainingLoop(TrainerBase):
         own = self.model.padding.batch_shape(self._next[0])
         sides = sorted(self.model.padding.shape(largest), reverse=own[0] > own[1])
         shape = max(sides[0], own[0]), max(sides[1], own[1])
-        try:
+        work = f"{len(self._next[0])} images of {shape[0]}x{shape[1]}, the largest shape"
+        with explain_out_of_memory(work, FOR_TRAINING):
             self.step.rehearse(self._upload(self._next[0], shape))
-        except torch.OutOfMemoryError as error:
-            raise torch.OutOfMemoryError(
-                f"{len(self._next[0])} images of {shape[0]}x{shape[1]}, the largest shape, do not "
-                "fit the GPU; raise SOLVER.ACCUMULATION_STEPS"
-            ) from error
 
     def run_step(self) -> None:
+        """Train one iteration, and load the batch of the next."""
         if self._batches is None:
             self.start()
-        losses, skipped = self.step(self._loaded, self.iter)
+        work = f"{len(self._next[0])} images in iteration {self.iter}"
+        with explain_out_of_memory(work, FOR_TRAINING):
+            losses, skipped = self.step(self._loaded, self.iter)
         started, storage = time.perf_counter(), get_event_storage()
         self._load()
         storage.put_scalar("data_time", time.perf_counter() - started)

@@ -1,7 +1,7 @@
 """One weight update: forward, backward, the sum over processes, and the optimiser."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,10 +25,11 @@ MAX_LOSSES = 64
 
 
 class TrainingStep:
-    """On one GPU and without accumulation, all of it is one graph replay.
+    """Updates a model's weights on a batch, through CUDA graphs where the device has them.
 
-    Otherwise each pass is a replay and so is the update. The all-reduce between them stays
-    outside, because processes replay different shapes and NCCL needs them to replay alike.
+    On one GPU and without accumulation, all of it is one graph replay. Otherwise each pass is a
+    replay and so is the update. The all-reduce between them stays outside, because processes replay
+    different shapes and NCCL needs them to replay alike.
     On the stock path, only the heads' forward and backward pass is a replay.
     """
 
@@ -77,16 +78,16 @@ class TrainingStep:
     def __call__(self, batches: Sequence[TrainingBatch], iteration: int) -> tuple[Tensor, Tensor]:
         """Enqueue an update. Returns the losses, and 1 if it was skipped; both on the device."""
         self._prepare()
+        self.model.caption_steps.fill_(iteration)
         if self.graphed:
             self._capture(batches)
-        self.model.caption_steps.fill_(iteration)
         if self._whole:
-            return self.graphs.replay(self._whole_step, batches[0])
+            return self.graphs.replay(self._whole_step, batches[0])[:2]
         for batch in batches:
-            self.graphs.replay(self._pass, batch)
+            self.graphs.replay(self._part, batch)
         if self._world > 1:
             distributed.all_reduce(self._sums)
-        return self.graphs.replay(self._update, self._rehearsal[None])
+        return self.graphs.replay(self._update, self._rehearsal[None])[:2]
 
     def undo_statistics(self) -> None:
         """Take the last step out of the running means of batch norms."""
@@ -109,27 +110,43 @@ class TrainingStep:
             self.optimizer.upload_rates()
 
     def _capture(self, batches: Sequence[TrainingBatch]) -> None:
-        jobs: list[tuple] = [(self._whole_step if self._whole else self._pass, b) for b in batches]
+        jobs: list[tuple] = [(self._whole_step if self._whole else self._part, b) for b in batches]
         if self._capturable_update and not self._whole:
             jobs.append((self._update, torch.ones_like(self._rehearsal[None])))
-        for job in jobs:
+        # A capture that runs out of memory frees the others' graphs, which a second round restores.
+        for job in jobs * min(len(jobs), 2):
             if self.graphs.lacks(*job):
-                with self._rehearsing():
-                    self.graphs.capture(*job)
+                with self._rehearsing() as undo:
+                    self.graphs.capture(*job, undo=undo)
 
     @contextmanager
-    def _rehearsing(self) -> Iterator[None]:
-        self._rehearsal.fill_(1)
-        try:
-            yield
-        finally:
-            self._rehearsal.zero_()
+    def _rehearsing(self) -> Iterator[Callable[[], None]]:
+        """Updates are skipped inside. Gives a function that undoes all else that a step does."""
+        steps = self.model.caption_steps.clone()
+
+        def undo() -> None:
             self._sums.zero_()
+            self.model.caption_steps.copy_(steps)
             self.undo_statistics()
 
-    def _whole_step(self, batch: TrainingBatch) -> tuple[Tensor, Tensor]:
+        self._rehearsal.fill_(1)
+        try:
+            yield undo
+        finally:
+            self._rehearsal.zero_()
+            undo()
+
+    def _whole_step(self, batch: TrainingBatch) -> tuple[Tensor, Tensor, Tensor]:
         self._pass(batch)
         return self._update(self._rehearsal[None])
+
+    def _part(self, batch: TrainingBatch) -> tuple[Tensor, Tensor] | None:
+        """One pass of several. What it returns is for the check of its first replay."""
+        self._pass(batch)
+        return (self._losses.clone(), self._gradient_norm()) if self.graphed else None
+
+    def _gradient_norm(self) -> Tensor:
+        return torch.linalg.vector_norm(self._sums[:-MAX_LOSSES])
 
     def _pass(self, batch: TrainingBatch) -> None:
         for parameter, grad in zip(self._parameters, self._grads, strict=True):
@@ -170,12 +187,13 @@ class TrainingStep:
         grads = torch.autograd.grad(total, inputs, allow_unused=True, materialize_grads=True)
         return {name: loss.detach() for name, loss in losses.items()}, grads
 
-    def _update(self, rehearsal: Tensor) -> tuple[Tensor, Tensor]:
-        skip = torch.maximum(rehearsal[0], (~self._sums.sum().isfinite()).float())
-        losses = self._losses.clone()
+    def _update(self, rehearsal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The losses, the skip flag, and the gradients' norm, by which a replay is checked."""
+        losses, norm = self._losses.clone(), self._gradient_norm()
+        skip = torch.maximum(rehearsal[0], (~(norm + losses.sum()).isfinite()).float())
         if isinstance(self.optimizer, JointOptimizer):
             self.optimizer.step(skip=skip)
         elif not skip:
             self.optimizer.step()
         self._sums.zero_()
-        return losses, skip
+        return losses, skip, norm

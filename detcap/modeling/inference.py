@@ -1,14 +1,18 @@
 """Running a detector and a branch on a batch, by the fastest path that gives the right result."""
 
 import copy
+import functools
 import logging
+import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import torch
 from detectron2.structures import Instances
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..batching import detections
 from ..batching.images import Input, Size, image_sizes, pad_images
@@ -16,11 +20,15 @@ from ..batching.requests import Request
 from ..batching.searches import Searches
 from ..runtime.execution import Execution
 from ..runtime.graphs import GraphCache, to_device
+from ..runtime.memory import FOR_INFERENCE, explain_out_of_memory
+from ..runtime.overflow import Overflow, refuse_nan, watching
 from ..structures import Detected, Detections, Maps, Requests
 from .branch import CaptionBranch, CaptionIds
 from .detectors import Detector
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Inference:
@@ -33,6 +41,7 @@ class Inference:
         self.graphs = GraphCache()
         # Batches by path: "fixed", "stock", or "fallback" from the one to the other.
         self.path_counts: Counter[str] = Counter()
+        self.overflows = 0  # batches that were redone in fp32
 
     @torch.no_grad()
     def __call__(
@@ -58,11 +67,9 @@ class Inference:
         for shape, rows in groups.items():
             asked = [requests[i] for i in rows]
             batch = [inputs[i] for i in rows], asked, searches, shape, device
-            with self.execution.autocast(device, training=False):
-                self.refresh(device)
-                result = self._fixed(*batch) if fixed else None
-                instances, ids = result or self._stock(*batch)
-            self.path_counts["fixed" if result else "fallback" if fixed else "stock"] += 1
+            work = functools.partial(self._by_either_path, fixed, *batch)
+            path, instances, ids = self._safely(work, len(rows), shape, device)
+            self.path_counts[path] += 1
             outputs |= zip(rows, self.branch.decode(asked, instances, ids), strict=True)
         return [outputs[i] for i in range(len(inputs))]
 
@@ -81,35 +88,70 @@ class Inference:
     ) -> tuple[Detections, CaptionIds, Tensor]:
         """The function that one CUDA graph holds: padded pixels to detections and caption ids.
 
-        The last result flags the images that need the stock path. `eager` gives the same
-        captions with less work, but reads from the device.
+        The last result flags the images that need the stock path, and after an overflow of fp16
+        the scores are NaN. `eager` gives the same captions with less work, but reads from the
+        device.
         """
         candidates = self.execution.nms_candidates
-        features, found, overflow = self.detector.detect_fixed(images, sizes, candidates)
+        with watching(images.device) as watch:
+            features, found, crowded = self.detector.detect_fixed(images, sizes, candidates)
+        found = found._replace(scores=watch.mark(found.scores))
         found = detections.choose(requests.use_detector, found, requests.given)
         ids = self.branch.search(features, found, sizes, requests, eager)
-        return found, ids, overflow & requests.use_detector
+        return found, ids, crowded & requests.use_detector
 
     def run_fixed(
-        self, images: Tensor, sizes: Tensor, requests: Requests
+        self, images: Tensor, sizes: Tensor, requests: Requests, count: int | None = None
     ) -> tuple[Detections, CaptionIds, Tensor]:
-        """`forward_fixed` in the fastest way that the device has."""
-        device = images.device
-        if self.execution.uses_graphs(device):
-            return self.graphs.run(self.forward_fixed, images, sizes, requests)
-        with self.execution.kernels(device):
-            return self.forward_fixed(images, sizes, requests, self.execution.stops_early(device))
+        """`forward_fixed` in the fastest way that the device has.
+
+        Only the first `count` images matter; the others fill up the batch of a graph.
+        """
+
+        def eager() -> tuple[Detections, CaptionIds, Tensor]:
+            needed = tree_map_only(Tensor, lambda x: x[:count], (images, sizes, requests))
+            with self.execution.kernels(images.device):
+                return self.forward_fixed(needed[0], needed[1], needed[2], eager=True)
+
+        if self.execution.uses_graphs(images.device):
+            return self.graphs.run(self.forward_fixed, images, sizes, requests, eager=eager)
+        return eager()
 
     @torch.no_grad()
     def detect_alone(self, item: Input, device: torch.device) -> Detected:
         """What the feature cache keeps of an image."""
-        with self.execution.autocast(device, training=False):
-            self.refresh(device)
+        shape = self.detector.padding.batch_shape([item])
+
+        def detect() -> tuple[Maps, list[Instances]]:
             with self.execution.kernels(device):
-                shape = self.detector.padding.batch_shape([item])
-                features, (found,) = self.detector.detect([item], shape)
+                return self._detect_stock([item], shape, device)
+
+        features, (found,) = self._safely(detect, 1, shape, device)
         level = self.branch.region_pooler.in_feature
         return Detected(features[level][0] if level else torch.zeros(0, 1, 1), found)
+
+    def _safely(self, work: Callable[[], T], count: int, shape: Size, device: torch.device) -> T:
+        """Do a batch's work in the model's precision, and again in fp32 if that overflows."""
+        batch = f"a batch of {count}" + f" at {shape[0]}x{shape[1]} pixels" * all(shape)
+        with explain_out_of_memory(batch, FOR_INFERENCE):
+            with suppress(Overflow), self.execution.autocast(device, training=False):
+                self.refresh(device)
+                return work()
+            self.overflows += 1
+            if math.log10(self.overflows).is_integer():
+                logger.warning(
+                    "A batch overflowed fp16 and is redone in fp32 (%d so far). If that is "
+                    "common, set MODEL.CAPTION.PRECISION to bf16 or fp32.",
+                    self.overflows,
+                )
+            with torch.autocast(device.type, enabled=False):
+                self.refresh(device)
+                return work()
+
+    def _by_either_path(self, fixed: bool, *batch: Any) -> tuple[str, list[Instances], CaptionIds]:
+        if fixed and (result := self._fixed(*batch)):
+            return "fixed", *result
+        return "fallback" if fixed else "stock", *self._stock(*batch)
 
     def _needs_no_detector(self, requests: Sequence[Request]) -> bool:
         given = all(request.given is not None for request in requests)
@@ -128,8 +170,10 @@ class Inference:
         spare *= self.execution.uses_graphs(device)
         images, sizes = pad_images(inputs + inputs[-1:] * spare, shape, device)
         encoded = self.branch.encode(requests + requests[-1:] * spare, searches)
-        found, ids, overflow = self.run_fixed(images, sizes, to_device(encoded, device))
-        if overflow.any():
+        found, ids, crowded = self.run_fixed(images, sizes, to_device(encoded, device), len(inputs))
+        ids = to_device(ids, "cpu")
+        refuse_nan((found.scores, ids), device)
+        if crowded.any():
             return None
         return detections.to_instances(found, image_sizes(inputs)), ids
 
@@ -153,9 +197,21 @@ class Inference:
             encoded = to_device(self.branch.encode(requests, searches), device)
             found = detections.from_instances(instances)
             seen = self.branch.regions(features, found, sizes, encoded, not graphs)
-            if graphs:  # regions have one shape whatever the image's, so the heads need few graphs
-                return instances, self.graphs.run(self.branch.run_heads, *seen)
-            return instances, self.branch.run_heads(*seen, eager=True)
+            eager = functools.partial(self.branch.run_heads, *seen, eager=True)
+            # Regions have one shape whatever the image's, so the heads need few graphs.
+            ids = self.graphs.run(self.branch.run_heads, *seen, eager=eager) if graphs else eager()
+        ids = to_device(ids, "cpu")
+        refuse_nan(ids, device)
+        return instances, ids
+
+    def _detect_stock(
+        self, inputs: list[Input], shape: Size, device: torch.device
+    ) -> tuple[Maps, list[Instances]]:
+        with watching(device) as watch:
+            try:
+                return self.detector.detect(inputs, shape)
+            finally:  # in place of whatever error the infinities may have caused
+                refuse_nan(watch.mark(torch.zeros(())), device)
 
     def _detect(
         self, inputs: list[Input], requests: list[Request], shape: Size, device: torch.device
@@ -163,7 +219,7 @@ class Inference:
         if "detected" not in inputs[0]:
             if self._needs_no_detector(requests):
                 return {}, [None] * len(inputs)
-            return self.detector.detect(inputs, shape)
+            return self._detect_stock(inputs, shape, device)
         maps, instances = zip(*(item["detected"] for item in inputs), strict=True)
         level, features = self.branch.region_pooler.in_feature, {}
         if level and any(x is not None for x in maps):

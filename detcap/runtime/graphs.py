@@ -55,6 +55,7 @@ class GraphCache:
 
     Attributes:
         patience: how often `run` meets a shape before it captures it.
+        replays: how many graphs it has launched for callers.
         failure: why capturing has stopped, if it has.
     """
 
@@ -62,7 +63,7 @@ class GraphCache:
 
     def __init__(self) -> None:
         self._seen: Counter[Hashable] = Counter()
-        self._calls = 0
+        self._calls = self.replays = 0
         self.clear()
 
     def __len__(self) -> int:
@@ -103,6 +104,7 @@ class GraphCache:
                     self.capture(function, *args)
             if (recording := self._recordings.get(key)) is None:
                 return self._making_room(eager or functools.partial(function, *args))
+            self.replays += 1
             outputs = _play(recording, tensors)
             # The next replay may come from another thread's stream.
             if device.type == "cuda":
@@ -152,6 +154,7 @@ class GraphCache:
             key, tensors = _describe(function, args)
             with _lock(tensors[0].device):
                 if (recording := self._recordings.get(key)) is not None:
+                    self.replays += 1
                     return _play(recording, tensors)
         return function(*args)
 

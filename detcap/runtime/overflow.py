@@ -1,0 +1,56 @@
+"""Noticing that fp16 has overflowed, which a detector would hide by dropping the boxes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from .precision import compute_dtype
+
+
+class Overflow(Exception):
+    """A value was too large for fp16."""
+
+
+class OverflowWatch(TorchFunctionMode):
+    """Sums the outputs of convolutions and linear layers in this thread, on the device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sums: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is F.conv2d or func is F.linear:
+            self._sums.append(result.sum(dtype=torch.float32))
+        return result
+
+    def mark(self, values: Tensor) -> Tensor:
+        """The values, or NaN in their place after an overflow. A graph can hold this."""
+        return values + 0 * torch.stack(self._sums).sum() if self._sums else values
+
+
+def can_overflow(device: torch.device) -> bool:
+    """Whether autocast computes in fp16. bf16 has the range of fp32."""
+    return compute_dtype(device) == torch.float16
+
+
+@contextmanager
+def watching(device: torch.device) -> Iterator[OverflowWatch]:
+    """A watch over the code inside, which costs nothing unless that runs in fp16."""
+    watch = OverflowWatch()
+    with watch if can_overflow(device) else nullcontext():
+        yield watch
+
+
+def refuse_nan(results: Any, device: torch.device) -> None:
+    """Raise `Overflow` if nested results of fp16 hold a NaN. Infinities pass: masks use them."""
+    if can_overflow(device):
+        tensors = [x for x in tree_leaves(results) if isinstance(x, Tensor)]
+        if any(x.is_floating_point() and x.isnan().any() for x in tensors):
+            raise Overflow

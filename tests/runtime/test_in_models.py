@@ -1,0 +1,81 @@
+"""Whole models when fp16 overflows, memory runs out, or a job is too short for graphs."""
+
+import itertools
+
+import pytest
+import torch
+
+from detcap.runtime.graphs import GraphCache
+from tests.helpers import FIXED, HEADS, STOCK, assert_same_captions, picture, tiny_model
+
+FP16, NBT = ("MODEL.CAPTION.PRECISION", "fp16"), (HEADS, ["NBT"])
+PATIENCE = GraphCache.patience
+
+
+@torch.no_grad()
+def enlarge(model, place):
+    """Make some activations too large for fp16, and leave fp32 something to find."""
+    head, predictor = model.roi_heads.box_head, model.roi_heads.box_predictor
+    if place == "box head":
+        head.fc1.weight.mul_(1e6)
+        predictor.cls_score.weight.div_(1e6)
+        predictor.bbox_pred.weight.div_(1e6)
+    elif place == "proposals":
+        model.proposal_generator.rpn_head.objectness_logits.bias.fill_(1e5)
+    else:
+        model.caption_heads["NBT"].decoder.words.bias[3] = 1e5
+    return model
+
+
+# On a CPU the stock box head is in fp32 anyway.
+@pytest.mark.parametrize(
+    "path, place",
+    [*itertools.product([FIXED, STOCK], ["proposals", "decoder"]), (FIXED, "box head")],
+)
+def test_an_overflow_is_redone_in_fp32(graph_device, path, place, caplog):
+    half, full = (enlarge(tiny_model(*graph_device, *NBT, *path, *x), place) for x in (FP16, ()))
+    full.graphs.patience = PATIENCE
+    for seed in range(2):
+        ours, expected = (model([picture(seed)])[0] for model in (half, full))
+        assert len(ours["instances"]) == len(expected["instances"]) > 0
+        assert_same_captions(ours["captions"], expected["captions"])
+    assert caplog.text.count("overflowed fp16") == 1 and half.inference.overflows == 2
+    assert half.path_counts == {path[1]: 2} and half.graphs.failure is None
+
+
+def test_the_feature_cache_gets_no_overflow():
+    half, full = (enlarge(tiny_model(*NBT, *x), "proposals") for x in (FP16, ()))
+    ours, expected = (x.inference.detect_alone(picture(), x.device) for x in (half, full))
+    assert len(expected.instances) > 0
+    torch.testing.assert_close(ours.instances.scores, expected.instances.scores)
+
+
+@pytest.mark.parametrize("path", [FIXED, STOCK])
+def test_fp16_that_fits_is_left_alone(path):
+    model = tiny_model(*path, *FP16)
+    assert len(model([picture()])[0]["instances"]) > 0 and model.inference.overflows == 0
+
+
+def test_too_little_memory_for_inference_names_the_keys(monkeypatch):
+    def fail(*args):
+        raise torch.OutOfMemoryError
+
+    model = tiny_model(*NBT)
+    monkeypatch.setattr(model.detection, "features", fail)
+    with pytest.raises(torch.OutOfMemoryError, match=r"batch of 2 at 64x96.*TEST.IMS_PER_BATCH"):
+        model([picture(0), picture(1)])
+
+
+def test_a_short_job_does_the_work_of_eager_code_and_no_more(graph_device):
+    model, sizes = tiny_model(*graph_device, *NBT), []
+    model.graphs.patience = PATIENCE
+    model.proposal_generator.rpn_head.register_forward_hook(
+        lambda _, maps, __: sizes.append(len(maps[0][0]))
+    )
+    batch = [picture(i) for i in range(3)]
+    waiting = model(batch)
+    assert sizes == [3] and len(model.graphs) == 0
+    model.graphs.expect(5000)
+    for a, b in zip(waiting, model(batch), strict=True):
+        assert_same_captions(a["captions"], b["captions"])
+    assert len(model.graphs) == 1
