@@ -6,7 +6,7 @@ BUILD ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo
 TOY := --config-file configs/toy/nbt.yaml
 TRAINED := MODEL.WEIGHTS output/toy_nbt/model_best.pth DATASETS.TEST '("toy_test",)'
 
-.PHONY: caption demo test quality lint env
+.PHONY: caption demo test quality gpu-check lint env
 
 export PHOTOS
 # The shell reads PHOTOS from the environment, so any folder name is safe.
@@ -27,6 +27,10 @@ test: env $(BROWSER)/.created
 # The long checks that models learn.
 quality: env
 	$(RUN) python -m pytest -m quality $(ARGS)
+
+# The doctor, the GPU tests and the benchmark, in 8 minutes at most. Without a GPU, a rehearsal.
+gpu-check: env
+	$(RUN) python tools/gpu_check.py $(ARGS)
 
 lint: env
 	$(RUN) ruff check .

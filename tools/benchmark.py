@@ -15,6 +15,7 @@ CONFIG = Path(__file__).resolve().parents[1] / "configs" / "nbt_R101.yaml"
 
 
 def main(args: argparse.Namespace) -> None:
+    """Print each row as it comes, and save those so far."""
     silence_known_noise()
     keep_freed_memory()
     cfg = load_config(args.config_file, args.opts)

@@ -15,8 +15,12 @@ from detcap.modeling.backbone.folding import trunk_of
 from detcap.modeling.meta_arch import CaptionRCNN
 from detcap.runtime.graphs import to_device
 
+from .workload import encode_requests
+
 
 class Baseline:
+    """Detectron2's own detector and optimiser, with detcap's heads run eagerly, in one type."""
+
     def __init__(self, cfg: CfgNode, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
         self.cfg, self.dtype, self.device = cfg, dtype, torch.device(cfg.MODEL.DEVICE)
         self.detector = GeneralizedRCNN(cfg).to(self.device)
@@ -29,30 +33,31 @@ class Baseline:
             module.register_forward_hook(lambda _, __, maps: self.maps.update(maps))
 
     def inference(self, inputs: list[Input]) -> Callable[[], Any]:
+        """A function that takes these inputs to caption ids."""
         self.detector.eval()
-        self.heads.eval()
-        encoder = self.rest.request_encoder
-        requests = to_device(encoder.encode([encoder.read(x) for x in inputs]), self.device)
+        self.rest.eval()
+        requests = encode_requests(self.rest, inputs, self.device)
         sizes = torch.tensor(image_sizes(inputs), device=self.device)
 
         @torch.no_grad()
         def run() -> Any:
             with self._autocast():
                 found = given.from_instances(self.detector.inference(inputs, do_postprocess=False))
-                ids = self.rest.search(self.maps, found, sizes, requests, eager=True)
+                ids = self.rest.branch.search(self.maps, found, sizes, requests, eager=True)
             self.maps.clear()
             return ids
 
         return run
 
     def training(self, inputs: list[Input]) -> Callable[[], Any]:
+        """A function that makes one update on these inputs."""
         detector = self.detector.train()
-        self.heads.train()
+        self.rest.train()
         optimizers = (
             build_optimizer(self.cfg, detector),
             torch.optim.Adam(self.heads.parameters(), 1e-9),
         )
-        targets = to_device(self.rest.target_encoder(inputs), self.device)
+        targets = to_device(self.rest.branch.targets(inputs, False), self.device)
         truth = [x["instances"].to(self.device) for x in inputs]
         sizes = torch.tensor(image_sizes(inputs), device=self.device)
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,15 +25,23 @@ Row = dict[str, Any]
 def compare(
     cfg: CfgNode, jobs: Sequence[tuple[str, int]], size: Size, repeats: int, all_shapes: bool
 ) -> Iterator[Row]:
-    """One row for each ("inference" or "training", batch size)."""
+    """One row for each ("inference" or "training", batch size). It may hold only an "error"."""
     cfg = workload.configure(cfg)
     weights = workload.make_weights(cfg, size)
     with EventStorage():
         for work, batch in jobs:
-            yield _Job(cfg, weights, work, batch, size, repeats, all_shapes).run()
+            try:
+                row = _Job(cfg, weights, work, batch, size, repeats, all_shapes).run()
+            except torch.OutOfMemoryError:
+                row = {"work": work, "batch": batch, "size": list(size), "error": "out of memory"}
+            reset_peak(torch.device(cfg.MODEL.DEVICE))
+            yield row
 
 
 def describe(row: Row) -> str:
+    """A row as lines of text."""
+    if "error" in row:
+        return f"{row['work']}, batch {row['batch']}: {row['error']}; try a smaller --batch"
     lines = [f"{row['work']}, batch {row['batch']}: {row['speedup']:.2f} times as fast"]
     for side in "baseline", "tuned":
         low, high = row[f"{side}_range_ms"]
@@ -65,10 +74,12 @@ class _Job:
         row: Row = {"work": self.work, "batch": self.batch, "size": list(self.size)}
         half = Execution().dtype(self.device, self.work == "training")
         tuned = self._tuned(row)
-        baselines = [
-            self._measure(Baseline(self.cfg, self.weights, dtype), dtype)
-            for dtype in dict.fromkeys([torch.float32, half])
-        ]
+        baselines = []
+        for dtype in dict.fromkeys([torch.float32, half]):
+            with suppress(torch.OutOfMemoryError):  # half precision may still fit
+                baselines.append(self._measure(Baseline(self.cfg, self.weights, dtype), dtype))
+        if not baselines:
+            raise torch.OutOfMemoryError
         for _ in range(self.repeats):
             for function, times in self.waiting:
                 times += times_ms(function, self.device, 1, warm_ups=0)
@@ -88,6 +99,8 @@ class _Job:
         result = self._measure(side, model.execution.dtype(self.device, self.work == "training"))
         if side.graphs.failure:
             raise RuntimeError(f"no CUDA graph, because {side.graphs.failure}")
+        if model.execution.uses_graphs(self.device) and not side.graphs:
+            raise torch.OutOfMemoryError  # it ran eagerly, which is not what is to be timed
         row |= {"graphs": len(side.graphs), "capture_s": side.graphs.capture_seconds}
         side.graphs.clear()
         row["stages_ms"] = getattr(side, f"{self.work}_stages")(inputs, max(1, self.repeats // 3))

@@ -28,10 +28,12 @@ def times_ms(
 
 
 def median_ms(function: Callable[[], Any], device: torch.device, repeats: int) -> float:
+    """The median wall time of a call."""
     return statistics.median(times_ms(function, device, repeats, 2 * (device.type == "cuda")))
 
 
 def reset_peak(device: torch.device) -> None:
+    """Free what can be freed, and start a new measurement of `peak_mb`."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()

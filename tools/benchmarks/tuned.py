@@ -18,20 +18,22 @@ from detcap.data.mapper import CaptionMapper
 from detcap.engine.solver import JointOptimizer, build_optimizer
 from detcap.engine.step import TrainingStep
 from detcap.modeling.detectors.rcnn import fixed
-from detcap.modeling.inference import run_fixed
 from detcap.modeling.meta_arch import CaptionRCNN
 from detcap.runtime.graphs import GraphCache, to_device
 
 from .timing import median_ms
-from .workload import make_inputs
+from .workload import encode_requests, make_inputs
 
 
 class Tuned:
+    """A model on its default path."""
+
     def __init__(self, cfg: CfgNode, weights: dict[str, Tensor]) -> None:
         self.cfg = cfg
         self.model = model = CaptionRCNN(cfg).to(cfg.MODEL.DEVICE).eval()
         model.load_state_dict(weights)
         self.graphs = model.graphs
+        self.graphs.patience = 0
         self._graphed = model.execution.uses_graphs(model.device)
         use_fixed, reason = model.choose_path(training=False, graphs=self._graphed)
         if not use_fixed:
@@ -39,19 +41,20 @@ class Tuned:
         self._step: TrainingStep | None = None
 
     def inference(self, inputs: list[Input]) -> Callable[[], Any]:
+        """A function that takes these inputs to caption ids."""
         model, shape = self.model, self.model.padding.batch_shape(inputs)
-        requests = [model.request_encoder.read(x) for x in inputs]
-        encoded = to_device(model.request_encoder.encode(requests), model.device)
+        requests = encode_requests(model, inputs, model.device)
 
         @torch.no_grad()
         def run() -> Any:
             with model.execution.autocast(model.device, training=False):
-                model.run_backbone.refresh(model.device)
-                return run_fixed(model, *pad_images(inputs, shape, model.device), encoded)
+                model.inference.refresh(model.device)
+                return model.inference.run_fixed(*pad_images(inputs, shape, model.device), requests)
 
         return run
 
     def training(self, inputs: list[Input]) -> Callable[[], Any]:
+        """A function that makes one update on these inputs."""
         model = self.model.train()
         step = self._step = self._step or TrainingStep(model, build_optimizer(self.cfg, model))
         self.graphs = step.graphs
@@ -65,10 +68,11 @@ class Tuned:
 
     @torch.no_grad()
     def inference_stages(self, inputs: list[Input], repeats: int) -> dict[str, float]:
+        """Milliseconds of each stage of inference, timed alone."""
         model, times = self.model, {}
-        rpn, heads, encoder = model.proposal_generator, model.roi_heads, model.request_encoder
+        rpn, heads = model.proposal_generator, model.roi_heads
         images, sizes = pad_images(inputs, model.padding.batch_shape(inputs), model.device)
-        requests = to_device(encoder.encode([encoder.read(x) for x in inputs]), model.device)
+        requests = encode_requests(model, inputs, model.device)
 
         def stage(name: str, function: Callable[[], Any]) -> Any:
             times[name] = self._time_alone(function, repeats)
@@ -78,7 +82,7 @@ class Tuned:
             model.execution.autocast(model.device, training=False),
             model.execution.kernels(model.device),
         ):
-            maps = stage("backbone", lambda: model.features(images, sizes))
+            maps = stage("backbone", lambda: model.detection.features(images, sizes))
             boxes, valid = stage("proposals", lambda: fixed.propose(rpn, maps, sizes))
             outputs = stage("box head", lambda: fixed.box_outputs(heads, maps, boxes))
             args: Any = (
@@ -91,10 +95,11 @@ class Tuned:
             )
             found, _ = stage("final NMS", lambda: fixed.select_detections(*args))
             eager = model.execution.stops_early(model.device)
-            stage("captions", lambda: model.search(maps, found, sizes, requests, eager))
+            stage("captions", lambda: model.branch.search(maps, found, sizes, requests, eager))
         return times
 
     def training_stages(self, inputs: list[Input], repeats: int) -> dict[str, float]:
+        """Milliseconds of each stage of a training step, timed alone."""
         model, step = self.model, self._step
         assert step is not None and isinstance(step.optimizer, JointOptimizer)
         optimizer = step.optimizer
@@ -134,4 +139,6 @@ class Tuned:
             function()
 
         graphs.capture(stage, nothing)
+        if graphs.failure:
+            raise RuntimeError(f"no CUDA graph for a stage, because {graphs.failure}")
         return median_ms(lambda: graphs.replay(stage, nothing), self.model.device, repeats)

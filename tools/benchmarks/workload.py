@@ -13,10 +13,11 @@ from torch.nn import functional as F
 
 from detcap.batching.images import Input, Size, pad_images
 from detcap.modeling.backbone.folding import trunk_of
-from detcap.modeling.decoders.updown import UpDownDecoder
+from detcap.modeling.decoders import Decoder
 from detcap.modeling.detectors.rcnn import fixed
 from detcap.modeling.meta_arch import CaptionRCNN
 from detcap.runtime.graphs import to_device
+from detcap.structures import Requests
 from detcap.text.vocabulary import END
 
 WORDS, LENGTH = 9487, 16
@@ -65,9 +66,15 @@ def make_inputs(count: int, size: Size, device: torch.device) -> list[Input]:
     return inputs
 
 
+def encode_requests(model: CaptionRCNN, inputs: list[Input], device: torch.device) -> Requests:
+    """What the inputs ask for, with the config's search, as tensors on a device."""
+    branch = model.branch
+    return to_device(branch.encode([branch.request_encoder.read(x) for x in inputs]), device)
+
+
 @torch.no_grad()
 def make_weights(cfg: CfgNode, size: Size) -> dict[str, Tensor]:
-    """Left as initialised, a deep ResNet overflows fp16, and nothing is detected."""
+    """Scaled random weights. As initialised, a deep ResNet overflows fp16 and detects nothing."""
     torch.manual_seed(0)
     model = CaptionRCNN(cfg).to(cfg.MODEL.DEVICE).eval()
     trunk = trunk_of(model.backbone)
@@ -75,7 +82,7 @@ def make_weights(cfg: CfgNode, size: Size) -> dict[str, Tensor]:
     for module in model.modules():
         if isinstance(module, BottleneckBlock):
             module.conv3.norm.weight.fill_(0.1)
-        elif isinstance(module, UpDownDecoder):
+        elif isinstance(module, Decoder):
             module.words.bias[END] = -30  # every sentence runs to its full length
 
     scores = model.roi_heads.box_predictor.cls_score
@@ -90,11 +97,11 @@ def make_weights(cfg: CfgNode, size: Size) -> dict[str, Tensor]:
 def check_work(model: CaptionRCNN, inputs: list[Input]) -> dict[str, int]:
     """The least work that any of the inputs makes; an error if that is too little to mean much."""
     with model.execution.autocast(model.device, training=False):
-        model.run_backbone.refresh(model.device)
+        model.inference.refresh(model.device)
         logits = _logits(model, inputs)
-        requests = model.request_encoder.encode([model.request_encoder.read(x) for x in inputs])
+        requests = encode_requests(model, inputs, model.device)
         batch = pad_images(inputs, model.padding.batch_shape(inputs), model.device)
-        _, ids, overflow = model.forward_fixed(*batch, to_device(requests, model.device))
+        _, ids, overflow = model.inference.forward_fixed(*batch, requests)
     threshold = model.roi_heads.box_predictor.test_score_thresh
     work = {
         "candidates": int((logits.softmax(-1)[..., :-1] > threshold).sum((1, 2)).min()),
@@ -111,7 +118,7 @@ def check_work(model: CaptionRCNN, inputs: list[Input]) -> dict[str, int]:
 
 def _logits(model: CaptionRCNN, inputs: list[Input]) -> Tensor:
     images, sizes = pad_images(inputs, model.padding.batch_shape(inputs), model.device)
-    features = model.features(images, sizes)
+    features = model.detection.features(images, sizes)
     proposals, _ = fixed.propose(model.proposal_generator, features, sizes)
     logits = fixed.box_outputs(model.roi_heads, features, proposals)[0].float()
     if not all(x.isfinite().all() for x in (logits, *features.values())):
