@@ -12,7 +12,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-_CAPTION_FORMATS = "COCO or Karpathy JSON, CSV, TSV, xlsx, JSON Lines or Flickr's token file"
+_CAPTION_FORMATS = (
+    "COCO or Karpathy JSON, CSV, TSV, xlsx, JSON Lines or Flickr's token file, gzipped or not; or "
+    "a folder with a.txt beside a.jpg"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,8 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (ImportError, OSError, ValueError) as error:
-        if args.verbose:
+    except (ImportError, OSError, ValueError, RuntimeError) as error:
+        is_bug = isinstance(error, RuntimeError) and type(error).__name__ != "OutOfMemoryError"
+        if args.verbose or is_bug:
             raise
         print(f"detcap: error: {error}", file=sys.stderr)
         return 2
@@ -79,8 +83,10 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add("--draw", metavar="DIR", help="each photo with its words coloured like their boxes")
     add("--html", metavar="FILE", help="a gallery in one file")
     add = parser.add_argument_group("model").add_argument
-    add("--weights", metavar="FILE", help="a checkpoint or export (default: the starter model)")
+    add("--weights", metavar="FILE", help="a checkpoint, an export, starter (default) or layout")
     add("--detector", metavar="DIR", help="the hub detector's files, for use without a network")
+    add("--detector-config", metavar="FILE", help="another detector: its YAML or model zoo name")
+    add("--detector-weights", metavar="FILE", help="its weights (default: the model zoo's)")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
     add("--batch-size", type=int, metavar="N", help="default: 8 on a GPU, 1 on a CPU")

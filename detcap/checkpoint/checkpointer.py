@@ -1,6 +1,8 @@
 """Saving and loading checkpoints."""
 
 import os
+import pickle
+from http.client import HTTPException
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from ..modeling.base import CaptionModel
 from ..modeling.language import fit_to_language
 from ..utils import hub
 from ..utils.files import write_whole
-from ..utils.stored import CHECKPOINT_VERSION, read_stored
+from ..utils.stored import CHECKPOINT_VERSION, check_has_content, read_stored, weights_file
 from .origin import origin_of
 
 
@@ -29,6 +31,7 @@ class CaptionCheckpointer(DetectionCheckpointer):
     ) -> None:
         super().__init__(model, save_dir, **kwargs)
         self._cfg = cfg
+        self._match_names = False
         self._origin: str | None = None
         # The model's keys that the last load left as they were.
         self.unloaded: list[str] = [key for key in self.model.state_dict() if key != "_extra_state"]
@@ -71,19 +74,22 @@ class CaptionCheckpointer(DetectionCheckpointer):
             file.write(last_filename_basename.encode())
 
     def load(self, path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        reference = path or ""
+        # Release 0.6 of Detectron2 does not know this query, so it is never handed on.
+        self._match_names = (path or "").endswith("?matching_heuristics=True")
+        path = reference = weights_file(path or "")
         if path and path.startswith(hub.PREFIX):
             path = os.path.join(hub.download(path), hub.WEIGHTS)
         elif path:
             try:
-                found = os.path.isfile(self.path_manager.get_local_path(path))
-            except OSError as error:
+                found = os.path.exists(self.path_manager.get_local_path(path))
+            except (OSError, HTTPException) as error:
                 raise OSError(
                     f"cannot fetch MODEL.WEIGHTS {path}: {error}. Download the file and set "
                     "MODEL.WEIGHTS to its path."
                 ) from error
             if not found:
                 raise FileNotFoundError(f"MODEL.WEIGHTS {path} does not exist")
+            check_has_content(path)
         if self._cfg is not None:
             self._origin = origin_of(self._cfg, reference)
         return super().load(path, *args, **kwargs)
@@ -93,11 +99,19 @@ class CaptionCheckpointer(DetectionCheckpointer):
             return stored
         if filename.endswith(".safetensors"):
             return {"model": resnet_weights(filename, getattr(self.model, "detector", self.model))}
-        return super()._load_file(filename)
+        try:
+            return super()._load_file(filename)
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise ValueError(
+                f"the weights {filename} are damaged or cut short ({error}); copy or download "
+                "them again"
+            ) from error
 
     def _load_model(self, checkpoint: dict[str, Any]) -> Any:
         if isinstance(self.model, CaptionModel):
             fit_to_language(checkpoint["model"], self.model)
+        if self._match_names:
+            checkpoint["matching_heuristics"] = True
         incompatible = super()._load_model(checkpoint)
         # Includes the keys whose shapes did not fit.
         self.unloaded = list(incompatible.missing_keys)

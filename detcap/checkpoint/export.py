@@ -15,13 +15,14 @@ from safetensors.torch import save
 from ..config import add_detcap_config
 from ..text.language import STATE_KEY
 from ..utils.files import StrPath, write_whole
-from ..utils.stored import EXPORT_VERSION, read_stored
+from ..utils.stored import EXPORT_VERSION, read_stored, weights_file
 from .origin import origin_of
 
 
 def stored_config(weights: str) -> CfgNode:
     """The config that a checkpoint or an exported model was trained with, set to load it."""
-    if not os.path.isfile(weights) and "://" not in weights:
+    weights = weights_file(weights)
+    if not os.path.exists(weights) and "://" not in weights:
         raise FileNotFoundError(f"the weights {weights} do not exist")
     stored = read_stored(weights)
     if STATE_KEY not in stored.get("model", {}):
@@ -43,6 +44,7 @@ def stored_config(weights: str) -> CfgNode:
 
 
 def export(weights: str, target: StrPath, half: bool = True) -> None:
+    """Write a checkpoint as an export; with `half`, its matrices in fp16."""
     if not os.fspath(target).endswith(".safetensors"):
         raise ValueError(f"{os.fspath(target)} must end in .safetensors")
     cfg = stored_config(weights)

@@ -1,9 +1,12 @@
 """Building a trained model for inference."""
 
+from typing import Any
+
 from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 
 from ..modeling.base import CaptionModel
+from ..utils.stored import read_stored
 from .checkpointer import CaptionCheckpointer
 
 
@@ -14,6 +17,28 @@ def load_trained(cfg: CfgNode, model: CaptionModel | None = None) -> CaptionMode
     checkpointer.load(cfg.MODEL.WEIGHTS)
     check_loaded(checkpointer.unloaded, cfg.MODEL.WEIGHTS, heads=True, detector=True)
     return model.eval()
+
+
+def load_with_detector(cfg: CfgNode, detector_weights: str) -> CaptionModel:
+    """Like `load_trained`, with the heads from MODEL.WEIGHTS and the detector from another file."""
+    model = build_model(cfg)
+    checkpointer = _UnderHeads(model)
+    checkpointer.heads = read_stored(cfg.MODEL.WEIGHTS, mapped=False)["model"]
+    checkpointer.load(detector_weights)
+    check_loaded(checkpointer.unloaded, detector_weights, heads=False, detector=True)
+    check_loaded(checkpointer.unloaded, cfg.MODEL.WEIGHTS, heads=True, detector=False)
+    return model.eval()
+
+
+class _UnderHeads(CaptionCheckpointer):
+    heads: dict[str, Any]
+
+    def _load_model(self, checkpoint: dict[str, Any]) -> Any:
+        unused = ["caption"]
+        if not getattr(getattr(self.model, "roi_heads", None), "mask_on", True):
+            unused += ["roi_heads.mask_head.", "roi_heads.keypoint_head."]
+        state = {k: x for k, x in checkpoint["model"].items() if not k.startswith(tuple(unused))}
+        return super()._load_model(checkpoint | {"model": state | self.heads})
 
 
 def check_loaded(unloaded: list[str], weights: str, *, heads: bool, detector: bool) -> None:

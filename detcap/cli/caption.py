@@ -9,15 +9,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from tqdm import tqdm
 
 from ..data.folders import find_photos
 from ..data.photos import UnreadablePhoto, read_photo
-from ..data.readers.results import detections_for
+from ..data.readers.results import category_names, detections_for
 from ..engine.setup import keep_freed_memory
-from ..predict.captioner import STARTER, Captioner
+from ..predict.captioner import Captioner
 from ..predict.draw import preview
+from ..predict.pretrained import load_detector
 from ..predict.result import Result, read_caption
 from ..utils.files import refuse_existing, suffixed, writing
 from ..utils.outputs import (
@@ -29,6 +29,7 @@ from ..utils.outputs import (
     check_outputs,
 )
 from ..utils.reading import local_path
+from ..utils.stored import weights_file
 from ..visualization.drawings import save_drawing
 from ..visualization.gallery import open_gallery
 from .journal import Journal
@@ -46,21 +47,31 @@ def run(args: argparse.Namespace) -> int:
     drawings = _drawing_paths(args.draw, photos) if args.draw else {}
     _check_outputs(args, photos, drawings)
     captioner = Captioner.from_pretrained(
-        args.weights, args.device, detector=args.detector, precision=args.precision
+        args.weights,
+        args.device,
+        detector=args.detector,
+        detector_config=args.detector_config,
+        detector_weights=args.detector_weights,
+        precision=args.precision,
     )
     keep_freed_memory()
     options = {name: getattr(args, name) for name in (*_OPTIONS, "batch_size")}
     captioner.stream([], **options)  # a bad option fails before any file is touched
     boxes = None
     if args.detections:
-        boxes = detections_for(args.detections, photos, _category_names(captioner))
+        language = captioner.model.language
+        names = category_names(language.class_names, language.category_ids)
+        boxes = detections_for(args.detections, photos, names)
         _count_unsure(args.detections, boxes, captioner.model.region_pooler.test_score_thresh)
+    else:
+        load_detector(captioner.model)  # so that a failed download touches no file either
 
     with contextlib.ExitStack() as stack:
         add_figure = stack.enter_context(open_gallery(args.html)) if args.html else None
         journal, kept, failed = None, 0, 0
         if args.jsonl:
-            journal = stack.enter_context(Journal(args.jsonl, photos, _shaping(args), args.resume))
+            shaping = _shaping(args, captioner.weights)
+            journal = stack.enter_context(Journal(args.jsonl, photos, shaping, args.resume))
             for record in journal.earlier():
                 kept += 1
                 failed += "error" in record
@@ -69,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
         rest = [i for i, photo in enumerate(photos) if not (journal and journal.has(photo))]
 
         results = captioner.stream(
-            (photos[i] for i in rest), detections=boxes and (boxes[i] for i in rest), **options
+            [photos[i] for i in rest], detections=boxes and (boxes[i] for i in rest), **options
         )
         total = kept + len(rest)
         for result in tqdm(
@@ -113,16 +124,24 @@ def _check_outputs(
     outputs = [Output("--html", args.html, GALLERY)] if args.html else []
     outputs += [Output("--jsonl", args.jsonl, RECORDS)] if to_file else []
     outputs += [Output("--draw", path, DRAWING) for path in drawings.values()]
-    check_outputs(outputs, [*photos, args.weights, args.detections])
+    check_outputs(
+        outputs,
+        [*photos, args.weights, args.detections, args.detector_config, args.detector_weights],
+    )
     if to_file:
         refuse_existing(args.jsonl, args.overwrite or args.resume, "--resume or --overwrite")
 
 
-def _shaping(args: argparse.Namespace) -> dict[str, Any]:
+def _shaping(args: argparse.Namespace, weights: str) -> dict[str, Any]:
     """The options that shape the captions, by flag. Files count by content, so they may move."""
     values = {name: getattr(args, name) for name in _OPTIONS}
     values["head"] = args.head and args.head.lower()
-    files = {"weights": args.weights or str(STARTER), "detections": args.detections}
+    files = {"weights": weights, "detections": args.detections}
+    files["detector_weights"] = args.detector_weights and weights_file(args.detector_weights)
+    if args.detector_config and os.path.isfile(args.detector_config):
+        files["detector_config"] = args.detector_config
+    else:
+        values["detector_config"] = args.detector_config
     values |= {name: _digest(path) for name, path in files.items() if path}
     return {f"--{name.replace('_', '-')}": value for name, value in values.items() if value}
 
@@ -133,12 +152,6 @@ def _digest(path: str) -> str:
         while block := file.read(2**20):
             digest.update(block)
     return f"a file with SHA-256 {digest.hexdigest()[:16]}"
-
-
-def _category_names(captioner: Captioner) -> dict[int, str]:
-    """A model does not store its data set's category ids, but COCO's are well known."""
-    coco = {x["id"]: x["name"] for x in COCO_CATEGORIES if x["isthing"]}
-    return coco if list(coco.values()) == captioner.model.language.class_names else {}
 
 
 def _count_unsure(path: str, boxes: list[list[dict[str, Any]]], threshold: float) -> None:

@@ -9,12 +9,12 @@ from ..engine.folder import check_folder, has_checkpoint
 from ..engine.own_data import own_data_config
 from ..engine.setup import ready
 from ..utils.outputs import strings_in
-from ..utils.stored import without_query
+from ..utils.stored import weights_file
 
 
 def run(args: argparse.Namespace) -> None:
     """Train heads on the user's detector."""
-    inputs = [without_query(value) for value in strings_in(vars(args))]
+    inputs = [weights_file(args.detector_weights), *strings_in(vars(args))]
     fresh = not (args.resume and has_checkpoint(args.output))
     check_folder(args.output, inputs, fresh=fresh, option="--output")
     cfg = own_data_config(

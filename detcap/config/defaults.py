@@ -35,6 +35,8 @@ def _defaults() -> CN:
     # DETR as "hf://owner/name" or as the folder of its files; or a name in DETECTOR_REGISTRY.
     # "GivenBoxes" is no detector at all: heads train on annotation files alone.
     caption.DETECTOR = ""
+    # The DETR with which the detector "DetrOnDemand" finds boxes for inputs that bring none.
+    caption.DETR = "hf://facebook/detr-resnet-50"
     # A DINOv2 as "hf://owner/name" or as a folder. It gives a frozen "CaptionedDetector" the
     # feature map "dinov2".
     caption.FEATURES = ""

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from operator import attrgetter
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
@@ -27,6 +28,19 @@ def check_batch_size(cfg: CfgNode) -> int:
     if cfg.SOLVER.AMP.ENABLED:
         logger.warning("SOLVER.AMP.ENABLED has no effect; MODEL.CAPTION.PRECISION decides.")
     return passes
+
+
+def warn_of_unused_keys(cfg: CfgNode) -> None:
+    """Name each of Detectron2's features that the config asks for and detcap does not have."""
+    unused = {
+        "TEST.PRECISE_BN.ENABLED": "batch norms keep their running averages",
+        "TEST.AUG.ENABLED": "each test image is seen once",
+        "VIS_PERIOD": "TEST.GALLERY and tools/draw_captions.py show a model's output",
+        "MODEL.LOAD_PROPOSALS": "DATASETS.DETECTION_FILES_TRAIN and _TEST give boxes from files",
+    }
+    for key, instead in unused.items():
+        if attrgetter(key)(cfg):
+            logger.warning("%s has no effect; %s.", key, instead)
 
 
 def check_classes(model: CaptionModel, name: str) -> None:
@@ -57,6 +71,7 @@ def check_captions(cfg: CfgNode, model: CaptionModel) -> None:
 def check_test_set(
     cfg: CfgNode, model: CaptionModel, name: str, needs_captions: bool = False
 ) -> None:
+    """The data set must be readable, have the model's classes, and make valid requests."""
     records = load_test_records(cfg, name)
     check_classes(model, name)
     if needs_captions and not any(record.get("captions") for record in records):

@@ -38,7 +38,8 @@ def run_experiment(cfg: CfgNode, *, resume: bool, eval_only: bool = False) -> An
         best = os.path.join(cfg.OUTPUT_DIR, "model_best.pth")
         if not eval_only:
             return _train(cfg, rows, resume, best)
-        if comm.is_main_process() and not os.path.exists(os.path.join(cfg.OUTPUT_DIR, CONFIG)):
+        saved = os.path.exists(os.path.join(cfg.OUTPUT_DIR, CONFIG))
+        if comm.is_main_process() and cfg.OUTPUT_DIR and not saved:
             save_config(cfg)
         if rows:
             return evaluate_rows(cfg, rows, best if resume else cfg.MODEL.WEIGHTS)
@@ -46,8 +47,9 @@ def run_experiment(cfg: CfgNode, *, resume: bool, eval_only: bool = False) -> An
 
 
 def _train(cfg: CfgNode, rows: dict[str, CfgNode], resume: bool, best: str) -> Any:
-    for row in list(rows.values())[:1]:  # their data set too is checked before the first step
+    for row in rows.values():  # their data and files too are checked before the first step
         load_records(row, row.DATASETS.TEST[0])
+        CaptionTrainer.build_evaluator(row, row.DATASETS.TEST[0])
     trainer = CaptionTrainer(cfg, resume=resume)
     trainer.resume_or_load(resume=resume)
     results = trainer.train()

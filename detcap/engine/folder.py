@@ -22,7 +22,7 @@ from ..utils.outputs import (
     identity,
     strings_in,
 )
-from ..utils.stored import read_stored, without_query
+from ..utils.stored import read_stored, weights_file
 
 logger = logging.getLogger(__name__)
 
@@ -122,9 +122,8 @@ def save_config(cfg: CfgNode) -> None:
 
 
 def _inputs(cfg: CfgNode) -> list[str]:
-    named = [without_query(value) for value in strings_in(cfg)]
     declared = [os.path.join(cfg.DATASETS.ROOT, x) for x in strings_in(cfg.DATASETS.DECLARE)]
-    return [*named, *declared]
+    return [weights_file(cfg.MODEL.WEIGHTS), *strings_in(cfg), *declared]
 
 
 def _checkpoints(folder: Path) -> list[Path]:

@@ -5,11 +5,12 @@ import math
 import os
 from collections.abc import Sequence
 
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.modeling import build_backbone
 
-from ..config import add_detcap_config, find_config, merge_file, overridden
+from ..config import find_config, merge_file, overridden
+from ..config.detector import around_detector, class_count, read_detector_config
 from ..data.catalog import register_declared
 from ..data.readers.classes import read_class_names, unused_name
 from ..data.readers.coco import read_categories
@@ -37,27 +38,11 @@ def own_data_config(
     overrides: Sequence[str] = (),
 ) -> CfgNode:
     """The detector's own model and preprocessing, with the rest from `small_data.yaml`."""
-    if detector_config.endswith(".py"):
-        raise ValueError(f"{detector_config} is a LazyConfig; use `attach_caption_heads` with it")
-    detector, cfg = get_cfg(), get_cfg()
-    detector.set_new_allowed(True)  # it may come from another release of Detectron2
-    merge_file(detector, detector_config)
-    cfg.MODEL, cfg.INPUT = detector.MODEL, detector.INPUT
-    cfg.TEST.DETECTIONS_PER_IMAGE = detector.TEST.DETECTIONS_PER_IMAGE
-    cfg.TEST.KEYPOINT_OKS_SIGMAS = detector.TEST.KEYPOINT_OKS_SIGMAS
-    # Keys that this release does not know have no effect in it, and would not load again.
-    known = get_cfg()
-    add_detcap_config(known)
-    _keep_known(cfg, known)
-    add_detcap_config(cfg)
+    detector = read_detector_config(detector_config)
+    cfg = around_detector(detector)
     merge_file(cfg, find_config("small_data.yaml", shipped=True))
 
     options = cfg.MODEL.CAPTION
-    if cfg.MODEL.META_ARCHITECTURE in ("GeneralizedRCNN", "CaptionRCNN"):
-        cfg.MODEL.META_ARCHITECTURE = "CaptionRCNN"
-    elif cfg.MODEL.META_ARCHITECTURE != "CaptionedDetector":
-        options.DETECTOR = cfg.MODEL.META_ARCHITECTURE
-        cfg.MODEL.META_ARCHITECTURE = "CaptionedDetector"
     backbone = build_backbone(cfg)
     shapes = feature_shapes(backbone)
     options.REGIONS.IN_FEATURE = max(
@@ -106,9 +91,7 @@ def _class_names(detector: CfgNode, instances: str | None, classes: str | None) 
         names = [x["name"] for x in read_categories(instances, read_json(instances))]
     elif not (names := list(built_in)):
         raise ValueError("the detector's class names are unknown; pass --instances or --classes")
-    heads = {"GeneralizedRCNN": "ROI_HEADS", "CaptionRCNN": "ROI_HEADS", "RetinaNet": "RETINANET"}
-    key = heads.get(detector.MODEL.META_ARCHITECTURE)
-    count = detector.MODEL[key].NUM_CLASSES if key else 0
+    count = class_count(detector)
     if count <= len(names):
         return names if classes or not instances else []
     if not classes and len(built_in) == count and set(names) <= set(built_in):
@@ -122,11 +105,3 @@ def _class_names(detector: CfgNode, instances: str | None, classes: str | None) 
         *(count, classes or instances, len(names)),
     )
     return [*names, *map(unused_name, range(len(names), count))]
-
-
-def _keep_known(node: CfgNode, known: CfgNode) -> None:
-    for key in list(node):
-        if key not in known:
-            del node[key]
-        elif isinstance(known[key], CfgNode):
-            _keep_known(node[key], known[key])

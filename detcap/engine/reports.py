@@ -20,12 +20,14 @@ FORMAT_VERSION = 1
 
 
 def inference_folder(cfg: CfgNode, name: str) -> str:
+    """Where the results on a data set go."""
     return os.path.join(cfg.OUTPUT_DIR, "inference", name)
 
 
 def report(
     cfg: CfgNode, model: CaptionModel, name: str, results: dict[str, Any], **facts: Any
 ) -> None:
+    """Log a data set's results, and write them with how they came about."""
     options = cfg.MODEL.CAPTION
     logger.info("Results on %s:\n%s", name, format_table(by_head(results, options.HEADS[0])))
     source, part = MetadataCatalog.get(name).get("caption_sources", (None, None))

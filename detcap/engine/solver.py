@@ -77,7 +77,20 @@ def _start_momentum(optimizer: Optimizer) -> None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
+def scale_schedule(cfg: CfgNode, scale: float) -> None:
+    """Fit detcap's keys to a batch `scale` times as large, by Detectron2's linear rule."""
+    for options in cfg.SOLVER.CAPTION, *_parts(cfg).values():
+        if "BASE_LR" in options:
+            options["BASE_LR"] = float(options["BASE_LR"]) * scale
+        for key in "DECAY_PERIOD", "STOP_ITER":
+            if options.get(key):
+                options[key] = max(1, round(options[key] / scale))
+    cfg.MODEL.CAPTION.GT_TOP_UP_ITERS = round(cfg.MODEL.CAPTION.GT_TOP_UP_ITERS / scale)
+    cfg.SOLVER.LAYOUTS_PER_BATCH = round(cfg.SOLVER.LAYOUTS_PER_BATCH * scale)
+
+
 def build_optimizer(cfg: CfgNode, model: CaptionModel) -> JointOptimizer:
+    """The detector's optimiser, unless it is frozen, joined with AdamW for the heads."""
     optimizers: dict[str, Optimizer] = {}
     detector = nn.ModuleList(m for name, m in model.named_children() if f"{name}." != _HEADS)
     if any(parameter.requires_grad for parameter in detector.parameters()):
@@ -106,6 +119,7 @@ def build_optimizer(cfg: CfgNode, model: CaptionModel) -> JointOptimizer:
 
 
 def build_lr_scheduler(cfg: CfgNode, optimizer: Optimizer) -> LambdaLR:
+    """Detectron2's schedule for the detector, and for each head or part its own."""
     # Detectron2's schedule, read off a stand-in optimiser whose rate is one.
     stock = solver.build_lr_scheduler(cfg, torch.optim.SGD([torch.zeros(())], lr=1.0))
     parts = _parts(cfg)

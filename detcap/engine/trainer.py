@@ -5,7 +5,7 @@ import functools
 import logging
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from inspect import getattr_static
 from typing import Any
 
@@ -45,7 +45,15 @@ from ..structures import Record
 from ..text.language import Language
 from . import solver
 from .caching import prepare_cache
-from .checks import check_batch_size, check_captions, check_classes, check_readable, check_test_set
+from .checks import (
+    check_batch_size,
+    check_captions,
+    check_classes,
+    check_readable,
+    check_test_set,
+    warn_of_unused_keys,
+)
+from .folder import hold_folder
 from .hooks import LATEST, ClearFolder, KeepBest, SaveOnSigterm, StopEarly
 from .leaks import count_leaks
 from .loop import LOG_PERIOD, TrainingLoop, share
@@ -69,7 +77,8 @@ class CaptionTrainer(DefaultTrainer):
         self.cfg = cfg = self.auto_scale_workers(cfg, comm.get_world_size())
         self.start_iter, self.max_iter = 0, cfg.SOLVER.MAX_ITER
 
-        passes = check_batch_size(cfg)
+        with hold_folder(cfg, fresh=False):  # fails early; `train` holds it for the run
+            passes = check_batch_size(cfg)
         resuming = resume and _last_checkpoint(cfg)
         stored = None if resuming else stored_language(cfg)
         start = with_last_checkpoint(cfg) if resuming else _with_language(cfg, stored)
@@ -118,7 +127,7 @@ class CaptionTrainer(DefaultTrainer):
                 group["lr"] = rate
 
     def train(self) -> Any:
-        with contextlib.suppress(StopEarly):
+        with hold_folder(self.cfg, fresh=self.start_iter == 0), contextlib.suppress(StopEarly):
             return super().train()
 
     def before_train(self) -> None:
@@ -161,6 +170,20 @@ class CaptionTrainer(DefaultTrainer):
             )
             result.append(hooks.PeriodicWriter(self.build_writers(), LOG_PERIOD))
         return result
+
+    @staticmethod
+    def auto_scale_workers(cfg: CfgNode, num_workers: int) -> CfgNode:
+        """As in Detectron2, and the heads' rates and schedules are scaled too."""
+        reference = cfg.SOLVER.REFERENCE_WORLD_SIZE
+        if reference in (0, num_workers):
+            return cfg
+        if cfg.SOLVER.IMS_PER_BATCH % reference:
+            raise ValueError("SOLVER.IMS_PER_BATCH must be a multiple of REFERENCE_WORLD_SIZE")
+        scaled = overridden(DefaultTrainer.auto_scale_workers(cfg, num_workers), [])
+        solver.scale_schedule(scaled, num_workers / reference)
+        if cfg.is_frozen():
+            scaled.freeze()
+        return scaled
 
     @classmethod
     def build_model(cls, cfg: CfgNode) -> CaptionModel:
@@ -209,6 +232,7 @@ class CaptionTrainer(DefaultTrainer):
     @classmethod
     def check_evaluation(cls, cfg: CfgNode, model: CaptionModel) -> None:
         """Fail now on whatever would make evaluation fail later."""
+        warn_of_unused_keys(cfg)
         for name in cfg.DATASETS.TEST:
             check_test_set(cfg, model, name)
             cls.build_test_loader(cfg, name)
@@ -235,7 +259,9 @@ class CaptionTrainer(DefaultTrainer):
             ours = [part for part in parts if isinstance(part, CaptionEvaluator)]
             for part in ours:
                 part.language = core.language
-            found = inference_on_dataset(model, cls._test_loader(cfg, core, name), evaluator)
+            loader = cls._test_loader(cfg, core, name)
+            core.graphs.expect(len(loader) if isinstance(loader, Sized) else 0)
+            found = inference_on_dataset(model, loader, evaluator)
             results[name] = found
             if comm.is_main_process():
                 report(cfg, core, name, found, tokenizer=ours[0].tokenizer if ours else None)

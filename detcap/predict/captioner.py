@@ -4,9 +4,8 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -18,8 +17,6 @@ from PIL import Image
 from ..batching.images import Input
 from ..batching.requests import Request
 from ..batching.searches import Searches
-from ..checkpoint.export import stored_config
-from ..checkpoint.loading import load_trained
 from ..config import one_of, within
 from ..data.mapper import resized_size
 from ..data.photos import UnreadablePhoto, read_photo, upright_rgb
@@ -27,10 +24,12 @@ from ..modeling.base import CaptionModel
 from ..structures import Guide, SearchOptions
 from ..text.editing import neutralise
 from ..utils.files import StrPath
+from ..utils.stored import SHIPPED
 from .draw import preview
+from .pretrained import load_pretrained
 from .result import Detection, Result
 
-STARTER = Path(__file__).parents[1] / "starter" / "model.safetensors"
+STARTER = SHIPPED["starter"]
 _NEEDS = {
     "required": "`require` needs the NBT head",
     "guides": "`guide` and `each_object` need the CGO head",
@@ -61,6 +60,7 @@ class Captioner:
     def __init__(self, model: CaptionModel, cfg: CfgNode) -> None:
         """`cfg` says how photos are resized. `from_pretrained` is the usual way to get one."""
         self.model = model.eval()
+        self.weights: str = cfg.MODEL.WEIGHTS
         self._limits = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         self._format = cfg.INPUT.FORMAT
         self._lock = threading.Lock()
@@ -72,30 +72,25 @@ class Captioner:
         device: str | torch.device | None = None,
         *,
         detector: StrPath | None = None,
+        detector_config: StrPath | None = None,
+        detector_weights: StrPath | None = None,
         precision: str = "auto",
     ) -> "Captioner":
-        """
+        """Load a trained model.
+
         Args:
-            path: a checkpoint or an exported model. Default: the starter model.
+            path: a checkpoint, an exported model, or "starter" (the default) or "layout".
             device: default: a GPU if there is one.
             detector: a folder with the files of the model's hub detector, for use offline.
+            detector_config: a Detectron2 detector to use, for heads that fit any: its YAML file,
+                or its name in the model zoo.
+            detector_weights: that detector's. Default: the model zoo's.
             precision: "fp32", "bf16", "fp16" or "auto".
         """
-        cfg = stored_config(os.fspath(STARTER if path is None else path))
-        cfg.MODEL.DEVICE = _checked_device(device)
-        options = cfg.MODEL.CAPTION
-        options.PRECISION = precision
-        if detector is not None:
-            if not options.DETECTOR:
-                raise ValueError(f"{cfg.MODEL.WEIGHTS} holds its own detector; name no other")
-            options.DETECTOR = os.path.abspath(detector)
-        # Photos come without the labels that some experiments read.
-        if options.SOURCE == "ground_truth":
-            options.SOURCE = "detector"
-        if options.CGO.GUIDE_SOURCE in ("ground_truth", "captions"):
-            options.CGO.GUIDE_SOURCE = "detector"
-        with torch.random.fork_rng([]):
-            return cls(load_trained(cfg), cfg)
+        weights = os.fspath(SHIPPED["starter"] if path is None else path)
+        named = detector, detector_config, detector_weights
+        paths = [None if x is None else os.fspath(x) for x in named]
+        return cls(*load_pretrained(weights, _checked_device(device), precision, *paths))
 
     def __call__(self, photos: Photo | Iterable[Photo], **options: Any) -> Any:
         """A `Result`, or for many photos a list. See `stream` for the options.
@@ -138,7 +133,10 @@ class Captioner:
             itertools.repeat(None) if detections is None else detections,
             strict=detections is not None,
         )
-        return self._stream(pairs, job, within("batch_size", size, 1))
+        within("batch_size", size, 1)
+        if isinstance(photos, Sized):
+            self.model.graphs.expect(len(photos) // size)
+        return self._stream(pairs, job, size)
 
     def _stream(self, pairs: Iterator[tuple[Photo, Any]], job: _Job, size: int) -> Iterator[Result]:
         def attempt(photo: Photo, detections: Any) -> _Prepared:

@@ -17,6 +17,7 @@ _PREVIEW = 800
 
 
 def colours_of(captions: Sequence[Caption]) -> dict[Box, str]:
+    """A colour for each box that a word is grounded on."""
     boxes = dict.fromkeys(g.box for caption in captions for g in caption.groundings)
     return dict(zip(boxes, itertools.cycle(_PALETTE)))
 
@@ -32,7 +33,10 @@ def preview(photo: Image.Image) -> bytes:
 def draw_captions(
     photo: Image.Image, captions: Sequence[Caption], size: tuple[int, int] | None = None
 ) -> Image.Image:
-    """`size` is the width and height that the boxes refer to, if not the photo's own."""
+    """The photo with its captions below it.
+
+    `size` is the width and height that the boxes refer to, if not the photo's own.
+    """
     size = size or photo.size
     scale = min(max(1, _WIDTH / photo.width), 2 * _WIDTH / max(photo.size))
     photo = _scaled(photo.convert("RGB"), scale)

@@ -14,6 +14,8 @@ from .figure import failure, figure
 
 @dataclass(frozen=True)
 class Detection:
+    """One detected object: its class name, score and box."""
+
     category: str
     score: float
     box: Box
@@ -21,7 +23,10 @@ class Detection:
 
 @dataclass
 class Result:
-    """Sizes and boxes are in pixels of the upright photo. A notebook shows it as a picture."""
+    """One photo's captions and detections, or its error. A notebook shows it as a picture.
+
+    Sizes and boxes are in pixels of the upright photo.
+    """
 
     file: str | None
     width: int = 0
@@ -40,6 +45,7 @@ class Result:
         return self.captions[0].text
 
     def draw(self) -> Image.Image:
+        """The photo, with each grounded word coloured like its box."""
         if self.error is not None:
             raise ValueError(self.error)
         photo = Image.open(io.BytesIO(self.preview))
@@ -74,7 +80,7 @@ class Result:
 
 
 def read_caption(record: dict[str, Any]) -> Caption:
-    """From a record of `to_dict` or of `grounded_captions.json`."""
+    """A caption from a record of `to_dict` or of `grounded_captions.json`."""
     groundings = [
         Grounding(x["word"], (x["span"][0], x["span"][1]), x["category"], _box(x["box"]), None)
         for x in record.get("groundings", ())

@@ -5,6 +5,8 @@ import os
 import pickle
 import re
 import zipfile
+from http.client import HTTPException
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +18,29 @@ from .reading import local_path
 
 CHECKPOINT_VERSION = 1
 EXPORT_VERSION = 1
+_FOLDER = Path(__file__).parents[1] / "starter"
+SHIPPED = {"starter": _FOLDER / "model.safetensors", "layout": _FOLDER / "layout.safetensors"}
 
 
-def without_query(weights: str) -> str:
-    """The file of MODEL.WEIGHTS, which may end in Detectron2's `?matching_heuristics=True`."""
-    return re.sub(r"\?matching_heuristics=\w*$", "", weights)
+def weights_file(weights: str) -> str:
+    """The path or URL that a name of weights stands for.
+
+    It may be a name in `SHIPPED` or a hub model's folder, and may end in Detectron2's
+    `?matching_heuristics=True`.
+    """
+    weights = re.sub(r"\?matching_heuristics=\w*$", "", weights)
+    if weights in SHIPPED and not os.path.isfile(weights):
+        return str(SHIPPED[weights])
+    inside = os.path.join(weights, hub.WEIGHTS)
+    return inside if weights and os.path.isfile(inside) else weights
+
+
+def check_has_content(weights: str) -> None:
+    """Refuse a folder or an empty file as weights."""
+    if os.path.isdir(weights):
+        raise ValueError(f"the weights {weights} are a folder; name a file, as in model_best.pth")
+    if os.path.isfile(weights) and not os.path.getsize(weights):
+        raise ValueError(f"the weights {weights} are an empty file; copy or download them again")
 
 
 def read_stored(weights: str, mapped: bool = True) -> dict[str, Any]:
@@ -29,11 +49,8 @@ def read_stored(weights: str, mapped: bool = True) -> dict[str, Any]:
     Empty for weights that cannot be detcap's: the zoo's pickles and the hub's backbones.
     `mapped` reads a tensor only when it is used.
     """
-    weights = without_query(weights)
-    if os.path.isdir(weights):
-        raise ValueError(f"the weights {weights} are a folder; name a file, as in model_best.pth")
-    if os.path.isfile(weights) and not os.path.getsize(weights):
-        raise ValueError(f"the weights {weights} are an empty file; copy or download them again")
+    weights = weights_file(weights)
+    check_has_content(weights)
     if not weights or weights.startswith(hub.PREFIX) or weights.endswith((".pkl", ".pyth")):
         return {}
     try:
@@ -46,7 +63,7 @@ def read_stored(weights: str, mapped: bool = True) -> dict[str, Any]:
             f"{weights} is damaged, or holds more than tensors and plain values and could run "
             "code. If you trust it, save its state dict alone and use that."
         ) from error
-    except (OSError, RuntimeError, EOFError, KeyError, IndexError, SafetensorError) as error:
+    except (OSError, HTTPException, RuntimeError, EOFError, LookupError, SafetensorError) as error:
         cause = str(error) or "the file ends too early"
         raise ValueError(f"cannot read the weights {weights}: {cause}") from error
     if not isinstance(data, dict):

@@ -2,5 +2,6 @@
 
 from .base import DETECTOR_REGISTRY, Detector
 from .given import GivenBoxes
+from .on_demand import DetrOnDemand
 
-__all__ = ["DETECTOR_REGISTRY", "Detector", "GivenBoxes"]
+__all__ = ["DETECTOR_REGISTRY", "Detector", "DetrOnDemand", "GivenBoxes"]

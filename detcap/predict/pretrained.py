@@ -1,0 +1,147 @@
+"""Loading stored heads for captioning, with their own detector or with one that the user names."""
+
+import logging
+import os
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import MetadataCatalog
+
+from ..checkpoint.export import stored_config
+from ..checkpoint.loading import load_trained, load_with_detector
+from ..config import find_config
+from ..config.detector import around_detector, class_count, read_detector_config
+from ..modeling.base import CaptionModel
+from ..modeling.detectors import DetrOnDemand, GivenBoxes
+from ..modeling.language import language_for
+from ..text.language import STATE_KEY, Language
+from ..text.tokenizer import tokenize
+from ..utils import hub
+from ..utils.stored import SHIPPED, read_stored
+
+logger = logging.getLogger(__name__)
+
+_HUB_FILES = "config.json", hub.WEIGHTS
+
+
+def load_pretrained(
+    weights: str,
+    device: str,
+    precision: str,
+    folder: str | None,
+    detector_config: str | None,
+    detector_weights: str | None,
+) -> tuple[CaptionModel, CfgNode]:
+    """The model and config behind `Captioner.from_pretrained`; `folder` is its `detector`."""
+    if detector_weights and not detector_config:
+        raise ValueError("--detector-weights needs --detector-config")
+    if folder is not None and detector_config:
+        raise ValueError("--detector and --detector-config each name a detector; pass one")
+    cfg = stored_config(weights)
+    if folder is not None:
+        cfg = _offline(cfg)
+    options = cfg.MODEL.CAPTION
+    if detector_config:
+        detector_weights = _put_detector(cfg, detector_config, detector_weights)
+    elif GivenBoxes.__name__ == options.DETECTOR:
+        options.DETECTOR = DetrOnDemand.__name__
+        if folder is not None:
+            options.DETR = hub.download(os.path.abspath(folder), _HUB_FILES)
+    elif folder is not None:
+        if not options.DETECTOR:
+            raise ValueError(f"{cfg.MODEL.WEIGHTS} holds its own detector; name no other")
+        options.DETECTOR = os.path.abspath(folder)
+    cfg.MODEL.DEVICE, options.PRECISION = device, precision
+    # Photos come without the labels that some experiments read.
+    if options.SOURCE == "ground_truth":
+        options.SOURCE = "detector"
+    if options.CGO.GUIDE_SOURCE in ("ground_truth", "captions"):
+        options.CGO.GUIDE_SOURCE = "detector"
+    with torch.random.fork_rng([]):
+        model = load_with_detector(cfg, detector_weights) if detector_weights else load_trained(cfg)
+    return model, cfg
+
+
+def load_detector(model: CaptionModel) -> None:
+    """Load now the detector that the model would load for its first photo without boxes."""
+    for module in model.modules():
+        if isinstance(module, DetrOnDemand):
+            module.load()
+
+
+def _offline(cfg: CfgNode) -> CfgNode:
+    """A detector's folder is all that a user without a network was told to bring."""
+    if str(SHIPPED["starter"]) == cfg.MODEL.WEIGHTS and cfg.MODEL.CAPTION.FEATURES:
+        try:
+            hub.download(cfg.MODEL.CAPTION.FEATURES, _HUB_FILES)
+        except OSError:
+            message = "Cannot download %s, so `layout` takes the place of the starter model"
+            logger.warning(message, cfg.MODEL.CAPTION.FEATURES)
+            return stored_config(str(SHIPPED["layout"]))
+    return cfg
+
+
+def _put_detector(cfg: CfgNode, name: str, weights: str | None) -> str:
+    """Put a detector's settings under the heads of `cfg`, and return its weights."""
+    options = cfg.MODEL.CAPTION
+    if GivenBoxes.__name__ != options.DETECTOR:
+        raise ValueError(
+            f"the heads of {cfg.MODEL.WEIGHTS} fit only the detector that they were trained on; "
+            "leave out --detector-config, or pass --weights layout"
+        )
+    detector, weights = _find_detector(name, weights)
+    _check_classes(language_for(cfg).class_names, name, detector, weights)
+    theirs = around_detector(detector)
+    options.DETECTOR = theirs.MODEL.pop("CAPTION").DETECTOR
+    del theirs.MODEL["WEIGHTS"]
+    cfg.MODEL.update(theirs.MODEL)
+    cfg.INPUT.update(theirs.INPUT)
+    cfg.TEST.DETECTIONS_PER_IMAGE = theirs.TEST.DETECTIONS_PER_IMAGE
+    if cfg.MODEL.META_ARCHITECTURE == "CaptionRCNN":
+        cfg.MODEL.MASK_ON = cfg.MODEL.KEYPOINT_ON = False  # captions need neither
+        if options.FEATURES:
+            cfg.MODEL.META_ARCHITECTURE, options.DETECTOR = "CaptionedDetector", "GeneralizedRCNN"
+            cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(language_for(cfg).class_names)
+    return weights
+
+
+def _find_detector(name: str, weights: str | None) -> tuple[CfgNode, str]:
+    """The config and weights of a file, of a config that detcap ships, or of the model zoo's."""
+    if os.path.isfile(name):
+        if not weights:  # a trained detector's MODEL.WEIGHTS are those that it started from
+            raise ValueError(f"--detector-config {name} needs --detector-weights")
+        return read_detector_config(name), weights
+    file = name if name.endswith((".yaml", ".py")) else f"{name}.yaml"
+    try:
+        detector = read_detector_config(find_config(file, shipped=True))
+        return detector, weights or detector.MODEL.WEIGHTS
+    except FileNotFoundError:
+        from detectron2 import model_zoo
+
+    try:
+        detector = read_detector_config(model_zoo.get_config_file(file))
+        return detector, weights or model_zoo.get_checkpoint_url(file)
+    except RuntimeError:
+        raise ValueError(
+            f"--detector-config {name} is no file, and no trained model of Detectron2's zoo, such "
+            "as COCO-Detection/faster_rcnn_R_101_FPN_3x.yaml"
+        ) from None
+
+
+def _check_classes(ours: list[str], name: str, detector: CfgNode, weights: str) -> None:
+    """Class numbers pass from the detector to the heads, so they must mean the same."""
+    if (count := class_count(detector)) and count != len(ours):
+        raise ValueError(
+            f"the detector {name} has {count} classes, and the heads know {len(ours)}; train "
+            "heads for it with `detcap fit`"
+        )
+    state = read_stored(weights).get("model", {})
+    known = [MetadataCatalog.get(x).get("thing_classes", ()) for x in detector.DATASETS.TRAIN]
+    known = [Language.from_state_dict(state).class_names] if STATE_KEY in state else known
+    for classes in known:
+        for index, (theirs, own) in enumerate(zip(classes, ours, strict=False)):
+            if tokenize(theirs) != tokenize(own):
+                raise ValueError(
+                    f"class {index} is {theirs!r} in the detector {name} but {own!r} in the heads; "
+                    "train heads for it with `detcap fit`"
+                )
