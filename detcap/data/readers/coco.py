@@ -147,6 +147,8 @@ def _shape(given: Rle | list[Any]) -> Any:
     if isinstance(given, Rle):
         rle = {"size": list(given.size), "counts": given.counts}
         return rle if isinstance(given.counts, str) else mask_utils.frPyObjects(rle, *given.size)
+    if len(given) == 1 and type(given[0]) is list and len(given[0]) % 2 == 0:  # most of COCO
+        return given if len(given[0]) >= 6 else []
     kinds = set(map(type, given))
     if len(kinds) > 1:
         raise schema.wrong("", "segmentation", given)
