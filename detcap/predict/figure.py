@@ -16,7 +16,7 @@ def figure(
     references: Sequence[str] = (),
     note: str = "",
 ) -> str:
-    """`size` is the width and height that the boxes refer to."""
+    """The HTML of a photo and its captions. `size` is the width and height of the boxes' frame."""
     colours = colours_of(captions)
     marks = {
         box: f'data-box="{i}" style="--ink:{ink}' for i, (box, ink) in enumerate(colours.items())
@@ -47,4 +47,5 @@ def figure(
 
 
 def failure(message: str) -> str:
+    """The HTML that stands in for a photo that could not be captioned."""
     return f'<figure><figcaption><p class="error">{escape(message)}</p></figcaption></figure>\n'
