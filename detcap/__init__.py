@@ -23,7 +23,7 @@ from .modeling.meta_arch import CaptionedDetector, CaptionRCNN, attach_caption_h
 from .modeling.self_critical import REWARD_REGISTRY
 from .predict.captioner import Captioner
 from .predict.result import Result
-from .structures import Caption, Grounding, Guide, Regions, SearchOptions
+from .structures import Caption, Grounding, Guide, Regions, SearchOptions, Word
 from .text.language import Language
 from .text.tokenizer import TOKENIZER_REGISTRY
 
@@ -61,6 +61,7 @@ __all__ = [
     "Result",
     "SearchOptions",
     "SequenceHead",
+    "Word",
     "__version__",
     "add_detcap_config",
     "attach_caption_heads",

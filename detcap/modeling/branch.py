@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..batching.detections import as_detected, from_instances
 from ..batching.images import Input, image_sizes
+from ..batching.plurals import with_plural_boxes
 from ..batching.requests import Request, RequestEncoder
 from ..batching.scene import Scene
 from ..batching.searches import Searches, with_searches
@@ -246,7 +247,9 @@ class CaptionBranch(nn.Module):
             output: dict[str, Any] = {"instances": scene.instances, "captions": []}
             for name, own in mine.heads.items():
                 head = self.caption_heads[name]
-                output["captions"] += [replace(x, head=name) for x in head.decode(own, scene)]
+                for caption in head.decode(own, scene):
+                    caption = with_plural_boxes(caption, scene, self.language)
+                    output["captions"].append(replace(caption, head=name))
                 for key, value in head.extras(own).items():
                     output[f"{name}.{key}" if key in output else key] = value
             if self.language.lexicon.tokenizer != DEFAULT_TOKENIZER:

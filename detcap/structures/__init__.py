@@ -1,6 +1,6 @@
 """Tensors that pass between stages, and the plain objects that users give and get."""
 
-from .captions import Box, Caption, Grounding, Guide, Record
+from .captions import Box, Caption, Grounding, Guide, Record, Word
 from .search import SearchOptions
 from .tensors import CaptionTargets, Detected, Detections, Guides, Losses, Maps, Regions, Requests
 
@@ -19,4 +19,5 @@ __all__ = [
     "Regions",
     "Requests",
     "SearchOptions",
+    "Word",
 ]

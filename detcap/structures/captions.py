@@ -21,10 +21,30 @@ class Grounding:
     """(x0, y0, x1, y1) in pixels of the original, upright image."""
     instance: int | None
     """Index into the output's "instances"; None for a guide's box that matches none of them."""
+    boxes: tuple[Box, ...] = ()
+    """`box`, and for a plural word the other boxes that it covers."""
+
+    def __post_init__(self) -> None:
+        if self.box not in self.boxes[:1]:
+            object.__setattr__(self, "boxes", (self.box,))
+
+
+@dataclass(frozen=True)
+class Word:
+    """What a head makes of one word of a caption."""
+
+    word: str
+    span: tuple[int, int]
+    probability: float
+    """Given the image and the words before it. A slot's name has it all on its first word."""
+    attention: tuple[tuple[Box, float], ...] = ()
+    """The weight that the decoder gave each region as it chose the word, largest first."""
 
 
 @dataclass(frozen=True)
 class Caption:
+    """A sentence about an image, and the boxes that its object words refer to."""
+
     text: str
     score: float
     """Log-probability under the head that wrote it."""
@@ -36,6 +56,8 @@ class Caption:
     """Printed word -> the similar word that the decoder read in its place."""
     unmet: list[str] = field(default_factory=list)
     """Requests that this caption does not fulfil."""
+    words: list[Word] = field(default_factory=list)
+    """Each word's probability and attention, where they were asked for."""
 
 
 @dataclass(frozen=True)

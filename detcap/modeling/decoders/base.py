@@ -48,6 +48,7 @@ class Decoded(NamedTuple):
     output: Tensor  # (..., H)
     cell: Tensor | None = None  # (..., H) an LSTM's cell, which NBT's sentinel reads through a gate
     gate_inputs: tuple[Tensor, ...] = ()  # (..., gate_dim) together
+    attention: Tensor | None = None  # (..., R) weights on the regions, for users to look at
 
 
 class Decoder(nn.Module):

@@ -121,7 +121,7 @@ class TransformerDecoder(Decoder):
             prefix.keys.append(keys.contiguous())
             prefix.values.append(values.contiguous())
             if block is not self.blocks[-1]:  # nothing reads the last layer's output
-                x = block.finish(x, _attend(queries, keys, values, mask[:, None]))
+                x = block.finish(x, _attention(queries, keys, mask[:, None]) @ values)
         return Memory(vectors, self.region_key(x[:, 1:]), regions.mask, prefix)
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -142,16 +142,21 @@ class TransformerDecoder(Decoder):
         )
         mask = torch.cat([prefix.mask[:, None].expand(-1, x.shape[1], -1), earlier], 2)
 
-        x = self._enter(x, position, length, prefix)
+        x, weights = self._enter(x, position, length, prefix), []
         for block, *of_prefix in zip(self._blocks, prefix.keys, prefix.values, strict=True):
             queries, *own = block.project(x)
             keys, values = (torch.cat(pair, 2) for pair in zip(of_prefix, own, strict=True))
-            x = block.finish(x, _attend(queries, keys, values, mask))
+            weights.append(_attention(queries, keys, mask))
+            x = block.finish(x, weights[-1] @ values)
         x = self.norm(x)
         if needed is not None:
             blank = x.new_zeros(len(x), count * length, x.shape[2])
             x = blank.scatter(1, index[..., None].expand_as(x), x)
-        return Decoded(x.unflatten(1, (count, length)))
+        attention = None
+        if needed is None and not self.training:  # the mean over layers and heads
+            on_regions = torch.cat(weights, 1)[..., 1 : prefix.mask.shape[1]].float().mean(1)
+            attention = on_regions.unflatten(1, (count, length))
+        return Decoded(x.unflatten(1, (count, length)), attention=attention)
 
     def start(self, memory: Memory, sentences: int, steps: int) -> State:
         """The (B, K) next position, and the (B, K, layers, 2, N, steps, D) keys and values."""
@@ -203,10 +208,10 @@ class TransformerDecoder(Decoder):
         return self.dropout(x if prefix.scene is None else x + prefix.scene)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+def _attention(queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
     """Written out: for rows this short, a CPU's fused attention is ten times slower in bf16."""
     bias = torch.zeros_like(mask, dtype=queries.dtype).masked_fill_(~mask, -torch.inf)
-    return (queries @ keys.mT + bias[:, None]).softmax(-1) @ values
+    return (queries @ keys.mT + bias[:, None]).softmax(-1)
 
 
 def _geometry(regions: Regions) -> Tensor:

@@ -1,6 +1,6 @@
 """The papers' Up-Down decoder: an attention LSTM and a language LSTM."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -72,11 +72,15 @@ class UpDownDecoder(Decoder):
 
     def forward(self, memory: Memory, embedded: Tensor, needed: Tensor | None = None) -> Decoded:
         state, steps = self.start(memory, *embedded.shape[1:3]), []
+        weights: list[Any] = []
         for token in embedded.unbind(2):
             decoded, state = self.step(memory, token, state)
             steps.append((*state[:2], decoded.gate_inputs[0]))
+            weights.append(decoded.attention)
         outputs, cells, inputs = (torch.stack(x, 2) for x in zip(*steps, strict=True))
-        return Decoded(outputs, cells, (inputs, F.pad(outputs[:, :, :-1], (0, 0, 1, 0))))
+        previous = F.pad(outputs[:, :, :-1], (0, 0, 1, 0))
+        attention = None if self.training else torch.stack(weights, 2)
+        return Decoded(outputs, cells, (inputs, previous), attention)
 
     def start(self, memory: Memory, sentences: int, steps: int) -> State:
         """Output and cell of the language LSTM, then of the attention LSTM: (B, K, H) each."""
@@ -95,7 +99,7 @@ class UpDownDecoder(Decoder):
 
         inputs = torch.cat([context, query], -1)
         output, cell = _advance(self.language_lstm, inputs, state[:2])
-        return Decoded(output, cell, (inputs, state[0])), (output, cell, query, query_cell)
+        return Decoded(output, cell, (inputs, state[0]), weights), (output, cell, query, query_cell)
 
     def logits(self, output: Tensor) -> Tensor:
         return self.words(output)

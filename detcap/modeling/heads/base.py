@@ -1,7 +1,7 @@
 """What a caption head is, and the registry of them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from detectron2.config import CfgNode
@@ -13,10 +13,19 @@ from ...batching.scene import Scene
 from ...config import one_of, within
 from ...structures import Caption, CaptionTargets, Regions, Requests, SearchOptions
 from ...text.language import Language
-from ..decoders import DecoderSizes
+from ..decoders import Decoder, DecoderSizes
+from ..decoders.parts import shift_right
 
 CAPTION_HEADS_REGISTRY = Registry("CAPTION_HEADS")
 CAPTION_HEADS_REGISTRY.__doc__ = "Called as `obj(cfg, input_shape, language)` for a `CaptionHead`."
+
+
+class WordScores(NamedTuple):
+    """What a head makes of given captions, at each of their words and at the end token."""
+
+    log_probs: Tensor  # (B, C, T)
+    attention: Tensor | None = None  # (B, C, T, R)
+    pointer: Tensor | None = None  # (B, C, T, R) the head's preference among a name's regions
 
 
 class CaptionHead(nn.Module):
@@ -66,6 +75,10 @@ class CaptionHead(nn.Module):
         """(B, K) log-probabilities, with gradients, of the samples that `search` returned."""
         raise NotImplementedError
 
+    def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
+        """Teacher-force captions whose names may refer to the (B, C, T, R) `candidates`."""
+        raise ValueError(f"the head {type(self).__name__} cannot score captions")
+
     def fit_thresholds(self, scores: np.ndarray, named: np.ndarray) -> None:
         """Fit to (images, classes) "object_scores", and whether the references name each class."""
         raise NotImplementedError
@@ -105,6 +118,12 @@ def decoder_sizes(language: Language, channels: int, sizes: dict[str, Any]) -> D
     for name in sizes:
         one_of("a size of the decoder", name, DecoderSizes._fields[2:])
     return DecoderSizes(channels, len(language.class_names), **sizes)
+
+
+def score_words(decoder: Decoder, regions: Regions, words: Tensor) -> WordScores:
+    """`CaptionHead.score` for a decoder that writes all words from left to right."""
+    decoded = decoder(decoder.encode(regions), decoder.embed(shift_right(words)))
+    return WordScores(decoder.log_prob_of(decoded.output, words), decoded.attention)
 
 
 def as_read(regions: Regions, requests: Requests) -> Regions:

@@ -6,11 +6,18 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor
 
-from ...structures import Regions, Requests
+from ...structures import CaptionTargets, Regions, Requests
 from ...text.language import Language
 from ..decoders import DecoderSizes, build_decoder
 from ..search.beam import Reorder, State, Step, reorder_part
-from .base import CAPTION_HEADS_REGISTRY, as_read, decoder_arguments, decoder_sizes
+from .base import (
+    CAPTION_HEADS_REGISTRY,
+    WordScores,
+    as_read,
+    decoder_arguments,
+    decoder_sizes,
+    score_words,
+)
 from .sequence import SequenceHead
 
 
@@ -37,6 +44,9 @@ class UpDown(SequenceHead):
     ) -> dict[str, Any]:
         given = cfg, input_shape, language
         return super().from_config(*given) | decoder_arguments(*given)
+
+    def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
+        return score_words(self.decoder, regions, targets.words)
 
     def _score(self, regions: Regions, words: Tensor, needed: Tensor | None) -> Tensor:
         return self.decoder.score(self.decoder.encode(regions), words, None, needed)

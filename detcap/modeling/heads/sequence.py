@@ -20,7 +20,7 @@ from ..decoders.parts import shift_right
 from ..search import search
 from ..search.beam import Reorder, State, Step, gather_state
 from ..search.penalties import Penalties
-from .base import CaptionHead, search_options
+from .base import CaptionHead, WordScores, search_options
 
 
 class Sentences(NamedTuple):
@@ -113,6 +113,9 @@ class SequenceHead(CaptionHead):
     def log_probs(self, regions: Regions, requests: Requests, ids: Sentences) -> Tensor:
         chosen = chosen_steps(ids.words, requests.options.max_length)
         return (self._score(regions, ids.words, chosen) * chosen).sum(-1)
+
+    def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
+        return WordScores(self._score(regions, targets.words, None))
 
     def search(self, regions: Regions, requests: Requests, early_stop: bool = False) -> Sentences:
         options, (step, state, reorder) = requests.options, self._begin(regions, requests)

@@ -19,6 +19,7 @@ class Template(NamedTuple):
     names: Tensor
     plural: Tensor
     positives: Tensor  # (B, C, T, R) each slot's target regions
+    origin: Tensor  # (B, C, T) each step's position among the caption's words
 
 
 def true_regions(regions: Regions, targets: CaptionTargets) -> Tensor:
@@ -56,9 +57,14 @@ def by_size(positives: Tensor, regions: Regions, targets: CaptionTargets) -> Ten
 
 
 def build_template(regions: Regions, targets: CaptionTargets, largest: bool = False) -> Template:
-    """Turn names into slots. A name with no true region stays text, word by word."""
+    """The template to train on: names become slots where they have a true region."""
     positives = word_regions(regions, targets)
     positives = by_size(positives, regions, targets) if largest else positives
+    return as_template(targets, positives)
+
+
+def as_template(targets: CaptionTargets, positives: Tensor) -> Template:
+    """Turn names into slots. One with none of the (B, C, T, R) regions stays text, word by word."""
     visual = positives.any(-1)
     position = torch.arange(visual.shape[-1], device=visual.device)
     absorbed = visual.gather(-1, targets.first) & (targets.first != position)
@@ -73,4 +79,4 @@ def build_template(regions: Regions, targets: CaptionTargets, largest: bool = Fa
     )
     words, mask, categories, names, plural = (x.gather(-1, order) for x in columns)
     positives = positives.gather(2, order[..., None].expand_as(positives))
-    return Template(words, mask, categories, names, plural, positives)
+    return Template(words, mask, categories, names, plural, positives, order)

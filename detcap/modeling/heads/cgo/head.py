@@ -23,7 +23,15 @@ from ....text.language import Language
 from ....text.vocabulary import END
 from ...decoders import build_decoder
 from ...search.penalties import Penalties
-from ..base import CAPTION_HEADS_REGISTRY, CaptionHead, as_read, decoder_arguments, decoder_sizes
+from ..base import (
+    CAPTION_HEADS_REGISTRY,
+    CaptionHead,
+    WordScores,
+    as_read,
+    decoder_arguments,
+    decoder_sizes,
+    score_words,
+)
 from ..visual_words import word_regions
 from .decoding import GuidedSentences, decode_guided
 from .objects import SOURCES, ObjectChooser, top_labels
@@ -188,6 +196,10 @@ class CGO(CaptionHead):
     def decode(self, ids: GuidedSentences, scene: Scene) -> list[Caption]:
         rows = ids.mask.nonzero()[:, 0].tolist()
         return [decode_guided(ids, g, scene, self.language) for g in rows]
+
+    def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
+        """By the rightward decoder, with no guide."""
+        return score_words(self.right, regions, targets.words)
 
     def extras(self, ids: GuidedSentences) -> dict[str, Any]:
         return {"object_scores": ids.objects}

@@ -25,9 +25,16 @@ from ...search.beam import State, Step, reorder_part
 from ...search.constrained import constrained_search
 from ...search.penalties import Penalties
 from ...search.sampling import draw_index
-from ..base import CAPTION_HEADS_REGISTRY, CaptionHead, as_read, decoder_arguments, decoder_sizes
+from ..base import (
+    CAPTION_HEADS_REGISTRY,
+    CaptionHead,
+    WordScores,
+    as_read,
+    decoder_arguments,
+    decoder_sizes,
+)
 from ..sequence import chosen_steps, found_rows
-from ..visual_words import build_template
+from ..visual_words import as_template, build_template
 from .constraints import best_regions, requested_regions
 from .decoding import FilledTemplates, decode_template
 from .slots import SlotFiller
@@ -138,6 +145,28 @@ class NBT(CaptionHead):
             outputs, _at(memory.regions, slots), categories, ids.plural, ids.names, visual
         )
         return (steps * chosen + filling.sum(-1).masked_fill(~visual, 0)).sum(-1)
+
+    def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
+        """A slot has the summed probability of its candidates, times that of its word."""
+        template, memory = as_template(targets, candidates), self._encode(regions)
+        visual, decoder = template.categories >= 0, self.decoder
+        tokens = torch.where(visual, self.num_words + template.categories, template.words)
+        decoded = decoder(memory, decoder.embed(shift_right(tokens)))
+        sentinel, pointer = self._point(memory, decoded).tensor_split([1], -1)
+        pointer = pointer.masked_fill(~template.positives, MASKED)
+        filling = self.slots.log_probs(
+            *(decoded.output, _at(memory.regions, pointer.argmax(-1)), template.categories),
+            *(template.plural, template.names, None),
+        )
+        textual = sentinel[..., 0] + decoder.log_prob_of(decoded.output, template.words)
+        steps = torch.where(visual, pointer.logsumexp(-1) + filling.sum(-1), textual)
+        back = template.origin.argsort(-1)
+        by_word = back[..., None].expand_as(pointer)
+        return WordScores(
+            steps.masked_fill(~template.mask, 0).gather(2, back),
+            None if decoded.attention is None else decoded.attention.gather(2, by_word),
+            pointer.gather(2, by_word),
+        )
 
     def search(
         self, regions: Regions, requests: Requests, early_stop: bool = False
