@@ -6,13 +6,14 @@ Format 1 is a safetensors file of the model's state dict. Its metadata entry "de
 
 import json
 import os
+from collections.abc import Sequence
 
 import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
 from safetensors.torch import save
 
-from ..config import add_detcap_config
+from ..config import add_detcap_config, overridden
 from ..text.language import STATE_KEY
 from ..utils.files import StrPath, write_whole
 from ..utils.stored import EXPORT_VERSION, read_stored, weights_file
@@ -43,17 +44,24 @@ def stored_config(weights: str) -> CfgNode:
     return cfg
 
 
-def export(weights: str, target: StrPath, half: bool = True) -> None:
-    """Write a checkpoint as an export; with `half`, its matrices in fp16."""
+def export(weights: str, target: StrPath, half: bool = True, overrides: Sequence[str] = ()) -> None:
+    """Write a checkpoint as an export.
+
+    Args:
+        half: store its matrices in fp16.
+        overrides: `KEY VALUE ...` for the stored config, such as a search chosen on val.
+    """
     if not os.fspath(target).endswith(".safetensors"):
         raise ValueError(f"{os.fspath(target)} must end in .safetensors")
-    cfg = stored_config(weights)
+    cfg = overridden(stored_config(weights), overrides)
     origin = origin_of(cfg, weights)
     # What only training needs would tell strangers of the author's folders.
     cfg.MODEL.WEIGHTS = cfg.OUTPUT_DIR = cfg.DATASETS.ROOT = cfg.TEST.LEXICON = ""
     cfg.MODEL.CAPTION.FEATURE_CACHE = cfg.MODEL.CAPTION.LEXICON = ""
     cfg.DATASETS.DECLARE, cfg.DATASETS.DETECTION_FILES_TEST, cfg.TEST.ROWS = [], (), []
     cfg.DATASETS.DETECTION_FILES_TRAIN, cfg.TEST.DOCUMENT_FREQUENCIES = (), ""
+    cfg.MODEL.CAPTION.SELF_CRITICAL.HEADS, cfg.DATASETS.TRAIN_LAYOUTS = [], ()
+    cfg.SOLVER.LAYOUTS_PER_BATCH = 0
     origin = origin if "://" in origin else os.path.basename(origin)
     about = {"version": EXPORT_VERSION, "config": cfg.dump(), "origin": origin}
 

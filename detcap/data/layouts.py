@@ -23,7 +23,8 @@ class LayoutMapper:
         class_names: the classes that the annotations' "category_id" index.
         noise: "" for none, or the source of a `BoxNoise`.
         is_train: apply the noise, and mirror half of the images whose captions say neither
-            "left" nor "right". Otherwise "detected" holds the true boxes with score 1.
+            "left" nor "right". Otherwise "detected" holds the true boxes, largest
+            first, with score 1.
     """
 
     def __init__(self, class_names: Sequence[str], noise: str = "", is_train: bool = True) -> None:
@@ -47,7 +48,9 @@ class LayoutMapper:
         truth.gt_boxes, truth.gt_classes = Boxes(_floats(boxes)), torch.from_numpy(labels)
 
         if self._noise is None:
-            scores, labels = np.ones(len(labels)), labels.copy()
+            # Their scores are all equal, so size decides which become regions or constraints.
+            order = np.argsort(-(boxes[:, 2:] - boxes[:, :2]).prod(1), kind="stable")
+            boxes, scores, labels = boxes[order], np.ones(len(labels)), labels[order]
         else:
             scale = np.array([width, height, width, height])
             boxes, scores, labels = self._noise(boxes / scale, labels)

@@ -7,12 +7,14 @@ from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 
 from ..modeling.base import CaptionModel
-from ..structures import Record
+from ..structures import Record, SearchOptions
 
 
 def fit_thresholds(model: CaptionModel, head: str, loader: Iterable[list[Record]]) -> None:
     """Hand a head its "object_scores", and the classes that the reference captions mention."""
-    lexicon, searches, rows = model.language.lexicon, model.branch.searches(heads=[head]), []
+    # The captions are thrown away, so the shortest search will do.
+    searches = model.branch.searches(SearchOptions(beam_size=1, max_length=2), [head])
+    lexicon, rows = model.language.lexicon, []
     with inference_context(model):
         for inputs in loader:
             for item, output in zip(inputs, model.caption(inputs, searches), strict=True):
