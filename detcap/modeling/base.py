@@ -14,9 +14,9 @@ from ..batching.searches import Searches
 from ..batching.training import TrainingBatch, given_boxes, make_batch
 from ..runtime.execution import Execution
 from ..runtime.graphs import GraphCache, to_device
-from ..structures import CaptionTargets, Detections, Losses, Regions, SearchOptions
+from ..structures import CaptionTargets, Detections, Losses, Regions, Requests, SearchOptions
 from ..text.language import Language
-from .branch import CaptionBranch
+from .branch import CaptionBranch, CaptionIds
 from .detectors import Detector
 from .inference import Inference
 from .language import has_heads
@@ -100,6 +100,13 @@ class CaptionModel(nn.Module):
         if self._loaded_without_heads and self._as_built == self._head_stamp():
             return [_WithoutCaptions(instances=output["instances"]) for output in outputs]
         return outputs
+
+    def forward_fixed(
+        self, images: Tensor, sizes: Tensor, requests: Requests, eager: bool = False
+    ) -> tuple[Detections, CaptionIds, Tensor]:
+        """The function that one CUDA graph holds; see `Inference.forward_fixed`."""
+        requests = requests._replace(searches=requests.searches or self.branch.searches())
+        return self.inference.forward_fixed(images, sizes, requests, eager)
 
     def losses(self, batch: TrainingBatch) -> Losses:
         """All losses. On the fixed-shape path, this reads nothing back to the host."""

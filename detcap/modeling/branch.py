@@ -27,6 +27,7 @@ from ..text.editing import close_up
 from ..text.language import Language
 from ..text.substitutes import Substitutes
 from ..text.tokenizer import DEFAULT_TOKENIZER
+from .decoders import Decoder
 from .heads import CaptionHead, build_caption_heads
 from .heads.base import search_options
 from .language import StoredLanguage, has_heads
@@ -287,6 +288,13 @@ class CaptionBranch(nn.Module):
             own = getattr(head, "language", self.language)
             if own is not self.language and (difference := self.language.difference(own)):
                 raise ValueError(f"the head {name} has another language: {difference}")
+            level, channels = self.region_pooler.in_feature, self.region_pooler.shape.channels
+            for part in head.modules():
+                if isinstance(part, Decoder) and part.sizes.channels not in (0, channels):
+                    raise ValueError(
+                        f"the head {name} reads {part.sizes.channels} channels, but the map "
+                        f"{level!r} has {channels}; build it with that many"
+                    )
         return heads
 
     def _built(self, head: str | CaptionHead) -> CaptionHead:
