@@ -1,5 +1,7 @@
 import logging
+import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -27,6 +29,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def seeded():
+    random.seed(0)
+    np.random.seed(0)  # Detectron2's samplers and augmentations draw from it
     torch.manual_seed(0)
 
 
@@ -36,6 +40,12 @@ def own_logs():
     yield
     for logger in map(logging.getLogger, ("detcap", "detectron2", "fvcore")):
         logger.handlers, logger.propagate, logger.level = [], True, logging.NOTSET
+
+
+@pytest.fixture(autouse=True)
+def no_survey(monkeypatch):
+    """Detectron2 describes the machine at the start of each run, which takes a while."""
+    monkeypatch.setattr("detectron2.engine.defaults.collect_env_info", str)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from PIL import Image
 
 from detcap import CaptionRCNN, CaptionTrainer
 from detcap.engine.setup import load_config
+from detcap.text.vocabulary import END
 from detcap.utils import hub
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -38,6 +39,9 @@ MetadataCatalog.get("tiny").set(
 HEADS = "MODEL.CAPTION.HEADS"
 FIXED = "MODEL.CAPTION.DETECTOR_PATH", "fixed"
 STOCK = "MODEL.CAPTION.DETECTOR_PATH", "stock"
+# Tracing and capturing take time for each step of a search.
+SHORT = "MODEL.CAPTION.MAX_LENGTH", 4
+TRANSFORMER = "MODEL.CAPTION.DECODER.NAME", "TransformerDecoder", "MODEL.CAPTION.DECODER.LAYERS", 2
 # A ResNet-50 that runs in milliseconds, and stays finite from random weights.
 NARROW = (
     *("MODEL.RESNETS.DEPTH", 50, "MODEL.RESNETS.WIDTH_PER_GROUP", 2, "MODEL.RESNETS.NORM", "BN"),
@@ -82,10 +86,17 @@ def tiny_model(*options, seed=0):
     cfg = tiny_config(*options)
     model = CaptionRCNN(cfg)
     with torch.no_grad():
-        for parameter in model.caption_heads.parameters():
-            parameter.mul_(3)
+        for name, parameter in model.caption_heads.named_parameters():
+            (parameter.normal_() if ".features." in name else parameter).mul_(3)  # those start at 0
         model.roi_heads.box_predictor.cls_score.weight.mul_(60)
     return model.to(cfg.MODEL.DEVICE).eval()
+
+
+def with_short_left_parts(model):
+    """A random CGO fills the sentence before it reaches the guide, and leaves no choice after."""
+    left = model.caption_heads["CGO"].left
+    (left.word_bias if hasattr(left, "word_bias") else left.words.bias).data[END] += 3
+    return model
 
 
 def picture(seed=0, size=(64, 96), boxes=3, **keys):

@@ -1,9 +1,12 @@
 """Each shipped experiment runs from its config to its table, at a tiny size."""
 
+from dataclasses import replace
+
 import pytest
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.modeling import GeneralizedRCNN
 
+from detcap import CaptionEvaluator
 from detcap.engine.leaks import count_leaks
 from tests.helpers import NARROW, ROOT, config, hub_file, read_json
 from tests.paper_data import write_coco, write_flickr
@@ -12,24 +15,25 @@ HEAD_SIZES = (
     *("MODEL.CAPTION.DECODER.HIDDEN_DIM", 16, "MODEL.CAPTION.DECODER.ATTENTION_DIM", 8),
     *("MODEL.CAPTION.DECODER.EMBED_DIM", 8, "MODEL.CAPTION.REGIONS.GRID_SIZE", 2),
     *("MODEL.DEVICE", "cpu", "MODEL.CAPTION.WORD_VECTORS", "", "DATALOADER.NUM_WORKERS", 0),
-    *("SOLVER.IMS_PER_BATCH", 2, "SOLVER.MAX_ITER", 2, "TEST.CAPTION_METRICS", ["CIDEr"]),
+    *("SOLVER.IMS_PER_BATCH", 2, "SOLVER.MAX_ITER", 2, "TEST.CAPTION_METRICS", ["BLEU", "CIDEr"]),
+    *("MODEL.CAPTION.MAX_LENGTH", 6, "MODEL.CAPTION.REGIONS.MAX_PER_IMAGE", 10),
     *("INPUT.MIN_SIZE_TRAIN", (64,), "INPUT.MIN_SIZE_TEST", 64),
 )
 SIZES = (
     *(*NARROW, *HEAD_SIZES, "MODEL.FPN.OUT_CHANNELS", 8, "MODEL.ROI_BOX_HEAD.FC_DIM", 8),
     *("MODEL.RPN.POST_NMS_TOPK_TEST", 10, "MODEL.RPN.POST_NMS_TOPK_TRAIN", 10),
 )
-# A row of each table, and a figure that the paper prints in it.
+# A row of each table, a figure that the paper prints in it, and its value for perfect captions.
 PAPERS = {
-    "nbt/table1_flickr30k": ("NBT oracle", "caption", "CIDEr"),
-    "nbt/table2_coco": ("NBT oracle", "caption", "CIDEr"),
-    "nbt/no_leak_coco": ("NBT", "caption", "CIDEr"),
-    "nbt/table3_robust": ("NBT: UpDown", "robust", "accuracy"),
-    "nbt/table4_held_out": ("NBT+T2", "novel", "out-of-domain CIDEr"),
-    "cgo/table1_each_object": ("Base b=10", "coverage", "Avg.R"),
-    "cgo/table2_diversity": ("Detection label, 2 objects", "coverage", "Uniq"),
-    "cgo/table3_held_out": ("CGO", "novel", "F1 bus"),
-    "cgo/table4_thresholds": ("CGO p_o=0.5", "novel", "in-domain CIDEr"),
+    "nbt/table1_flickr30k": ("NBT oracle", "caption", "BLEU-4", 100),
+    "nbt/table2_coco": ("NBT oracle", "caption", "BLEU-4", 100),
+    "nbt/no_leak_coco": ("NBT", "caption", "BLEU-4", 100),
+    "nbt/table3_robust": ("NBT: UpDown", "robust", "accuracy", 100),
+    "nbt/table4_held_out": ("NBT+T2", "novel", "F1 bus", 100),
+    "cgo/table1_each_object": ("Base b=10", "coverage", "Avg.Num", 2),
+    "cgo/table2_diversity": ("Detection label, 2 objects", "coverage", "Uniq", 1),
+    "cgo/table3_held_out": ("CGO", "novel", "F1 bus", 100),
+    "cgo/table4_thresholds": ("CGO p_o=0.5", "novel", "F1 bus", 100),
 }
 
 
@@ -47,7 +51,20 @@ def home(tmp_path_factory):
 def at_home(home, monkeypatch):
     monkeypatch.chdir(home)
     monkeypatch.setenv("PATH", "")  # starting Java for each row would take most of the time
-    monkeypatch.setattr("detectron2.engine.defaults.collect_env_info", str)
+
+
+@pytest.fixture
+def perfect(monkeypatch):
+    """Each caption's text becomes a reference before it is scored, so the scores are known."""
+    process = CaptionEvaluator.process
+
+    def corrected(self, inputs, outputs):
+        for item, output in zip(inputs, outputs, strict=True):
+            text = item["captions"][0]
+            output["captions"] = [replace(x, text=text, groundings=[]) for x in output["captions"]]
+        process(self, inputs, outputs)
+
+    monkeypatch.setattr(CaptionEvaluator, "process", corrected)
 
 
 def test_every_experiment_is_listed_here_and_in_the_docs():
@@ -58,17 +75,21 @@ def test_every_experiment_is_listed_here_and_in_the_docs():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PAPERS)
-def test_a_papers_table(cli, name):
+def test_a_papers_table(cli, perfect, name):
     cli("train", "--config-file", f"{name}.yaml", *SIZES, "MODEL.WEIGHTS", "detector.pth")
-    cfg, (row, family, metric) = config(f"{name}.yaml"), PAPERS[name]
+    cfg, (row, family, metric, value) = config(f"{name}.yaml"), PAPERS[name]
     rows = read_json(f"{cfg.OUTPUT_DIR}/table.json")["rows"]
-    assert {x["NAME"] for x in cfg.TEST.ROWS} <= set(rows) and rows[row][family][metric] >= 0
-    if "CGO det GT" in rows:  # every true object is a guide, so all are named
-        assert (
-            rows["CGO det GT"]["coverage"]["Avg.R"]
-            == 1
-            == rows["CGO caption GT"]["coverage"]["Avg.R"]
-        )
+    assert {x["NAME"] for x in cfg.TEST.ROWS} <= set(rows)
+    assert rows[row][family][metric] == pytest.approx(value, abs=1e-3)
+
+
+def test_every_true_object_is_named_when_each_is_a_guide(cli):
+    name = "cgo/table1_each_object.yaml"
+    rows = [row for row in config(name).TEST.ROWS if row["NAME"].endswith(" GT")]
+    options = "MODEL.WEIGHTS", "detector.pth", "TEST.ROWS", rows, "OUTPUT_DIR", "guides"
+    cli("train", "--config-file", name, *SIZES, *options)
+    found = read_json("guides/table.json")["rows"]
+    assert [found[f"CGO {x} GT"]["coverage"]["Avg.R"] for x in ("det", "caption")] == [1, 1]
 
 
 @pytest.mark.slow
@@ -86,8 +107,11 @@ def test_grounding_f1_on_entities_with_the_oracle(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["baseline", "starter", "held_out"])
-def test_a_sample_config_over_detr(cli, name):
+@pytest.mark.parametrize(
+    "name",
+    ["held_out", *(pytest.param(x, marks=pytest.mark.quality) for x in ("baseline", "starter"))],
+)
+def test_a_sample_config_over_detr(cli, perfect, name):
     hub_file("facebook/detr-resnet-50")
     data = "DATASETS.DECLARE", [], "DATASETS.TRAIN", ("coco_karpathy_train",)
     data += "DATASETS.TEST", ("coco_karpathy_val",), "TEST.ROWS_DATASET", "coco_karpathy_test"
@@ -95,7 +119,8 @@ def test_a_sample_config_over_detr(cli, name):
     # Each row loads DETR again, so only the last one runs.
     row = config(f"sample/{name}.yaml", *data).TEST.ROWS[-1]
     cli("train", "--config-file", f"sample/{name}.yaml", *HEAD_SIZES, *data, "TEST.ROWS", [row])
-    assert "CIDEr" in read_json(f"output/sample_{name}/table.json")["rows"][row["NAME"]]["caption"]
+    found = read_json(f"output/sample_{name}/table.json")["rows"][row["NAME"]]
+    assert found["caption"]["BLEU-4"] == pytest.approx(100, abs=1e-3)
 
 
 def test_the_leak_from_the_zoo_is_counted(caplog, tmp_path, monkeypatch):

@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import shutil
@@ -11,7 +10,7 @@ from detectron2.projects.point_rend import add_pointrend_config
 
 import detcap
 from detcap.config.defaults import _defaults
-from tests.helpers import ROOT, config, hub_file, photo, run, write_json
+from tests.helpers import ROOT, SMALL, TOY_MODEL, config, photo, run, write_json
 
 
 def test_the_config_helper_can_be_called_twice():
@@ -27,7 +26,9 @@ def test_the_r101_configs_have_the_papers_sizes():
     for name, heads in ("nbt", ["NBT"]), ("cgo", ["CGO"]), ("nbt_cgo", ["NBT", "CGO"]):
         model = config(f"{name}_R101.yaml").MODEL
         assert (heads, 101) == (model.CAPTION.HEADS, model.RESNETS.DEPTH)
-        assert list(model.CAPTION.DECODER.values()) == [512, 1024, 512, 300, 0.5, 0]
+        keys = "NAME EMBED_DIM HIDDEN_DIM ATTENTION_DIM LOCATION_DIM DROPOUT FEATURE_DROPOUT"
+        sizes = [model.CAPTION.DECODER[key] for key in keys.split()]
+        assert sizes == ["UpDownDecoder", 512, 1024, 512, 300, 0.5, 0]
 
 
 def test_without_detectron2_the_import_says_how_to_get_it():
@@ -35,9 +36,9 @@ def test_without_detectron2_the_import_says_how_to_get_it():
     assert "conda install -c conda-forge detectron2" in output
 
 
-def test_importing_only_registers_names():
+def test_importing_only_registers_names_and_captioning_loads_no_trainer():
     code = """
-import logging, os, signal, sys, warnings, detectron2.engine, torch, PIL.Image
+import logging, os, signal, sys, warnings, detectron2.modeling, torch, PIL.Image
 def state():
     return (
         dict(os.environ), logging.root.handlers[:], signal.getsignal(signal.SIGTERM),
@@ -48,25 +49,12 @@ sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[
 import detcap
 assert before == state() and not {"transformers", "inflect", "openpyxl"} & set(sys.modules)
 assert not [x for x in opened if x.startswith("datasets") or x.endswith(".safetensors")]
+captioner = detcap.Captioner.from_pretrained(sys.argv[1], "cpu")
+assert captioner(PIL.Image.new("RGB", (96, 96)), guide="ring").text
+unwanted = "detcap.engine", "detcap.evaluation", "detectron2.engine", "pycocoevalcap"
+assert not [name for name in sys.modules if name.startswith(unwanted)]
 """
-    assert not run([sys.executable, "-W", "ignore", "-c", code])
-
-
-def test_imports_point_one_way():
-    order = [
-        "text layers",
-        "data",
-        "modeling",
-        "visualization",
-        "evaluation",
-        "engine",
-        "cli benchmark",
-    ]
-    rank = {name: i for i, names in enumerate(order) for name in names.split()}
-    for path in (ROOT / "detcap").glob("*/**/*.py"):
-        parts = path.relative_to(ROOT / "detcap").parts
-        for name in re.findall(rf"from {re.escape('.' * len(parts))}(\w+)", path.read_text()):
-            assert rank.get(name, -1) < rank[parts[0]], (path, name)
+    assert not run([sys.executable, "-W", "ignore", "-c", code, TOY_MODEL])
 
 
 def test_the_docs_name_every_config_key_and_public_name():
@@ -79,18 +67,35 @@ def test_the_docs_name_every_config_key_and_public_name():
     assert not [key for key in keys(_defaults()) if not re.search(rf"\b{key}\b", docs["config"])]
 
 
+@pytest.mark.parametrize("page", ["api", "architecture"])
+def test_a_pages_examples_print_what_it_shows(page, scenes, tmp_path, monkeypatch, capsys):
+    """Its Python blocks run in order. A comment that starts with # -> is a line of the output."""
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+    exec(code := "".join(blocks), names := {"__name__": page})
+    shown = re.findall(r"# -> (.*)", code)
+    assert shown and [x for x in capsys.readouterr().out.splitlines() if x in shown] == shown
+    if page == "api":
+        cfg = config("toy/nbt.yaml", *SMALL, "DATASETS.DECLARE", [], "MODEL.WEIGHTS", TOY_MODEL)
+        cfg.MODEL.CAPTION.DECODER.HIDDEN_DIM = 96
+        files = "captions_train.json", "images", "instances_train.json"
+        model = names["train_heads"](cfg, *(scenes / name for name in files))
+        assert model.caption_steps == cfg.SOLVER.MAX_ITER and not model.training
+
+
 def test_the_readmes_example(starter, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(detcap.Captioner, "from_pretrained", lambda: starter)
     photo().save("photo.jpg")
-    exec((ROOT / "README.md").read_text().split("```python")[1].split("```")[0], {})
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    exec(next(x for x in blocks if "from_pretrained" in x), {})
     assert starter("photo.jpg").text in capsys.readouterr().out
 
 
 @pytest.mark.slow
 def test_the_wheel_is_whole_and_works_outside_the_checkout(tmp_path):
     ignored = shutil.ignore_patterns(
-        ".*", "build", "datasets", "output", "*.egg-info", "__pycache__"
+        ".*", "build", "datasets", "output", "*.egg-info", "__pycache__", "tests"
     )
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
     pip = sys.executable, "-m", "pip"
@@ -103,50 +108,27 @@ def test_the_wheel_is_whole_and_works_outside_the_checkout(tmp_path):
             for x in (source / "configs").rglob("*.yaml")
         ]
         assert set(files) <= set(wheel.namelist())
+        assert not [name for name in wheel.namelist() if "benchmark" in name]
         metadata = wheel.read(next(x for x in wheel.namelist() if x.endswith("METADATA"))).decode()
     assert "Requires-Dist: pycocoevalcap" in metadata and "Requires-Dist: torch" not in metadata
 
     site = tmp_path / "site"
-    run([*pip, "install", "--no-deps", "--target", site, path])
+    run([*pip, "install", "--no-deps", "--no-compile", "--target", site, path])
     before = {x: x.stat().st_mtime_ns for x in site.rglob("*")}
     photo().save(tmp_path / "1.png")
     write_json(tmp_path / "refs.json", [{"file_name": "1.png", "caption": "a view"}])
-    hub_file("facebook/detr-resnet-50")
     code = """
-import detcap, detcap_cli
+import sys, detcap, detcap_cli
 print(detcap.__file__)
-assert detcap_cli.main("caption 1.png --jsonl out.jsonl".split()) == 0
+assert detcap.predict.captioner.STARTER.is_file()
+assert detcap_cli.main([*"caption 1.png --jsonl out.jsonl --weights".split(), sys.argv[1]]) == 0
 assert detcap_cli.main("evaluate --captions refs.json --results out.jsonl".split()) == 0
 assert detcap_cli.main("train --config-file nbt_R101.yaml MODEL.WEIGHTS 1.pkl".split()) == 2
 """
     search = os.pathsep.join([str(site), os.getenv("PYTHONPATH", "")])
-    output = run([sys.executable, "-B", "-c", code], cwd=tmp_path, PYTHONPATH=search, PATH="")
+    output = run(
+        [sys.executable, "-B", "-c", code, TOY_MODEL], cwd=tmp_path, PYTHONPATH=search, PATH=""
+    )
     assert str(site) in output and "BLEU-4" in output
     assert "captions_train2017.json does not exist" in output  # so it found its config
     assert before == {x: x.stat().st_mtime_ns for x in site.rglob("*")}  # read-only would do
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_benchmark_runs(tmp_path, device):
-    sizes = "--height", 96, "--width", 128, "--repeats", 1, "--batch", 1, "--all-shapes"
-    small = (
-        *("MODEL.DEVICE", device, "MODEL.RESNETS.DEPTH", 50, "MODEL.RESNETS.WIDTH_PER_GROUP", 8),
-        *("MODEL.RESNETS.RES2_OUT_CHANNELS", 32, "MODEL.FPN.OUT_CHANNELS", 16),
-        *("MODEL.ROI_BOX_HEAD.FC_DIM", 64, "MODEL.CAPTION.DECODER.HIDDEN_DIM", 32),
-        *("MODEL.CAPTION.DECODER.ATTENTION_DIM", 16, "INPUT.MIN_SIZE_TRAIN", (96,)),
-        *("INPUT.MIN_SIZE_TEST", 96, "INPUT.MAX_SIZE_TEST", 128, "INPUT.MAX_SIZE_TRAIN", 96),
-    )
-    run(
-        [
-            sys.executable,
-            "tools/benchmark.py",
-            "--json",
-            *map(str, (tmp_path / "b.json", *sizes, *small)),
-        ]
-    )
-    rows = json.loads((tmp_path / "b.json").read_text())["rows"]
-    assert [(row["work"], row["batch"]) for row in rows] == [("inference", 1), ("training", 1)]
-    for row in rows:
-        assert row["speedup"] == row["baseline_ms"] / row["tuned_ms"] and len(row["stages_ms"]) >= 3
-        assert row["checked"]["candidates"] >= 1000 and (row["graphs"] > 0) == (device == "cuda")

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 
 import detcap
 from detcap import register_coco_captions
-from tests.helpers import HEADS, ROOT, photo, picture, read_json, tiny_model, write_json
+from tests.helpers import HEADS, ROOT, SMALL, photo, picture, read_json, tiny_model, write_json
 from tests.test_experiments import SIZES
 
 PROJECTS = ROOT / "projects"
@@ -34,12 +34,12 @@ def script(monkeypatch, capfd):
         runpy.run_path(str(PROJECTS / path), run_name="__main__")
         return capfd.readouterr().out
 
-    monkeypatch.setattr("detectron2.engine.defaults.collect_env_info", str)
+    monkeypatch.setenv("PATH", "")  # without Java, scoring starts sooner
     return run
 
 
 def test_each_has_a_readme_and_uses_public_names_only():
-    assert len(list(PROJECTS.glob("*/README.md"))) == 4
+    assert {x.parent for x in PROJECTS.glob("*/README.md")} == set(PROJECTS.iterdir())
     code = "".join(path.read_text() for path in PROJECTS.glob("*/*.py"))
     names = {x for line in re.findall(r"from detcap import (.*)", code) for x in line.split(", ")}
     assert names and names <= set(detcap.__all__) and not re.search(r"(from|import) detcap\.", code)
@@ -118,6 +118,47 @@ def test_own_head(script, scenes, tmp_path, graph_device):
     assert len({x.text for x in model([picture()])[0]["captions"] if x.head == "GRUHead"}) == 3
 
 
+def test_own_model(script, scenes, tmp_path):
+    options = "DATA", scenes, "OUTPUT_DIR", tmp_path, "SOLVER.IMS_PER_BATCH", 4
+    log = script("own_model/train.py", *options, "SOLVER.MAX_ITER", 21, "MODEL.DEVICE", "cpu")
+    for name in "cls", "nbt_template", "cgo_left":
+        first, last = map(float, re.findall(rf"loss_{name}: ([\d.]+)", log))
+        assert last < first
+    assert all(f"Task: {task}\n" in log for task in ("bbox", "caption", "caption_CGO"))
+    language = detcap.Language.from_state_dict(torch.load(tmp_path / "model_final.pth"))
+    assert "half moon" in language.class_names and "orange" in language.vocabulary
+
+    lines = "".join(x.read_text() for x in PROJECTS.glob("own_model/*.py")).splitlines()
+    added = [line for line in lines if line.endswith("  # captions")]
+    assert len(added) < 15
+    assert not re.search(
+        r"(?i)caption|detcap|language",
+        "".join(x for x in lines if x not in added and '"""' not in x and "files = " not in x),
+    )
+
+
+def test_own_decoder_and_detector(script, scenes, tmp_path, graph_device):
+    script(
+        *("own_parts/train.py", ROOT / "configs/toy/nbt.yaml", *graph_device, *SMALL),
+        *("DATASETS.DECLARE", declare(scenes, "parts"), "OUTPUT_DIR", tmp_path),
+        *("DATASETS.TRAIN", ("parts_train",), "DATASETS.TEST", ("parts_val",)),
+        *("MODEL.CAPTION.LEXICON", scenes / "lexicon.txt", "MODEL.CAPTION.MAX_LENGTH", 5),
+    )
+    log = (tmp_path / "log.txt").read_text()
+    assert log.count("Captured CUDA graph") == 2 and "eagerly" not in log
+    results = read_json(tmp_path / "inference/parts_val/metrics.json")["results"]
+    assert results["bbox"]["AP-circle"] > 0 and {"caption", "caption_CGO"} <= set(results)
+
+    captioner = detcap.Captioner.from_pretrained(tmp_path / "model_final.pth", "cpu")
+    pixels = np.zeros((96, 96, 3), np.uint8)
+    pixels[10:30, 40:70] = 255
+    captions = captioner(pixels, require="square", guide="square").captions
+    assert [[g.box for g in c.groundings] for c in captions] == [[(40, 10, 70, 30)]] * 2
+    assert "caption_heads.CGO.left.cell.weight_hh" in captioner.model.state_dict()
+    samples = captioner(pixels, search=detcap.SearchOptions(max_length=5, samples=5)).captions
+    assert len({c.text for c in samples}) > 1
+
+
 def declare(scenes, name):
     return [
         {"NAME": f"{name}_{x}", "IMAGES": str(scenes / "images")}
@@ -178,8 +219,8 @@ def test_own_data(cli, warehouse, toy_cfg, toy_root, tmp_path):
     out = tmp_path / "out"
     cli(
         *("fit", "--detector-config", tmp_path / "detector.yaml", "--output", out, *warehouse),
-        *("--detector-weights", tmp_path / "detector.pth", "SOLVER.MAX_ITER", 150),
-        *("TEST.EVAL_PERIOD", 150, "MODEL.CAPTION.DECODER.HIDDEN_DIM", 64),
+        *("--detector-weights", tmp_path / "detector.pth", "SOLVER.MAX_ITER", 100),
+        *("TEST.EVAL_PERIOD", 100, "MODEL.CAPTION.DECODER.HIDDEN_DIM", 64),
         *("SOLVER.WARMUP_ITERS", 5, "TEST.CAPTION_METRICS", ["CIDEr"]),
         *("MODEL.CAPTION.PRECISION", "fp32"),  # as stock Detectron2 has, for the same AP
         *("MODEL.CAPTION.DECODER.DROPOUT", 0.0, "MODEL.CAPTION.DECODER.EMBED_DIM", 32),

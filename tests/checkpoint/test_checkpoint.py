@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +9,7 @@ from torchvision.transforms.functional import normalize
 
 from detcap import CaptionCheckpointer, CaptionTrainer, add_detcap_config
 from detcap.batching.images import pad_images
-from tests.helpers import HEADS, config, hub_file, picture, tiny_config, tiny_model
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+from tests.helpers import FIXTURES, HEADS, config, hub_file, picture, tiny_config, tiny_model
 
 
 def test_checkpoints_pass_to_and_from_generalized_rcnn(tmp_path):
@@ -105,8 +102,8 @@ def test_hub_backbones_give_their_sources_feature_maps(repo):
 
     model = hub_model()
     CaptionCheckpointer(model).load(f"hf://{repo}")
-    model.run_backbone.refresh(model.device)
-    maps = model.features(images, sizes)
+    model.detection.run_backbone.refresh(model.device)
+    maps = model.detection.features(images, sizes)
     for name, theirs in zip(["res3", "res4", "res5"], expected, strict=True):
         torch.testing.assert_close(maps[name], theirs, atol=1e-4 * theirs.max().item(), rtol=0)
 

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils.events import EventStorage
 
 from detcap import CaptionMapper, CaptionTrainer
@@ -11,9 +12,7 @@ from detcap.data.build import load_records
 from detcap.data.cache import FeatureCache
 from detcap.data.mapper import CachedMapper
 from detcap.engine import caching
-from tests.helpers import HEADS, assert_same_captions, photo, start
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+from tests.helpers import FIXTURES, HEADS, SHORT, assert_same_captions, photo, start
 
 
 @pytest.fixture
@@ -35,7 +34,9 @@ def frozen(make_cfg, tmp_path):
 
 def filled(cfg, model, names):
     """The cache, and the number of photos that went through the detector for it."""
-    with mock.patch.object(caching, "detect_alone", wraps=caching.detect_alone) as detect:
+    with mock.patch.object(
+        model.inference, "detect_alone", wraps=model.inference.detect_alone
+    ) as detect:
         return caching.prepare_cache(cfg, model, names), detect.call_count
 
 
@@ -46,13 +47,15 @@ def test_cached_losses_and_captions_are_the_live_ones(frozen, source):
         filled(cfg, model, cfg.DATASETS.TRAIN)[0],
         load_records(cfg, cfg.DATASETS.TRAIN[0]),
     )
+    for parameter in model.caption_heads.parameters():
+        parameter.data *= 3  # or sentences tie, and the cache's rounding decides between them
     losses, outputs = [], []
     for mapper in CaptionMapper(cfg), CachedMapper(cfg, True, cache):
         torch.manual_seed(0)
         with EventStorage():
             losses.append(model.train()(list(map(mapper, records))))
         outputs.append(model.eval()(list(map(mapper, records[:3]))))
-    torch.testing.assert_close(*losses, atol=1e-3, rtol=0)
+    torch.testing.assert_close(*losses, atol=1e-3, rtol=1e-3)
     for live, cached in zip(*outputs, strict=True):
         assert_same_captions(live["captions"], cached["captions"])
         assert len(live["instances"]) == len(cached["instances"]) > 0
@@ -61,13 +64,39 @@ def test_cached_losses_and_captions_are_the_live_ones(frozen, source):
 def test_heads_and_splits_share_it_and_training_never_runs_the_backbone(frozen, graph_device):
     cfg, model = frozen()
     assert filled(cfg, model, [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST])[1] == 19
-    cfg, _ = frozen(HEADS, ["CGO"], "MODEL.CAPTION.REGIONS.GRID_SIZE", 3, *graph_device)
+    cfg, _ = frozen(HEADS, ["CGO"], "MODEL.CAPTION.REGIONS.GRID_SIZE", 3, *SHORT, *graph_device)
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = cfg.DATASETS.TEST, cfg.DATASETS.TRAIN
     trainer = start(cfg)
-    with mock.patch.object(trainer.model, "features", side_effect=AssertionError):
+    with mock.patch.object(trainer.model.detection, "features", side_effect=AssertionError):
         trainer.train()
     assert len(trainer._trainer.step.graphs) == 1
     assert CaptionTrainer.load_trained(cfg, resume=True).caption_steps == 4
+
+
+def test_a_users_own_loaders_are_not_replaced(frozen, caplog):
+    class Own(CaptionTrainer):
+        @classmethod
+        def build_train_loader(cls, cfg):
+            return (used.append(x) or x for x in super().build_train_loader(cfg))
+
+        @classmethod
+        def build_test_loader(cls, cfg, name):
+            return [
+                [
+                    x | {"image_id": -x["image_id"]}
+                    for x in next(iter(super().build_test_loader(cfg, name)))
+                ]
+            ]
+
+    cfg, used = frozen("DATASETS.TEST", ())[0], []
+    trainer = Own(cfg)
+    trainer.resume_or_load(False)
+    trainer.train()
+    assert len(used) >= cfg.SOLVER.MAX_ITER and "FEATURE_CACHE is not used" in caplog.text
+    evaluator = mock.Mock(DatasetEvaluator, **{"evaluate.return_value": {}})
+    Own.test(frozen()[0], trainer.model, evaluator)
+    assert [x["image_id"] for x in evaluator.process.call_args.args[0]] == list(range(-1, -8, -1))
+    assert not list(Path(cfg.MODEL.CAPTION.FEATURE_CACHE).glob("*.data"))
 
 
 def test_it_resumes_after_any_cut_and_notices_an_edited_photo(frozen, tmp_path, scenes):

@@ -18,6 +18,7 @@ from detcap.runtime.graphs import to_device
 from tests.helpers import (
     FIXED,
     HEADS,
+    SHORT,
     STOCK,
     assert_same_captions,
     picture,
@@ -48,6 +49,7 @@ def no_chance(monkeypatch):
 
 class Run:
     def __init__(self, *options, batches=BATCHES, passes=1):
+        options = *SHORT, *options
         cfg, self.model = tiny_config(*options), tiny_model(*options).train()
         self.optimizer = solver.build_optimizer(cfg, self.model)
         self.scheduler = solver.build_lr_scheduler(cfg, self.optimizer)
@@ -68,13 +70,17 @@ class Run:
         )
 
 
+def distance(first, second):
+    """The largest mean difference in a tensor of their weights.
+
+    Not the largest of all: Adam turns rounding noise in a near-zero gradient into whole steps.
+    """
+    pairs = zip(*(run.state()[0].values() for run in (first, second)), strict=True)
+    return torch.stack([(a.float() - b.float()).abs().mean() for a, b in pairs]).max()
+
+
 def assert_same_weights(first, second):
-    """Adam turns rounding noise in a near-zero gradient into whole steps, in a few weights."""
-    for (name, a), b in zip(
-        first.model.state_dict().items(), second.model.state_dict().values(), strict=True
-    ):
-        if name != "caption_steps":
-            assert (a.float() - b.float()).abs().mean() < 1e-4, name
+    assert distance(first, second) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -90,13 +96,13 @@ def test_graphs_train_as_eager_code_does(graph_device, no_chance, options, passe
     graphed, eager = (Run(*options, *extra, passes=passes).train(4) for extra in ((), EAGER))
     assert (len(graphed.step.graphs), len(eager.step.graphs)) == (graphs, 0)
     assert_same_weights(graphed, eager)
-    with pytest.raises(AssertionError):
-        assert_same_weights(graphed, Run(*options))
+    assert distance(graphed, Run(*options)) > 1e-3
 
 
-def test_the_step_equals_detectron2s_optimiser_and_plain_adam(no_chance):
+@pytest.mark.parametrize("passes", [1, 2])
+def test_the_step_equals_detectron2s_optimiser_and_plain_adam(no_chance, passes):
     options = *no_chance, *SGD, *FIXED
-    ours, plain, cfg = Run(*options).train(3), Run(*options), tiny_config(*options)
+    ours, plain, cfg = Run(*options, passes=passes).train(3), Run(*options), tiny_config(*options)
     model = plain.model
     detector = nn.ModuleList([model.backbone, model.proposal_generator, model.roi_heads])
     heads = torch.optim.Adam(model.caption_heads.parameters(), cfg.SOLVER.CAPTION.BASE_LR)
@@ -104,7 +110,8 @@ def test_the_step_equals_detectron2s_optimiser_and_plain_adam(no_chance):
     schedulers = [stock_solver.build_lr_scheduler(cfg, optimizer) for optimizer in optimizers]
     for batch in BATCHES[:3]:
         model.zero_grad()
-        sum(model(batch).values()).backward()
+        for part in [batch] if passes == 1 else [batch[:1], batch[1:]]:
+            (sum(model(part).values()) / passes).backward()
         for head in model.caption_heads.values():
             nn.utils.clip_grad_norm_(head.parameters(), cfg.SOLVER.CAPTION.CLIP_NORM)
         for part in *optimizers, *schedulers:
@@ -112,10 +119,15 @@ def test_the_step_equals_detectron2s_optimiser_and_plain_adam(no_chance):
     assert_same_weights(ours, plain)
 
 
-def test_accumulation_equals_one_larger_batch(no_chance):
-    batches = [[picture(0)] * 2]
-    runs = [Run(*no_chance, *SGD, *FIXED, batches=batches, passes=n).train(3) for n in (1, 2)]
-    assert_same_weights(*runs)
+def test_accumulation_equals_one_larger_batch():
+    """The two images differ, but have as many words, so that the mean of means is the mean."""
+    options, batch = (
+        (HEADS, ["UpDown"], "MODEL.CAPTION.FREEZE_DETECTOR", True),
+        [picture(0), picture(2)],
+    )
+    whole, split = (Run(*options, batches=[batch], passes=n).train(3) for n in (1, 2))
+    assert_same_weights(whole, split)
+    assert all(distance(split, Run(*options, batches=[[x]]).train(3)) > 2e-4 for x in batch)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -166,7 +178,7 @@ def test_evaluation_between_steps_uses_the_current_weights(graph_device):
     for _ in range(2):
         run.model.train()
         run.train(2)
-        fresh = tiny_model(*graph_device, *EAGER, seed=1)
+        fresh = tiny_model(*SHORT, *graph_device, *EAGER, seed=1)
         fresh.load_state_dict(run.model.state_dict())
         ours, theirs = (model.eval()([picture()])[0] for model in (run.model, fresh))
         assert_same_captions(ours["captions"], theirs["captions"])
@@ -241,6 +253,13 @@ def test_on_the_stock_path_the_heads_are_one_graph(graph_device, no_chance, pass
     )
     assert (len(graphed.step.graphs), len(eager.step.graphs)) == (1, 0)
     assert_same_weights(graphed, eager)
-    with pytest.raises(AssertionError):  # so the captions' gradients did reach the backbone
-        without = Run(*options, "MODEL.CAPTION.GRAD_SCALE", 0.0, passes=passes).train(4)
-        torch.testing.assert_close(*(x.model.backbone.state_dict() for x in (graphed, without)))
+    without = Run(
+        *options,
+        *("MODEL.CAPTION.GRAD_SCALE", 0.0, "MODEL.CAPTION.CUDA_GRAPH", False),
+        passes=passes,
+    ).train(4)
+    ours, same, other = (
+        x.model.backbone.bottom_up.stem.conv1.weight for x in (graphed, eager, without)
+    )
+    # So the captions' gradients did reach the backbone.
+    assert (ours - other).abs().max() > 20 * (ours - same).abs().max() + 1e-6

@@ -1,6 +1,7 @@
 """Training, resuming and evaluating, as tools/train_net.py does them."""
 
 import json
+import runpy
 import sys
 
 import numpy as np
@@ -10,8 +11,8 @@ from benchmarks import workload
 from PIL import Image
 
 from detcap import CaptionTrainer
-from detcap.engine.thresholds import best_thresholds
-from tests.helpers import HEADS, SMALL, TOY_MODEL, config, run, start, train_net
+from detcap.modeling.heads.cgo.thresholds import best_thresholds
+from tests.helpers import HEADS, ROOT, SMALL, TOY_MODEL, config, run, start, train_net
 
 
 def test_resuming_restores_optimiser_schedule_and_vocabulary(make_cfg, tmp_path):
@@ -106,8 +107,11 @@ def test_a_results_file_replaces_the_detector(make_cfg, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher, path", [("flags", "stock"), ("torchrun", "fixed")])
-def test_two_processes(scenes, tmp_path, launcher, path):
+@pytest.mark.parametrize(
+    "launcher, path",
+    [pytest.param("flags", "stock", marks=pytest.mark.quality), ("torchrun", "fixed")],
+)
+def test_two_processes(cli, scenes, tmp_path, launcher, path):
     options = (
         *(*SMALL, "DATASETS.ROOT", scenes, "OUTPUT_DIR", tmp_path, "MODEL.DEVICE", "cpu"),
         *(
@@ -148,12 +152,12 @@ def test_two_processes(scenes, tmp_path, launcher, path):
         ]
 
     sharded = predictions()
-    run(train_net("toy/nbt.yaml", "--eval-only", "--resume", *options))
+    cli("train", "--config-file", "toy/nbt.yaml", "--eval-only", "--resume", *options)
     assert len(sharded[0]) == 7 and sharded[0] == predictions()[0]
     assert sharded[1] and sharded[1] == pytest.approx(predictions()[1], abs=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.quality
 @pytest.mark.parametrize("name", ["nbt_R101.yaml", "nbt_cgo_R101.yaml"])
 def test_the_r101_configs_on_real_photos(shared, tmp_path, name):
     """Overrides data, weights, device and sizes only. `nbt_cgo` takes in all of `cgo_R101`."""
@@ -228,10 +232,11 @@ def test_the_r101_configs_on_real_photos(shared, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_drawing(toy_root, tmp_path):
+def test_drawing(toy_root, tmp_path, monkeypatch):
     options = "DATASETS.ROOT", toy_root, "OUTPUT_DIR", tmp_path, "MODEL.WEIGHTS", TOY_MODEL
     _, _, *arguments = train_net("toy/nbt.yaml", "--count", 2, *options)
-    run([sys.executable, "tools/draw_captions.py", *arguments])
+    monkeypatch.setattr(sys, "argv", ["draw_captions.py", *map(str, arguments)])
+    runpy.run_path(str(ROOT / "tools/draw_captions.py"), run_name="__main__")
     pages = [np.asarray(Image.open(path)) for path in (tmp_path / "drawn").iterdir()]
     assert len(pages) == 2
     for page in pages:  # the first box's colour, in the picture and in the text below it

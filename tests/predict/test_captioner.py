@@ -2,6 +2,7 @@ import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,11 +14,19 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from detcap import Captioner, CaptionMapper
+from detcap.batching.requests import RequestEncoder
 from detcap.checkpoint.export import stored_config
 from detcap.predict.captioner import STARTER
-from tests.helpers import ROOT, assert_same_captions, config, photo, read_json, tiny_config
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+from tests.helpers import (
+    FIXTURES,
+    ROOT,
+    assert_same_captions,
+    config,
+    photo,
+    picture,
+    read_json,
+    tiny_config,
+)
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +57,18 @@ def test_threads_with_different_options_do_not_disturb_each_other(tiny_weights, 
     captioner.model.execution.cuda_graph = False
     for result, (image, options) in zip(together, jobs, strict=True):
         assert_same_captions(result.captions, captioner(image, **options).captions)
+
+
+def test_a_request_is_parsed_once(captioner):
+    boxes, spy = (
+        [{"box": [5, 5, 50, 50], "label": "car"}],
+        {"autospec": True, "side_effect": RequestEncoder.read},
+    )
+    with mock.patch.object(RequestEncoder, "read", **spy) as read:
+        captioner([photo(), photo(1)], guide="dog", require="car", detections=[boxes] * 2)
+        assert read.call_count == 2
+        captioner.model([picture(guides="dog")])
+        assert read.call_count == 3
 
 
 def test_one_bad_photo_raises_and_among_many_it_is_a_result(captioner):

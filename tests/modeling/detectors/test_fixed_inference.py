@@ -14,13 +14,14 @@ from torch.utils._pytree import tree_map_only
 from detcap import CaptionTrainer, Guide
 from detcap.batching.images import Padding, pad_images
 from detcap.modeling.heads import UpDown
-from tests.helpers import FIXED, HEADS, STOCK, assert_same_captions, picture, tiny_model
+from detcap.runtime.graphs import GraphCache
+from tests.helpers import FIXED, HEADS, SHORT, STOCK, assert_same_captions, picture, tiny_model
 
 WISHES = {"guides": ["dog", Guide(box=[8, 8, 40, 40])], "required": ["car", "sunny"]}
 
 
 def arguments(model, inputs):
-    requests = model.request_encoder.encode([model.request_encoder.read(x) for x in inputs])
+    requests = model.branch.encode([model.branch.request_encoder.read(x) for x in inputs])
     return *pad_images(inputs, (96, 96), "cpu"), requests
 
 
@@ -49,11 +50,11 @@ def assert_same_instances(a, b):
 
 @pytest.mark.parametrize("wishes", [{}, WISHES])
 def test_runs_on_fake_tensors(wishes):
-    model = tiny_model(*FIXED, "MODEL.CAPTION.CGO.VARIANTS", 2)
+    model = tiny_model(*FIXED, *SHORT, "MODEL.CAPTION.CGO.VARIANTS", 2)
     args = arguments(model, [picture(0, **wishes), picture(1)])
     with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.no_grad():
         found, ids, _ = model.forward_fixed(*tree_map_only(torch.Tensor, mode.from_tensor, args))
-    assert found.boxes.shape == (2, 100, 4) and ids.heads["NBT"].actions.shape == (2, 10)
+    assert found.boxes.shape == (2, 100, 4) and ids.heads["NBT"].actions.shape == (2, 1, 5)
 
 
 @torch.no_grad()
@@ -69,7 +70,7 @@ def test_makes_no_tensor_on_the_default_device():
 
 @torch.no_grad()
 def test_a_trace_of_a_blank_image_serves_a_busy_one_and_the_reverse(toy_cfg):
-    cfg = toy_cfg(*FIXED, HEADS, ["NBT"])
+    cfg = toy_cfg(*FIXED, HEADS, ["NBT"], "MODEL.CAPTION.MAX_LENGTH", 1)
     model = CaptionTrainer.load_trained(cfg)
     scene = next(iter(CaptionTrainer.build_test_loader(cfg, "toy_test")))[0]
     busy = arguments(model, [scene])
@@ -134,8 +135,8 @@ def test_padded_shapes_are_few():
 
 
 def test_graph_equals_eager_and_requests_share_it(graph_device):
-    model = tiny_model(*graph_device)
-    eager = tiny_model(*graph_device, "MODEL.CAPTION.CUDA_GRAPH", False, *FIXED)
+    model = tiny_model(*SHORT, *graph_device)
+    eager = tiny_model(*SHORT, *graph_device, "MODEL.CAPTION.CUDA_GRAPH", False, *FIXED)
     guides = [None, "dog", "hot dog", Guide("bus", before=["dog"]), Guide(box=[8, 8, 40, 40])]
     batches = [[picture(i, (60 + i, 90), guides=guide)] for i, guide in enumerate(guides)]
     outputs = [model(batch) for batch in batches]  # a later replay must not change earlier ones
@@ -150,7 +151,7 @@ def test_graph_equals_eager_and_requests_share_it(graph_device):
 
 
 def test_graphs_follow_the_weights(graph_device):
-    model, other = tiny_model(*graph_device), tiny_model(*graph_device, seed=1)
+    model, other = tiny_model(*SHORT, *graph_device), tiny_model(*SHORT, *graph_device, seed=1)
     model([picture()])
     with torch.no_grad():
         torch._foreach_copy_(list(model.parameters()), list(other.parameters()))
@@ -158,7 +159,7 @@ def test_graphs_follow_the_weights(graph_device):
 
 
 def test_threads_share_a_graph(graph_device):
-    model = tiny_model(*graph_device, HEADS, ["NBT"])
+    model = tiny_model(*SHORT, *graph_device, HEADS, ["NBT"])
     batches = [[picture(i)] for i in range(6)]
     with ThreadPoolExecutor(3) as pool:
         for batch, output in zip(batches, list(pool.map(model, batches)), strict=True):
@@ -166,18 +167,18 @@ def test_threads_share_a_graph(graph_device):
 
 
 def test_a_head_that_reads_the_device_runs_eagerly(graph_device, monkeypatch, caplog):
-    expected, search = tiny_model(*graph_device)([picture()]), UpDown.search
+    expected, search = tiny_model(*SHORT, *graph_device)([picture()]), UpDown.search
     monkeypatch.setattr(
         UpDown, "search", lambda self, r, *args: (r.mask.sum().item(), search(self, r, *args))[1]
     )
-    model = tiny_model(*graph_device)
+    model = tiny_model(*SHORT, *graph_device)
     assert_same_outputs(model([picture()]), expected)
     assert len(model.graphs) == 0 and "test_fixed_inference.py" in caplog.text
 
 
 @pytest.mark.parametrize("path", ["fixed", "stock"])
 def test_half_precision_keeps_boxes_and_scores_in_fp32(graph_device, path):
-    options = *graph_device, "MODEL.CAPTION.DETECTOR_PATH", path
+    options = *SHORT, *graph_device, "MODEL.CAPTION.DETECTOR_PATH", path
     output = tiny_model(*options, "MODEL.CAPTION.PRECISION", "bf16")([picture(**WISHES)])[0]
     found, exact = output["instances"], tiny_model(*options)([picture()])[0]["instances"]
     for values in found.scores, found.pred_boxes.tensor:
@@ -186,7 +187,8 @@ def test_half_precision_keeps_boxes_and_scores_in_fp32(graph_device, path):
 
 
 @pytest.mark.gpu
-def test_one_graph_launch_per_batch():
+def test_one_graph_launch_per_batch(monkeypatch):
+    monkeypatch.setattr(GraphCache, "patience", 0)
     model = tiny_model("MODEL.DEVICE", "cuda", "MODEL.CAPTION.PRECISION", "auto")
     model([picture()])
     with torch.profiler.profile() as profile:

@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from detcap.layers import matching
-from tests.helpers import FIXED, picture, tiny_config, tiny_model
+from tests.helpers import FIXED, SHORT, picture, tiny_config, tiny_model
 
 PYRAMID = (
     *("MODEL.RPN.IN_FEATURES", ["p3", "p4"], "MODEL.ROI_HEADS.IN_FEATURES", ["p3", "p4"]),
@@ -54,10 +54,12 @@ def test_all_losses_are_the_same_on_both_paths(boxes, frozen, monkeypatch):
     inputs = [picture(i, boxes=count) for i, count in enumerate(boxes)]
     monkeypatch.setattr(torch, "rand", lambda shape, device: torch.ones(shape))
     monkeypatch.setattr(torch, "rand_like", torch.zeros_like)
-    options = "MODEL.CAPTION.FREEZE_DETECTOR", frozen
+    # With the true boxes among the regions, there are slots to learn.
+    options = "MODEL.CAPTION.FREEZE_DETECTOR", frozen, "MODEL.CAPTION.GT_TOP_UP_ITERS", 9
+    options += "MODEL.CAPTION.REGIONS.MAX_PER_IMAGE", 120, "MODEL.CAPTION.REGIONS.NMS_THRESH", 0.7
     models = [tiny_model(*options, *path).train() for path in (FIXED, ())]
     losses = [model(inputs) for model in models]
-    assert losses[0]["loss_nbt_name"] > 0 or None not in boxes
+    assert all(losses[0][f"loss_nbt_{part}"] > 0 for part in ("template", "plural", "name"))
     torch.testing.assert_close(*losses, atol=1e-4, rtol=1e-4)
     grads = [gradients(*pair) for pair in zip(models, losses, strict=True)]
     torch.testing.assert_close(*grads, atol=1e-3, rtol=1e-3)
@@ -66,12 +68,16 @@ def test_all_losses_are_the_same_on_both_paths(boxes, frozen, monkeypatch):
 
 @pytest.mark.parametrize("source", ["detector", "ground_truth"])
 def test_targets_losses_and_backward_run_on_fake_tensors(source):
-    model = tiny_model("MODEL.CAPTION.SOURCE", source, "MODEL.CAPTION.GT_TOP_UP_ITERS", 9).train()
+    model = tiny_model(
+        *SHORT, "MODEL.CAPTION.SOURCE", source, "MODEL.CAPTION.GT_TOP_UP_ITERS", 9
+    ).train()
     batch = model.make_batch([picture(0), picture(1, boxes=None)], use_fixed=True)
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         losses = model.losses(tree_map_only(torch.Tensor, mode.from_tensor, batch))
         grads = torch.autograd.grad(sum(losses.values()), list(model.caption_heads.parameters()))
-    assert len(losses) == 11 and all(grad is not None for grad in grads)
+    assert len(losses) == 11 and [x.shape for x in grads] == [
+        x.shape for x in model.caption_heads.parameters()
+    ]
 
 
 def test_makes_no_tensor_on_the_default_device():

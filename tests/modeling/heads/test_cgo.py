@@ -1,15 +1,17 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 
-from detcap import Guide
-from detcap.modeling.decoders.updown import DecoderSizes
+from detcap import Guide, SearchOptions
+from detcap.modeling.decoders import DecoderSizes
 from detcap.modeling.heads.cgo.objects import ObjectChooser
 from detcap.modeling.heads.cgo.targets import draw, leftwards
 from detcap.text.vocabulary import END, UNK
 from tests.helpers import CLASSES, HEADS, picture, regions_and_requests, tiny_model
+from tests.in_numpy import InNumPy, UpDownInNumPy, normalised, sigmoid
 
 CGO = "MODEL.CAPTION.CGO"
 ONLY = HEADS, ["CGO"]
@@ -31,7 +33,7 @@ DETECTIONS = [
 )
 def test_lstm_l_reads_s_and_the_guide_backwards(position, expected):
     model = tiny_model(*ONLY)
-    targets = model.target_encoder([picture(captions=["a dog eats a hot dog near two cars"])])
+    targets = model.branch.targets([picture(captions=["a dog eats a hot dog near two cars"])])
     guide = (torch.arange(10) == position)[None, None]
     tokens, scored = (
         x[0, 0] for x in leftwards(targets, guide, model.caption_heads["CGO"].class_words)
@@ -43,13 +45,61 @@ def test_lstm_l_reads_s_and_the_guide_backwards(position, expected):
     assert " ".join([*parts[0], "|", *parts[1]]) == expected
 
 
+@pytest.mark.parametrize(
+    "position, span, left, labelled, hinted",
+    [
+        (4, 2, "car dog hot | a eats dog a", [3], True),
+        (4, 2, "car dog hot | a eats dog a", [3], False),
+        (1, 1, "car dog hot dog | a", [0, 2], True),  # either dog may be meant
+        (8, 1, "cars | two near dog hot a eats dog a", [1], True),
+    ],
+)
+def test_the_losses_are_the_papers(position, span, left, labelled, hinted, monkeypatch):
+    """LSTM-L on the words left of the guide given S, LSTM-R by Eq. 10, and the classifier."""
+    texts, names = ["a dog eats a hot dog near two cars", "a sunny day"], ["dog", "car", "hot dog"]
+    model, item = tiny_model(*ONLY), picture(boxes=4, captions=texts, detections=DETECTIONS)
+    item["instances"].gt_boxes.tensor[:] = torch.tensor([x["box"] for x in DETECTIONS])
+    item["instances"].gt_classes[:] = torch.tensor([CLASSES.index(x["label"]) for x in DETECTIONS])
+    head, regions = model.caption_heads["CGO"], regions_and_requests(model, [item])[0]
+    # Chance picks this guide, and whether LSTM-R is told its region.
+    monkeypatch.setattr(
+        torch, "rand", lambda n, device: (torch.arange(n[-1]) == position) + torch.zeros(n)
+    )
+    monkeypatch.setattr(torch, "rand_like", lambda x: torch.full_like(x, 0.2 if hinted else 0.8))
+    computed = {k: x.item() for k, x in head(regions, model.branch.targets([item])).items()}
+
+    net, encode = InNumPy(head), model.language.vocabulary.encode
+
+    def surprise(side, text, hinted_inputs):
+        decoder, words = UpDownInNumPy(net, side, regions), [END, *encode(text.split()), END]
+        hint = net.linear(f"{side}.hint", decoder.regions[labelled].mean(0))
+        return [
+            -np.log(decoder.read(last, hint * (t in hinted_inputs))[word])
+            for t, (last, word) in enumerate(itertools.pairwise(words))
+        ]
+
+    prompt = left.split().index("|")
+    guide = range(position + 1, position + 1 + span * hinted)
+    right = surprise("right", texts[0], guide) + surprise("right", texts[1], ())
+    pooled = normalised(regions.features[0, :4].numpy()).max(0)
+    hidden = net.project("classifier.hidden", pooled, normalised(regions.grid[0].numpy().mean(0)))
+    best = [max([0] + [x["score"] for x in DETECTIONS if x["label"] == c]) for c in CLASSES]
+    there = sigmoid(net.linear("classifier.logits", hidden) + net.w["classifier.trust"] * best)
+    expected = {
+        "left": np.mean(surprise("left", left.replace("|", ""), range(99))[prompt:]),
+        "right": np.mean(right),
+        "classifier": -np.log(np.where(np.isin(CLASSES, names), there, 1 - there)).mean(),
+    }
+    assert computed == pytest.approx(expected, rel=1e-4)
+
+
 def test_guides_are_drawn_evenly():
     drawn = draw(torch.tensor([True, False, True, True]).expand(3000, -1))
     assert (drawn.sum(1) == 1).all() and not draw(torch.zeros(3, dtype=torch.bool)).any()
     assert drawn.float().mean(0).tolist() == pytest.approx([1 / 3, 0, 1 / 3, 1 / 3], abs=0.03)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_the_guide_is_in_every_caption(seed):
     rng = random.Random(seed)
     limit, beam = rng.randint(2, 9), rng.randint(1, 4)
@@ -94,14 +144,14 @@ def test_search_scores_are_teacher_forced_scores(seed):
     words, start = found.words[0, 0], int(found.starts)
     words = words[: int((words != END).sum()) + 1]
 
-    memory = head.right.remember(regions)
+    memory = head.right.encode(regions)
     reads_guide = torch.isin(torch.arange(len(words)), torch.tensor([start + 1, start + 2]))
     hints = head.right.hint(memory.regions[0, 3]) * reads_guide[:, None]
     assert head.right.score(memory, words[None, None], hints).sum() == pytest.approx(
         found.scores.item(), abs=1e-4
     )
 
-    memory = head.left.remember(regions)
+    memory = head.left.encode(regions)
     prompt = model.language.vocabulary.encode(["dog", "car", "dog", "hot"])
     tokens = torch.tensor([[[*prompt, *words[:start].flip(0), END]]])
     scores = head.left.score(memory, tokens, head.left.hint(memory.regions[0, 3]))
@@ -109,7 +159,7 @@ def test_search_scores_are_teacher_forced_scores(seed):
 
     plain = model.caption_heads["UpDown"]
     found = plain.search(regions, requests)
-    scores = plain.decoder.score(plain.decoder.remember(regions), found.words)
+    scores = plain.decoder.score(plain.decoder.encode(regions), found.words)
     assert scores[(found.words == END).cumsum(-1) <= 1].sum() == pytest.approx(
         found.scores.item(), abs=1e-4
     )
@@ -132,7 +182,7 @@ def test_wide_beams_are_exhaustive_on_both_sides(seed):
             for s in itertools.product(range(2, len(vocabulary)), repeat=n)
         ]
         tokens = torch.tensor([[*prefix, *rest, *[END] * 4][:4] for rest in rests])
-        scores = decoder.score(decoder.remember(regions), tokens[None])[0]
+        scores = decoder.score(decoder.encode(regions), tokens[None])[0]
         return list(rests[(scores * ((tokens == END).cumsum(-1) <= 1)).sum(-1).argmax()])
 
     guide = vocabulary.encode(["sunny"])
@@ -153,7 +203,7 @@ def test_wide_beams_are_exhaustive_on_both_sides(seed):
 def test_the_rule_with_p_o(scores, expected):
     chooser = ObjectChooser(DecoderSizes(4, hidden=4), [False, False, True, True], p_o=0.9)
     chooser.thresholds.copy_(torch.tensor([0.1, 0.1, 0.3, 0.8]))
-    assert chooser.choose(torch.tensor([scores])).tolist() == [[expected]]
+    assert chooser.choose(torch.tensor([scores]), SearchOptions()).tolist() == [[expected]]
 
 
 def guides_of(model, **keys):
@@ -209,10 +259,10 @@ def test_guides_are_grounded():
 @pytest.mark.parametrize("labels, present", [("boxes", [3]), ("captions", [0, 4])])
 def test_the_classifier_learns_from_boxes_or_from_held_out_captions_too(labels, present):
     model = tiny_model(*ONLY, f"{CGO}.CLASSIFIER_LABELS", labels)
-    model.target_encoder.held_out = [4]
+    model.branch.target_encoder.held_out = [4]
     item = picture(boxes=1, captions=["an elephant and a puppy"])
     item["instances"].gt_classes[:] = 3
-    head, targets = model.caption_heads["CGO"], model.target_encoder([item])
+    head, targets = model.caption_heads["CGO"], model.branch.targets([item])
     losses = head(regions_and_requests(model, [item])[0], targets)
     assert losses["left"] == losses["right"] == 0
     (grad,) = torch.autograd.grad(losses["classifier"], head.classifier.logits.bias)

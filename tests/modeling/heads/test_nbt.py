@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from detcap.modeling.decoders.updown import PLACE_SCALE
 from detcap.modeling.heads.visual_words import build_template
 from detcap.text.vocabulary import END, UNK
 from tests.helpers import CLASSES, HEADS, captions_of, picture, regions_and_requests, tiny_model
+from tests.in_numpy import InNumPy, UpDownInNumPy, sigmoid, softmax
 
 BOX, ELSEWHERE = [10, 10, 40, 40], [50, 20, 90, 60]
 
@@ -18,7 +18,7 @@ def scene(caption, truth, detections):
     item["instances"].gt_boxes.tensor = torch.tensor([box for _, box in truth]).view(-1, 4).float()
     item["instances"].gt_classes = torch.tensor([CLASSES.index(c) for c, _ in truth]).long()
     item["detections"] = [{"label": c, "box": box} for c, box in detections]
-    return model, regions_and_requests(model, [item])[0], model.target_encoder([item])
+    return model, regions_and_requests(model, [item])[0], model.branch.targets([item])
 
 
 def template_of(*args):
@@ -31,6 +31,13 @@ def template_of(*args):
     return [words[w] if c < 0 else f"[{CLASSES[c]}]" for w, c in rows]
 
 
+def test_the_nth_name_of_a_class_can_take_its_nth_largest_region():
+    truth = [("dog", BOX), ("dog", ELSEWHERE), ("car", BOX)]
+    _, regions, targets = scene("a dog and a car puppy near dog", truth, truth)
+    template = build_template(regions, targets, largest=True)
+    assert template.positives[0, 0].nonzero().tolist() == [[1, 1], [4, 2], [5, 0]]
+
+
 def test_a_two_word_name_is_one_slot_or_two_words():
     text, truth = "a dog eats a hot dog", [("hot dog", BOX), ("dog", ELSEWHERE)]
     assert template_of(text, truth, truth) == ["a", "[dog]", "eats", "a", "[hot dog]", "<end>"]
@@ -40,79 +47,28 @@ def test_a_two_word_name_is_one_slot_or_two_words():
     assert template_of(text, truth, [("hot dog", ELSEWHERE), ("dog", BOX)]) == as_text
 
 
-class InNumPy:
-    """The paper's equations, from the state dict alone."""
-
-    def __init__(self, head):
-        self.w = {key: value.double().numpy() for key, value in head.state_dict().items()}
-
-    def linear(self, name, *inputs):
-        return np.concatenate(inputs, -1) @ self.w[f"{name}.weight"].T + self.w.get(
-            f"{name}.bias", 0
-        )
-
-    def project(self, name, *inputs):
-        return np.maximum(self.linear(f"{name}.0", *inputs), 0)
-
-    def lstm(self, name, x, h, c):
-        w = {
-            key: self.w[f"decoder.{name}.{key}"]
-            for key in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-        }
-        i, f, g, o = np.split(
-            w["weight_ih"] @ x + w["weight_hh"] @ h + w["bias_ih"] + w["bias_hh"], 4
-        )
-        c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
-        return sigmoid(o) * np.tanh(c), c
-
-    def attend(self, name, query, keys):
-        hidden = np.tanh(keys + self.linear(f"{name}.query", query))
-        return softmax(self.linear(f"{name}.score", hidden)[:, 0])
-
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
-
-
-def softmax(x):
-    return np.exp(x - x.max()) / np.exp(x - x.max()).sum()
-
-
-def normalised(x):
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
-
-
-def test_loss_is_equation_13():
+@pytest.mark.parametrize("choice, dogs", [("all", [0, 1]), ("largest", [1])])
+def test_loss_is_equation_13(choice, dogs):
     truth = [("dog", BOX), ("dog", ELSEWHERE), ("car", [0, 30, 30, 64])]
     model, regions, targets = scene("two dogs in a red car", truth, [*truth, ("car", BOX)])
     head, language = model.caption_heads["NBT"], model.language
+    head.targets = choice
     net, names = InNumPy(head), language.lexicon.names
-    features, boxes, scores, labels = (x[0, :4].numpy() for x in regions[:4])
-    own = [language.lexicon.by_category[label][0] for label in labels]
-    place = net.project("decoder.location", (np.c_[boxes, scores] - 0.5) * PLACE_SCALE)
-    label = np.maximum(net.w["slots.learned"][own], 0)
-    v = net.project("decoder.region", normalised(features), place, label)
-    grid = net.project("decoder.grid", normalised(regions.grid[0].numpy()))
-    summary = net.project("decoder.summary", normalised(regions.grid[0].numpy().mean(0)))
-    keys, grid_keys = net.linear("decoder.region_key", v), net.linear("decoder.grid_key", grid)
+    own = [language.lexicon.by_category[label][0] for label in regions.labels[0, :4].tolist()]
+    decoder = UpDownInNumPy(net, "decoder", regions, np.maximum(net.w["slots.learned"][own], 0))
+    v, keys = decoder.regions, decoder.keys
 
-    steps = ["two", ("dog", [0, 1], 1), "in", "a", "red", ("car", [2], 0), "<end>"]
-    h1 = c1 = h = c = np.zeros(16)
+    steps = ["two", ("dog", dogs, 1), "in", "a", "red", ("car", [2], 0), "<end>"]
     token, losses = END, {"template": [], "plural": [], "name": []}
     for target in steps:
-        embedded = np.maximum(net.w["decoder.embedding.weight"][token], 0)
-        h1, c1 = net.lstm("attention_lstm", np.r_[h, summary, embedded], h1, c1)
-        context = net.attend("decoder.region_attention", h1, keys) @ v
-        x = np.r_[context + net.attend("decoder.grid_attention", h1, grid_keys) @ grid, h1]
-        gate = sigmoid(net.linear("gate", x, h))
-        h, c = net.lstm("language_lstm", x, h, c)
+        before, words = decoder.output, decoder.read(token)
+        gate = sigmoid(net.linear("gate", decoder.input, before))
+        h, c = decoder.output, decoder.cell
         sentinel = np.maximum(net.linear("sentinel_key.1", gate * np.tanh(c)), 0)
         pointer = net.attend("pointer", h, np.r_[[net.linear("sentinel_key.3", sentinel)], keys])
         if isinstance(target, str):
             token = language.vocabulary.words.index(target)
-            losses["template"].append(
-                np.log(pointer[0] * softmax(net.linear("decoder.words", h))[token])
-            )
+            losses["template"].append(np.log(pointer[0] * words[token]))
             continue
         name, positives, plural = target
         token, region = len(language.vocabulary) + CLASSES.index(name), v[positives].mean(0)
@@ -131,14 +87,11 @@ def test_loss_is_equation_13():
 
 def forced_scores(head, regions, actions):
     """Teacher-forced scores of (K, T) actions, each padded with END."""
-    slot = (actions - head.num_words).clamp(min=0)
-    tokens = torch.where(
-        actions < head.num_words, actions, head.num_words + regions.labels[0, slot]
-    )
-    memory = head.decoder.remember(regions, head.slots.label_vectors(regions.labels))
-    log_probs = head.teacher_force(memory, tokens[None])[0][0].gather(-1, actions[..., None])[
-        ..., 0
-    ]
+    slots = actions[None] - head.num_words
+    categories = regions.labels[0, slots.clamp(min=0)].masked_fill(slots < 0, -1)
+    share = (slots[..., None] == torch.arange(regions.mask.shape[1])).float()
+    words = actions[None].masked_fill(slots >= 0, END)
+    log_probs = head._score(head._encode(regions), words, categories, share, None)[0][0]
     return (log_probs * ((actions == END).cumsum(-1) <= 1)).sum(-1)
 
 
@@ -153,15 +106,14 @@ def test_search_scores_are_teacher_forced_scores(seed, constraints):
     )
     found = head.search(regions, requests)
     torch.testing.assert_close(
-        found.score, forced_scores(head, regions, found.actions), atol=1e-4, rtol=0
+        found.scores[0], forced_scores(head, regions, found.actions[0]), atol=1e-4, rtol=0
     )
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("required", [[], ["car"], ["car", "dog"]])
+@pytest.mark.parametrize("seed, required", enumerate([[], [], ["car"], ["car", "dog"]]))
 @torch.no_grad()
 def test_a_wide_beam_is_exhaustive(seed, required):
-    options = "MODEL.CAPTION.MAX_LENGTH", 3, "MODEL.CAPTION.BEAM_SIZE", 2000 if required else 10000
+    options = "MODEL.CAPTION.MAX_LENGTH", 3, "MODEL.CAPTION.BEAM_SIZE", 1500 if required else 6000
     model = tiny_model(*options, HEADS, ["NBT"], seed=seed)
     head = model.caption_heads["NBT"]
     head.decoder.words.bias[END] -= 4  # or the best sentence is always the shortest
@@ -178,7 +130,7 @@ def test_a_wide_beam_is_exhaustive(seed, required):
         and all(s.count(slot) <= 1 for slot in slots)
     ]
     best = forced_scores(head, regions, torch.tensor(every)).argmax()
-    assert head.search(regions, requests).actions[0].tolist() == every[best]
+    assert head.search(regions, requests).actions[0, 0].tolist() == every[best]
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -3,8 +3,9 @@ import itertools
 import pytest
 import torch
 
+from detcap import SearchOptions
 from detcap.modeling.search.beam import beam_search
-from detcap.modeling.search.penalties import Leaning, Steering
+from detcap.modeling.search.penalties import Penalties
 from detcap.text.vocabulary import END, Vocabulary
 from tests.helpers import FIXED, assert_same_captions, picture, tiny_model
 
@@ -14,14 +15,15 @@ def test_a_wide_beam_finds_what_brute_force_does_and_reports_the_models_score(se
     torch.manual_seed(seed)
     table = (2 * torch.randn(5, 6, 6)).log_softmax(-1)  # action 5 is past the vocabulary, a cat
     aliases = torch.tensor([[4]])
-    steering = Steering(Vocabulary(["<end>", "<unk>", "a", "dog", "cat"]), Leaning(1.5, 0.9))
+    penalties = Penalties(Vocabulary(["<end>", "<unk>", "a", "dog", "cat"]))
+    options = SearchOptions(repetition_penalty=1.5, length_bonus=0.9)
 
     def plain(words):
         return sum(
             table[t, a, b] for t, (a, b) in enumerate(itertools.pairwise([END, *words, END]))
         )
 
-    def leaned(words):
+    def penalised(words):
         return (
             plain(words)
             + 0.9 * len(words)
@@ -29,19 +31,19 @@ def test_a_wide_beam_finds_what_brute_force_does_and_reports_the_models_score(se
         )
 
     sentences = (x for n in range(1, 5) for x in itertools.product(range(2, 6), repeat=n))
-    best = max(sentences, key=leaned)
-    step = steering(lambda last, state, t: (table[t, last], state), (torch.zeros(1, 1),), aliases)
+    best = max(sentences, key=penalised)
+    step = penalties(lambda last, x, t: (table[t, last], x), (torch.zeros(1, 1),), options, aliases)
     found = beam_search(*step, beam_size=400, max_length=4)
     assert tuple(x for x in found.actions[0, 0].tolist() if x != END) == best
-    assert steering.log_probs(found.actions, found.scores, aliases)[0, 0] == pytest.approx(
+    assert penalties.log_probs(found, options, aliases)[0, 0] == pytest.approx(
         plain(best).item(), abs=1e-4
     )
 
 
-def test_steered_heads_are_captured(graph_device):
-    steer = "MODEL.CAPTION.REPEAT_PENALTY", 50.0, "MODEL.CAPTION.WORD_BONUS", 1.0
-    model, inputs = tiny_model(*graph_device, *steer), [picture(required="dog")]
-    eager = tiny_model(*graph_device, *steer, *FIXED, "MODEL.CAPTION.CUDA_GRAPH", False)
+def test_penalised_searches_are_captured(graph_device):
+    keys = "MODEL.CAPTION.REPEAT_PENALTY", 50.0, "MODEL.CAPTION.WORD_BONUS", 1.0
+    model, inputs = tiny_model(*graph_device, *keys), [picture(required="dog")]
+    eager = tiny_model(*graph_device, *keys, *FIXED, "MODEL.CAPTION.CUDA_GRAPH", False)
     captions = model(inputs)[0]["captions"]
     assert len(model.graphs) == 1
     assert_same_captions(captions, eager(inputs)[0]["captions"])

@@ -114,7 +114,7 @@ def test_a_wide_constrained_beam_is_exhaustive(seed, rows):
         sentence = words(found, row)
         assert sentence == model.best(row, lambda s, phrases=phrases: holds(s, phrases))
         assert found.scores[row, 0].item() == pytest.approx(model.score(row, sentence), abs=1e-4)
-        for phrase, at in zip(phrases, positions[row].tolist(), strict=False):
+        for phrase, at in zip(phrases, positions[row, 0].tolist(), strict=False):
             assert sentence[at : at + len(phrase)] == phrase
 
 
