@@ -124,7 +124,6 @@ def _defaults() -> CN:
     critic.HEADS = []
     # Captions drawn per image. Their mean reward is the baseline.
     critic.SAMPLES = 5
-    critic.TEMPERATURE = 1.0
     # A name in REWARD_REGISTRY. Empty: CIDEr-D (0 to 10), less these costs for each object that
     # is absent from the image, and for each that is not grounded on a true box.
     critic.REWARD = ""

@@ -72,7 +72,7 @@ class CaptionHead(nn.Module):
         return usual
 
     def log_probs(self, regions: Regions, requests: Requests, ids: Any) -> Tensor:
-        """(B, K) log-probabilities, with gradients, of the samples that `search` returned."""
+        """(B, K) log-probabilities, with gradients, with which `search` drew these samples."""
         raise NotImplementedError
 
     def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:

@@ -48,8 +48,10 @@ class UpDown(SequenceHead):
     def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
         return score_words(self.decoder, regions, targets.words)
 
-    def _score(self, regions: Regions, words: Tensor, needed: Tensor | None) -> Tensor:
-        return self.decoder.score(self.decoder.encode(regions), words, None, needed)
+    def _score(
+        self, regions: Regions, words: Tensor, needed: Tensor | None, asked: Tensor | None = None
+    ) -> Tensor:
+        return self.decoder.score(self.decoder.encode(regions), words, None, needed, asked)
 
     def _begin(self, regions: Regions, requests: Requests) -> tuple[Step, State, Reorder]:
         decoder = self.decoder

@@ -15,8 +15,8 @@ from ...layers.masks import masked_mean
 from ...structures import Caption, CaptionTargets, Regions, Requests, SearchOptions
 from ...text.language import Language
 from ...text.tokenizer import detokenize
-from ...text.vocabulary import END
-from ..decoders.parts import shift_right
+from ...text.vocabulary import END, UNK
+from ..decoders.parts import pick_words, shift_right
 from ..search import search
 from ..search.beam import Reorder, State, Step, gather_state
 from ..search.penalties import Penalties
@@ -34,6 +34,25 @@ def chosen_steps(actions: Tensor, max_length: int) -> Tensor:
     """(..., T) True up to the first END and at it, unless the length limit forced that."""
     running = F.pad(actions[..., :-1] != END, (1, 0), value=True)
     return running & (torch.arange(actions.shape[-1], device=actions.device) < max_length)
+
+
+def with_banned(words: Tensor) -> Tensor:
+    """(..., T, 3) each word, and the two that a search may refuse in its place."""
+    return torch.stack([words, torch.full_like(words, UNK), torch.full_like(words, END)], -1)
+
+
+def log_allowed(log_probs: Tensor, others: Tensor | float = 0.0) -> Tensor:
+    """(..., T) log-probability of all that a sample may take, from those of `with_banned`.
+
+    A sample is drawn from that alone. Scored without this, a head would learn to make its bad
+    samples unlikely by favouring what cannot be drawn.
+
+    Args:
+        others: the probability of any further banned actions.
+    """
+    first = torch.arange(log_probs.shape[-2], device=log_probs.device) == 0
+    banned = log_probs[..., 1].exp() + first * log_probs[..., 2].exp() + others
+    return (1 - banned).clamp(min=1e-5).log()
 
 
 def found_rows(scores: Tensor) -> list[int]:
@@ -112,7 +131,8 @@ class SequenceHead(CaptionHead):
 
     def log_probs(self, regions: Regions, requests: Requests, ids: Sentences) -> Tensor:
         chosen = chosen_steps(ids.words, requests.options.max_length)
-        return (self._score(regions, ids.words, chosen) * chosen).sum(-1)
+        found = self._score(regions, ids.words, chosen, with_banned(ids.words))
+        return (found[..., 0] - log_allowed(found)).masked_fill(~chosen, 0).sum(-1)
 
     def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
         return WordScores(self._score(regions, targets.words, None))
@@ -130,15 +150,17 @@ class SequenceHead(CaptionHead):
         name = type(self).__name__
         return [Caption(detokenize(text)[0], scores[k], name) for k, text in texts.items()]
 
-    def _score(self, regions: Regions, words: Tensor, needed: Tensor | None) -> Tensor:
-        """(B, K, T) log-probability of each word, by teacher forcing."""
+    def _score(
+        self, regions: Regions, words: Tensor, needed: Tensor | None, asked: Tensor | None = None
+    ) -> Tensor:
+        """Teacher forcing, as in `Decoder.score`."""
         memory, state = self.start(regions)
         state = tuple(x.expand(-1, words.shape[1], *x.shape[2:]) for x in state)
         steps = []
         for last in shift_right(words).unbind(2):
             logits, state = self.step(memory, last, state)
             steps.append(logits.float().log_softmax(-1))
-        return torch.stack(steps, 2).gather(-1, words[..., None])[..., 0]
+        return pick_words(torch.stack(steps, 2), words if asked is None else asked)
 
     def _begin(self, regions: Regions, requests: Requests) -> tuple[Step, State, Reorder]:
         memory, state = self.start(regions)

@@ -33,7 +33,7 @@ from ..base import (
     decoder_arguments,
     decoder_sizes,
 )
-from ..sequence import chosen_steps, found_rows
+from ..sequence import chosen_steps, found_rows, log_allowed, with_banned
 from ..visual_words import as_template, build_template
 from .constraints import best_regions, requested_regions
 from .decoding import FilledTemplates, decode_template
@@ -123,7 +123,10 @@ class NBT(CaptionHead):
         visual, needed = template.categories >= 0, template.mask if targets.eager else None
         share = template.positives / template.positives.sum(-1, keepdim=True).clamp(min=1)
         memory = self._encode(regions)
-        steps, outputs = self._score(memory, template.words, template.categories, share, needed)
+        decoded, pointer = self._teacher_force(memory, template.words, template.categories, needed)
+        outputs, needed = decoded.output, None if needed is None else needed & ~visual
+        textual = pointer[..., 0] + self.decoder.log_prob_of(outputs, template.words, needed)
+        steps = torch.where(visual, (pointer[..., 1:] * share).sum(-1), textual)
         filling = self.slots.log_probs(
             *(outputs, share @ memory.regions[:, None], template.categories),
             *(template.plural, template.names, visual if targets.eager else None),
@@ -140,19 +143,22 @@ class NBT(CaptionHead):
         share, memory = one_hot(slots, regions.mask.shape[1]).float(), self._encode(regions)
         categories = _at(regions.labels, slots).masked_fill(~visual, -1)
         words = ids.actions.masked_fill(visual, 0)
-        steps, outputs = self._score(memory, words, categories, share, chosen)
+        (outputs, *_), pointer = self._teacher_force(memory, words, categories, chosen)
+        textual = pointer[..., :1] + self.decoder.log_prob_of(outputs, with_banned(words), chosen)
+        steps = torch.where(visual, (pointer[..., 1:] * share).sum(-1), textual[..., 0])
+        used = share.cumsum(2) - share
+        steps = steps - log_allowed(textual, (pointer[..., 1:].exp() * used).sum(-1))
         filling = self.slots.log_probs(
             outputs, _at(memory.regions, slots), categories, ids.plural, ids.names, visual
         )
-        return (steps * chosen + filling.sum(-1).masked_fill(~visual, 0)).sum(-1)
+        return (steps.masked_fill(~chosen, 0) + filling.sum(-1).masked_fill(~visual, 0)).sum(-1)
 
     def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
         """A slot has the summed probability of its candidates, times that of its word."""
         template, memory = as_template(targets, candidates), self._encode(regions)
         visual, decoder = template.categories >= 0, self.decoder
-        tokens = torch.where(visual, self.num_words + template.categories, template.words)
-        decoded = decoder(memory, decoder.embed(shift_right(tokens)))
-        sentinel, pointer = self._point(memory, decoded).tensor_split([1], -1)
+        decoded, pointer = self._teacher_force(memory, template.words, template.categories, None)
+        sentinel, pointer = pointer.tensor_split([1], -1)
         pointer = pointer.masked_fill(~template.positives, MASKED)
         filling = self.slots.log_probs(
             *(decoded.output, _at(memory.regions, pointer.argmax(-1)), template.categories),
@@ -206,28 +212,17 @@ class NBT(CaptionHead):
     def _encode(self, regions: Regions) -> Memory:
         return self.decoder.encode(regions, self.slots.label_vectors(regions.labels))
 
-    def _score(
-        self,
-        memory: Memory,
-        words: Tensor,
-        categories: Tensor,
-        share: Tensor,
-        needed: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """(B, K, T) log-probability of each step of templates, and the decoder's outputs.
+    def _teacher_force(
+        self, memory: Memory, words: Tensor, categories: Tensor, needed: Tensor | None
+    ) -> tuple[Decoded, Tensor]:
+        """The decoder's outputs for (B, K, T) templates, and `_point` at each step.
 
-        Args:
-            categories: (B, K, T) a slot's class, or -1 at a textual word.
-            share: (B, K, T, R) the weight of each region that a slot points at.
+        `categories` holds a slot's class, and -1 at a textual word.
         """
-        visual, decoder = categories >= 0, self.decoder
-        tokens = torch.where(visual, self.num_words + categories, words)
-        decoded = decoder(memory, decoder.embed(shift_right(tokens)), needed)
-        outputs = decoder.dropout(decoded.output)
-        pointer = self._point(memory, decoded._replace(output=outputs))
-        textual = decoder.log_prob_of(outputs, words, None if needed is None else needed & ~visual)
-        pointing = (pointer[..., 1:] * share).sum(-1)
-        return torch.where(visual, pointing, pointer[..., 0] + textual), outputs
+        tokens = torch.where(categories >= 0, self.num_words + categories, words)
+        decoded = self.decoder(memory, self.decoder.embed(shift_right(tokens)), needed)
+        decoded = decoded._replace(output=self.decoder.dropout(decoded.output))
+        return decoded, self._point(memory, decoded)
 
     def _point(self, memory: Memory, decoded: Decoded) -> Tensor:
         """Eq. 6 to 10: (B, ..., 1 + R) log-probabilities of the sentinel and of each region."""
