@@ -31,6 +31,8 @@ def _defaults() -> CN:
     caption.FREEZE_DETECTOR = False
     # Folder in which a frozen detector's output is kept, so that it sees each photo once.
     caption.FEATURE_CACHE = ""
+    # Keep its feature maps in an eighth of the space, and less exactly.
+    caption.COMPACT_CACHE = False
     # What the meta-architecture "CaptionedDetector" wraps: another one, such as "RetinaNet"; a
     # DETR as "hf://owner/name" or as the folder of its files; or a name in DETECTOR_REGISTRY.
     # "GivenBoxes" is no detector at all: heads train on annotation files alone.
@@ -92,6 +94,8 @@ def _defaults() -> CN:
     # Feature map to pool: an output of the backbone, or of the network under its FPN. Empty: the
     # heads see classes, boxes and scores, but no pixels.
     regions.IN_FEATURE = "res5"
+    # The width of the features in DATASETS.REGION_FEATURES.
+    regions.CHANNELS = 2048
     # N in NBT: regions per image.
     regions.MAX_PER_IMAGE = 100
     regions.SCORE_THRESH = 0.5
@@ -173,6 +177,8 @@ def _defaults() -> CN:
     cfg.DATASETS.DETECTION_FILES_TEST = ()
     # Likewise for DATASETS.TRAIN: the boxes that the heads train on.
     cfg.DATASETS.DETECTION_FILES_TRAIN = ()
+    # For the detector "GivenRegions": bottom-up features, as TSV files or folders of .npz files.
+    cfg.DATASETS.REGION_FEATURES = ()
 
     # Training images that may be skipped because they cannot be read. One more ends the run.
     cfg.DATALOADER.MAX_UNREADABLE = 100

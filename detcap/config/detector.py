@@ -1,9 +1,36 @@
 """Someone else's detector config, as the start of one with caption heads."""
 
+import os
+
 from detectron2.config import CfgNode, get_cfg
 
 from .defaults import add_detcap_config
-from .files import merge_file
+from .files import merge_file, named_config
+from .variants import check_variant, drop_unknown_heads
+
+
+def find_detector(name: str, weights: str | None) -> tuple[CfgNode, str]:
+    """The config and weights of a file, of a config that detcap ships, or of the model zoo's."""
+    if os.path.isfile(name):
+        if not weights:  # a trained detector's MODEL.WEIGHTS are those that it started from
+            raise ValueError(f"--detector-config {name} needs --detector-weights")
+        return read_detector_config(name), weights
+    if (path := named_config(name)) is None:
+        raise ValueError(
+            f"--detector-config {name} is no file, and no trained model of Detectron2's zoo, such "
+            "as COCO-Detection/faster_rcnn_R_101_FPN_3x.yaml"
+        )
+    detector = read_detector_config(path)
+    if weights or "CAPTION" in detector.MODEL:
+        return detector, weights or detector.MODEL.WEIGHTS
+    from detectron2 import model_zoo
+
+    try:
+        return detector, model_zoo.get_checkpoint_url(name.removeprefix("detectron2://"))
+    except RuntimeError:
+        raise ValueError(
+            f"the model zoo has no trained model of {name}; pass --detector-weights"
+        ) from None
 
 
 def read_detector_config(path: str) -> CfgNode:
@@ -26,17 +53,20 @@ def around_detector(detector: CfgNode) -> CfgNode:
     add_detcap_config(known)
     _keep_known(cfg, known)
     add_detcap_config(cfg)
+    drop_unknown_heads(cfg)
     if cfg.MODEL.META_ARCHITECTURE in ("GeneralizedRCNN", "CaptionRCNN"):
         cfg.MODEL.META_ARCHITECTURE = "CaptionRCNN"
     elif cfg.MODEL.META_ARCHITECTURE != "CaptionedDetector":
         cfg.MODEL.CAPTION.DETECTOR = cfg.MODEL.META_ARCHITECTURE
         cfg.MODEL.META_ARCHITECTURE = "CaptionedDetector"
+    check_variant(cfg)
     return cfg
 
 
 def class_count(detector: CfgNode) -> int:
     """How many classes a detector's own config gives it, or 0 if it does not say."""
-    heads = {"GeneralizedRCNN": "ROI_HEADS", "CaptionRCNN": "ROI_HEADS", "RetinaNet": "RETINANET"}
+    heads = dict.fromkeys(["GeneralizedRCNN", "CaptionRCNN", "PanopticFPN"], "ROI_HEADS")
+    heads["RetinaNet"] = "RETINANET"
     key = heads.get(detector.MODEL.META_ARCHITECTURE)
     return detector.MODEL[key].NUM_CLASSES if key else 0
 

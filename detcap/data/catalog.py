@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ from .splits import PARTS, Split, own_split, read_split
 
 _PATHS = ("IMAGES", "CAPTIONS", "INSTANCES", "ENTITIES", "SPLIT")
 _KEYS = ("NAME", *_PATHS, "PART", "CLASSES", "MIN_COUNT")
+_RIGHT = {"left": "right", "Left": "Right", "LEFT": "RIGHT"}
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,10 @@ def register_source(name: str, source: Source, part: str | None = None) -> None:
                 thing_category_ids=[None if "unlisted" in c else c["id"] for c in categories],
                 thing_dataset_id_to_contiguous_id={c["id"]: i for i, c in enumerate(categories)},
             )
+        if points := next(filter(None, (c.get("keypoints") for c in categories)), None):
+            pairs = [(x, re.sub("[Ll]eft|LEFT", lambda m: _RIGHT[m[0]], x)) for x in points]
+            mirrored = [(left, right) for left, right in pairs if left != right in points]
+            metadata.set(keypoint_names=points, keypoint_flip_map=mirrored)
         return records
 
     DatasetCatalog.register(name, load)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.data import DatasetMapper
+from detectron2.data import DatasetMapper, MetadataCatalog
 from detectron2.data import detection_utils as utils
 from detectron2.data import transforms as T
 
+from ..config import overridden
 from ..structures import Record
 from ..text.tokenizer import tokenize
 from .cache import FeatureCache
@@ -31,7 +32,7 @@ class CaptionMapper:
 
     def __init__(self, cfg: CfgNode, is_train: bool = True) -> None:
         options = cfg.MODEL.CAPTION
-        self._stock = DatasetMapper(cfg, is_train)
+        self._stock = DatasetMapper(_for_keypoints(cfg, is_train), is_train)
         self.keeps_truth = is_train or "ground_truth" in (options.SOURCE, options.CGO.GUIDE_SOURCE)
         steps = self._stock.augmentations.augs
         safe = [
@@ -95,6 +96,21 @@ class CachedMapper(CaptionMapper):
         return self._move_labels(
             record, T.TransformList([T.ResizeTransform(*original, *size)]), size
         )
+
+
+def _for_keypoints(cfg: CfgNode, is_train: bool) -> CfgNode:
+    """Keypoints are read only to train on, and mirroring them takes their names."""
+    if not cfg.MODEL.KEYPOINT_ON:
+        return cfg
+    if not is_train or cfg.MODEL.CAPTION.FREEZE_DETECTOR:
+        return overridden(cfg, ["MODEL.KEYPOINT_ON", False])
+    sets = [MetadataCatalog.get(name) for name in cfg.DATASETS.TRAIN]
+    if all(x.get("keypoint_names") and x.get("keypoint_flip_map") is not None for x in sets):
+        return cfg
+    raise ValueError(
+        f"MODEL.KEYPOINT_ON is set, but the categories of {cfg.DATASETS.TRAIN} name no "
+        '"keypoints"; add those, or set MODEL.CAPTION.FREEZE_DETECTOR True'
+    )
 
 
 def resized_size(size: tuple[int, int], shorter: int, longest: int) -> tuple[int, int]:

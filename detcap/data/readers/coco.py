@@ -83,6 +83,7 @@ def read_categories(path: str, document: Any) -> list[dict[str, Any]]:
     schema.check_class_count(path, len(by_id))
     return [
         {"id": key, "name": x.name.strip(), "supercategory": str(x.supercategory or "")}
+        | ({"keypoints": list(map(str, x.keypoints))} if isinstance(x.keypoints, list) else {})
         for key, x in sorted(by_id.items())
     ]
 

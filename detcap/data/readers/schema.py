@@ -53,6 +53,7 @@ class Category(Struct, gc=False):
     id: int
     name: str
     supercategory: Any = None
+    keypoints: Any = None
 
 
 class CaptionEntry(Struct, gc=False):
