@@ -19,7 +19,7 @@ from ...utils.reading import (
     without_collector,
 )
 from ..matching import Reference, match_photos
-from . import schema
+from . import schema, ultralytics
 from .schema import DetectionEntry
 
 logger = logging.getLogger(__name__)
@@ -75,10 +75,12 @@ def match_results(path: str, records: Sequence[Record], subset: bool) -> dict[An
 def detections_for(
     path: str, photos: Sequence[str], categories: dict[int, str]
 ) -> list[list[Detection]]:
-    """Each photo's boxes, from `detcap caption` records or from COCO results.
+    """Each photo's boxes, from `detcap caption` records, or COCO's or Ultralytics' results.
 
     `categories` gives the names of category ids, for the entries that have no name of their own.
     """
+    if ultralytics.holds_results(path):
+        return ultralytics.read_results(path, photos)
     listed = _read_detections(path, categories)
     # Whole paths first: only they tell cam1/a.jpg from cam2/a.jpg when run inside cam1.
     for spell in os.path.abspath, str:
@@ -108,6 +110,10 @@ def load_detections(
     `names` maps category ids to labels. Given the `records`, an entry may also name its photo,
     and the key is that record's id; an image that is none of them has a `Reference` as its key.
     """
+    if records is not None and ultralytics.holds_results(path):
+        sizes = [(x.get("height"), x.get("width")) for x in records]
+        boxes = ultralytics.read_results(path, [x["file_name"] for x in records], sizes)
+        return {id_key(x["image_id"]): own for x, own in zip(records, boxes, strict=True)}
     listed, found = _read_detections(path, names), dict[Any, list[Detection]]()
     positions = match_photos(listed, records or (), path)
     for reference, detections in listed.items():
