@@ -28,7 +28,9 @@ from .catalog import check_registered, has_photos, register_declared
 from .layouts import LayoutMapper
 from .mapper import CachedMapper, CaptionMapper
 from .photos import UnreadablePhoto
+from .readers.bottom_up import RegionFiles, open_region_files
 from .readers.results import load_detections
+from .regions import RegionMapper
 
 logger = logging.getLogger(__name__)
 
@@ -58,9 +60,15 @@ def build_train_loader(cfg: CfgNode, cache: FeatureCache | None = None) -> Itera
 
 
 def reads_photos(cfg: CfgNode) -> bool:
-    """False for a model without a detector, whose boxes come from the annotations."""
+    """False for a model without a detector, whose boxes come from files."""
     options = cfg.MODEL.CAPTION
-    return _NO_PIXELS[1::2] != (cfg.MODEL.META_ARCHITECTURE, options.DETECTOR, options.FEATURES)
+    own = cfg.MODEL.META_ARCHITECTURE, options.DETECTOR, options.FEATURES
+    return _NO_PIXELS[1::2] != own and not reads_regions(cfg)
+
+
+def reads_regions(cfg: CfgNode) -> bool:
+    """Whether the model's inputs are DATASETS.REGION_FEATURES."""
+    return cfg.MODEL.CAPTION.DETECTOR == "GivenRegions"
 
 
 class _Joined:
@@ -84,7 +92,9 @@ def _train_loader(cfg: CfgNode, cache: FeatureCache | None) -> Iterable[list[Rec
         logger.info("Skipping %d images with neither captions nor boxes", count - len(records))
     if not any(record.get("captions") for record in records):
         raise ValueError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no captions")
-    if not reads_photos(cfg):
+    if reads_regions(cfg):
+        records = [record for record in records if record.get("captions")]
+    elif not reads_photos(cfg):
         records = [record for record in records if "annotations" in record] or records
     sampler = None
     if cfg.DATALOADER.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
@@ -150,12 +160,22 @@ def build_mapper(
     keep_truth: bool = False,
 ) -> Callable[[Record], Record]:
     """What turns the records of a data set, once it is read, into the model's inputs."""
+    if reads_regions(cfg):
+        return RegionMapper(cfg.MODEL.CAPTION.REGIONS.CHANNELS)
     if not reads_photos(cfg):
         classes = MetadataCatalog.get(name).get("thing_classes", [])
         return LayoutMapper(classes, cfg.INPUT.BOX_NOISE, is_train)
     mapper = CaptionMapper(cfg, is_train) if cache is None else CachedMapper(cfg, is_train, cache)
     mapper.keeps_truth |= keep_truth
     return mapper
+
+
+def _region_files(cfg: CfgNode) -> RegionFiles:
+    root = os.path.expanduser(cfg.DATASETS.ROOT)
+    paths = [os.path.join(root, os.path.expanduser(x)) for x in cfg.DATASETS.REGION_FEATURES]
+    if not paths:
+        raise ValueError("GivenRegions needs the files of DATASETS.REGION_FEATURES")
+    return open_region_files(paths)
 
 
 def largest_training_size(cfg: CfgNode) -> tuple[int, int]:
@@ -188,6 +208,8 @@ def load_records(cfg: CfgNode, name: str) -> list[Record]:
     records = DatasetCatalog.get(name)
     if not records:
         raise ValueError(f"data set {name!r} has no images")
+    if reads_regions(cfg):
+        return _region_files(cfg).locate(records, name)
     if not reads_photos(cfg):
         return records
     if not has_photos(name):

@@ -4,11 +4,14 @@ Format 1 is a folder. `cache.json` has the version and the settings that the con
 Each writer appends to a `.data` file of its own, and then a row of `_ROW` to the `.index` file
 of the same name. An entry is the map as (height, width, channels) fp16, followed by one fp32
 row of x0, y0, x1, y1, score and label per detection.
+
+Format 2, the compact one, differs only in the map. It has each channel's lowest value and then
+each channel's step, in fp16, and then the cells in the same order as 0 to 3 steps above the
+lowest: four to a byte, the first in the low bits.
 """
 
 import hashlib
 import json
-import mmap
 import os
 import uuid
 from collections.abc import Callable, Iterator
@@ -24,7 +27,8 @@ from ..structures import Detected
 from ..utils.files import check_version, write_whole
 from ..utils.reading import local_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SHIFTS = np.arange(0, 8, 2, dtype=np.uint8)
 _ROW = np.dtype(
     [
         ("key", "S32"),
@@ -39,16 +43,18 @@ Size = tuple[int, int]
 
 
 class FeatureCache:
-    def __init__(self, folder: str, settings: dict[str, Any]) -> None:
+    """Each photo's feature map and detections, in a folder."""
+
+    def __init__(self, folder: str, settings: dict[str, Any], compact: bool = False) -> None:
         """Open or start a cache. One that was made with other settings is refused."""
-        self.folder = Path(folder)
+        self.folder, self.compact = Path(folder), compact
         self.folder.mkdir(parents=True, exist_ok=True)
         path, settings = self.folder / "cache.json", json.loads(json.dumps(settings))
         if not path.exists():
             if any(self.folder.glob("*.index")):
                 raise ValueError(f"{path} is gone; delete the feature cache {folder}")
             with write_whole(path) as file:
-                file.write(json.dumps({"version": FORMAT_VERSION, "settings": settings}).encode())
+                file.write(json.dumps({"version": 1 + compact, "settings": settings}).encode())
         try:
             stored = json.loads(path.read_text())
             version, theirs = stored["version"], stored["settings"]
@@ -56,7 +62,8 @@ class FeatureCache:
             raise ValueError(f"{path} is damaged; delete the feature cache {folder}") from None
         check_version(path, "feature cache", version, FORMAT_VERSION)
         # Only keys that both know, since Detectron2's releases differ in theirs.
-        if changed := [key for key in settings if theirs.get(key, settings[key]) != settings[key]]:
+        changed = [key for key in settings if theirs.get(key, settings[key]) != settings[key]]
+        if changed := changed + ["MODEL.CAPTION.COMPACT_CACHE"] * (version != 1 + compact):
             raise ValueError(
                 f"the feature cache {folder} was made with other {', '.join(changed)}; delete it, "
                 "or set MODEL.CAPTION.FEATURE_CACHE to another folder"
@@ -69,7 +76,7 @@ class FeatureCache:
         for index in sorted(self.folder.glob("*.index")):
             data, content = index.with_suffix(".data"), index.read_bytes()
             rows = np.frombuffer(content, _ROW, len(content) // _ROW.itemsize)
-            ends = rows["offset"] + 2 * rows["shape"].prod(-1) + 24 * rows["detections"]
+            ends = rows["offset"] + self.entry_bytes(rows["shape"], rows["detections"])
             tables.append(rows[ends <= (data.stat().st_size if data.exists() else -1)])
             self._files.append(data)
         rows = np.concatenate(tables)
@@ -77,6 +84,12 @@ class FeatureCache:
         # Arrays, not a dict, so that loader workers share them.
         self._rows, self._keys = rows[order], rows["key"][order]
         self._file_of = np.repeat(np.arange(len(tables)) - 1, list(map(len, tables)))[order]
+
+    def entry_bytes(self, shape: np.ndarray, detections: Any) -> Any:
+        """The size of entries whose maps have these (..., 3) heights, widths and channels."""
+        values = shape.astype(np.int64).prod(-1)
+        of_map = 4 * shape[..., 2] + (values + 3) // 4 if self.compact else 2 * values
+        return of_map + 24 * detections
 
     def __contains__(self, photo: str) -> bool:
         return self._find(photo) is not None
@@ -87,13 +100,10 @@ class FeatureCache:
         if position is None:
             raise KeyError(photo)
         _, offset, shape, count, resized, original = self._rows[position].item()
-        with open(self._files[self._file_of[position]], "rb") as file:
-            start = offset - offset % mmap.ALLOCATIONGRANULARITY
-            end = offset + 2 * int(shape.prod())
-            length = end + 24 * count - start
-            with mmap.mmap(file.fileno(), length, offset=start, access=mmap.ACCESS_READ) as view:
-                cells = np.frombuffer(view, "<f2", shape.prod(), offset - start).copy()
-                rows = torch.tensor(np.frombuffer(view[end - start :], "<f4")).view(-1, 6)
+        path, end = self._files[self._file_of[position]], int(self.entry_bytes(shape, 0))
+        entry = np.fromfile(path, np.uint8, end + 24 * count, offset=offset)
+        cells = _unpack(entry[:end], shape) if self.compact else entry[:end].view("<f2")
+        rows = torch.from_numpy(entry[end:].copy().view("<f4")).view(count, 6)
         instances = Instances(
             tuple(resized.tolist()),
             pred_boxes=Boxes(rows[:, :4]),
@@ -116,7 +126,7 @@ class FeatureCache:
                 columns = found.pred_boxes.tensor, found.scores, found.pred_classes
                 rows = torch.column_stack([x.float() for x in columns]).cpu()
                 row = _key(photo), data.tell(), cells.shape, len(rows), found.image_size, original
-                data.write(cells.numpy().astype("<f2").tobytes())
+                data.write(_pack(cells) if self.compact else cells.numpy().astype("<f2").tobytes())
                 data.write(rows.numpy().astype("<f4").tobytes())
                 data.flush()
                 os.fsync(data.fileno())
@@ -129,6 +139,25 @@ class FeatureCache:
         key = _key(photo)
         position = int(self._keys.searchsorted(key))
         return position if position < len(self._keys) and self._keys[position] == key else None
+
+
+def _pack(cells: torch.Tensor) -> bytes:
+    """Pooling a region averages most of the rounding away."""
+    values = cells.flatten(0, 1).float()
+    low = values.amin(0)
+    step = ((values.amax(0) - low) / 3).half().float()
+    levels = ((values - low) / step.clamp(min=1e-12)).round().clamp(0, 3).byte().numpy().ravel()
+    fours = np.pad(levels, (0, -len(levels) % 4)).reshape(-1, 4) << _SHIFTS
+    packed = fours[:, 0] | fours[:, 1] | fours[:, 2] | fours[:, 3]
+    return torch.stack([low, step]).numpy().astype("<f2").tobytes() + packed.tobytes()
+
+
+def _unpack(entry: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    height, width, channels = shape.tolist()
+    low, step = torch.from_numpy(entry[: 4 * channels].view("<f2")).view(2, channels).float()
+    levels = np.stack([entry[4 * channels :] >> shift & 3 for shift in _SHIFTS], 1).ravel()
+    cells = torch.from_numpy(levels[: height * width * channels]).view(height * width, channels)
+    return (cells * step).add_(low).half().numpy()
 
 
 def _key(photo: str) -> bytes:

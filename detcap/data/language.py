@@ -41,12 +41,14 @@ def new_language(cfg: CfgNode) -> Language:
     images = training_captions(cfg)
     # Class names are known only once a data set has been read.
     labelled = [m for m in map(MetadataCatalog.get, names) if m.get("thing_classes")]
+    if not labelled and options.DETECTOR == "GivenRegions":
+        labelled = [{"thing_classes": ["object"]}]  # region features have no classes
     if not labelled:
         raise ValueError(
             f"DATASETS.TRAIN {names} names no classes; give one of them an instances file or "
             "CLASSES, or set its `thing_classes` in MetadataCatalog"
         )
-    classes = list(labelled[0].thing_classes)
+    classes = list(labelled[0].get("thing_classes"))
     lexicon = build_lexicon(classes, options.LEXICON, options.TOKENIZER)
     language = _count(cfg, images, classes, lexicon)
     if len(language.vocabulary) <= 2:

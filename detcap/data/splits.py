@@ -132,12 +132,14 @@ def _checked(path: str, ids: dict[str, Any], kind: str = "plain") -> Split:
     return Split(parts, kind, path)
 
 
-def own_split(records: Sequence[Record], usable: Callable[[str], bool]) -> Split:
+def own_split(
+    records: Sequence[Record], usable: Callable[[str], bool], share: float = 0.1
+) -> Split:
     """The parts that the captions file gives, if any. Without a val part, one is set aside."""
     own = {part: [x for x in records if x.get("split", "train") == part] for part in PARTS}
     parts = {part: {id_key(x["image_id"]) for x in own[part]} for part in PARTS}
     if not parts["val"]:
-        parts = set_aside(own["train"], usable).parts | {"test": parts["test"]}
+        parts = set_aside(own["train"], usable, share).parts | {"test": parts["test"]}
     return Split(parts)
 
 

@@ -10,10 +10,12 @@ from detectron2.utils import comm
 
 from ..config import within
 from ..data.audit import Audit, audit_captions, audit_photos
-from ..data.build import build_mapper, load_test_records
+from ..data.build import build_mapper, load_test_records, reads_regions
 from ..modeling.base import CaptionModel
 
 logger = logging.getLogger(__name__)
+
+_PARTS = "TRAIN", "TEST"
 
 
 def check_batch_size(cfg: CfgNode) -> int:
@@ -66,6 +68,33 @@ def check_captions(cfg: CfgNode, model: CaptionModel) -> None:
     if any(head.grounds for head in model.caption_heads.values()):
         for fault, (cause,) in audit.faults.items():
             raise ValueError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has {fault}: {cause}")
+
+
+def check_labels(cfg: CfgNode, model: CaptionModel) -> None:
+    """The training data must have what the detector learns from, and the heads point at."""
+    options = cfg.MODEL.CAPTION
+    if reads_regions(cfg) and options.SOURCE == "detector":
+        boxes = all(cfg.DATASETS[f"DETECTION_FILES_{x}"] or not cfg.DATASETS[x] for x in _PARTS)
+        for name in (x for x, head in model.caption_heads.items() if head.grounds and not boxes):
+            raise ValueError(
+                f"{name} needs boxes with classes, which region features lack; set "
+                "DATASETS.DETECTION_FILES_TRAIN and _TEST, or use the head UpDown"
+            )
+    wanted = {"MASK_ON": "segmentation", "KEYPOINT_ON": "keypoints"}
+    for name in () if model.freeze_detector else cfg.DATASETS.TRAIN:
+        records = DatasetCatalog.get(name)
+        boxes = [x for r in records for x in r.get("annotations", ()) if not x.get("iscrowd")]
+        for key, field in wanted.items():
+            if cfg.MODEL[key] and (count := sum(field not in x for x in boxes)):
+                raise ValueError(
+                    f"MODEL.{key} is set, but {count} boxes of data set {name!r} have no "
+                    f'"{field}"; turn it off, or set MODEL.CAPTION.FREEZE_DETECTOR True'
+                )
+        if options.DETECTOR == "PanopticFPN" and any("sem_seg_file_name" not in r for r in records):
+            raise ValueError(
+                f'PanopticFPN trains on each image\'s "sem_seg_file_name", which data set {name!r} '
+                "lacks; set MODEL.CAPTION.FREEZE_DETECTOR True"
+            )
 
 
 def check_test_set(

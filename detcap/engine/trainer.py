@@ -26,6 +26,7 @@ from torch import nn
 from ..checkpoint.checkpointer import CaptionCheckpointer
 from ..checkpoint.loading import check_loaded, load_trained
 from ..config import overridden, within
+from ..config.variants import check_variant
 from ..data.build import (
     build_test_loader,
     build_train_loader,
@@ -49,6 +50,7 @@ from .checks import (
     check_batch_size,
     check_captions,
     check_classes,
+    check_labels,
     check_readable,
     check_test_set,
     warn_of_unused_keys,
@@ -87,6 +89,7 @@ class CaptionTrainer(DefaultTrainer):
         self.check_evaluation(cfg, model)
         for name in self._threshold_sets().values():
             check_test_set(cfg, model, name, needs_captions=True)
+        check_labels(cfg, model)
         loader = self.build_train_loader(cfg)
         for name in *cfg.DATASETS.TRAIN, *cfg.DATASETS.TRAIN_LAYOUTS:
             check_classes(model, name)
@@ -189,6 +192,7 @@ class CaptionTrainer(DefaultTrainer):
     def build_model(cls, cfg: CfgNode) -> CaptionModel:
         if cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN":
             raise ValueError('set MODEL.META_ARCHITECTURE to "CaptionRCNN"')
+        check_variant(cfg)
         return build_model(cfg)
 
     @classmethod
@@ -213,7 +217,7 @@ class CaptionTrainer(DefaultTrainer):
         evaluators: list[DatasetEvaluator] = []
         # Box AP is the detector's, so it is left out when other boxes take its place.
         detects = options.SOURCE == "detector" and not detection_file(cfg, dataset_name)
-        detects = detects and GivenBoxes.__name__ != options.DETECTOR
+        detects = detects and reads_photos(cfg) and GivenBoxes.__name__ != options.DETECTOR
         records = DatasetCatalog.get(dataset_name)
         classes = MetadataCatalog.get(dataset_name).get("thing_classes")
         if detects and classes and any(record.get("annotations") for record in records):
