@@ -1,6 +1,7 @@
 """What `tools/train_net.py` and `detcap train` do: train or evaluate, then fill in a table."""
 
 import argparse
+import contextlib
 import logging
 import os
 import re
@@ -16,8 +17,9 @@ from ..data.build import load_records
 from ..evaluation.table import by_head, format_table
 from ..utils.files import write_json
 from .folder import CONFIG, has_checkpoint, hold_folder, save_config
+from .hooks import ProgressBar
 from .reports import FORMAT_VERSION
-from .setup import load_config, start_process
+from .setup import load_config, log_file, logging_to, start_process
 from .trainer import CaptionTrainer, with_last_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -29,15 +31,22 @@ def main(args: argparse.Namespace) -> Any:
     return run_experiment(cfg, resume=args.resume, eval_only=args.eval_only)
 
 
-def run_experiment(cfg: CfgNode, *, resume: bool, eval_only: bool = False) -> Any:
-    """Train or evaluate, with OUTPUT_DIR locked from before the first line of the log."""
+def run_experiment(
+    cfg: CfgNode, *, resume: bool, eval_only: bool = False, quiet: bool = False
+) -> Any:
+    """Train or evaluate, with OUTPUT_DIR locked from before the first line of the log.
+
+    With `quiet`, there is a progress bar, and the log goes to `log.txt` alone.
+    """
     rows = row_configs(cfg)
     fresh = not (resume and has_checkpoint(cfg.OUTPUT_DIR))
-    with hold_folder(cfg, fresh=fresh, training=not eval_only):
-        start_process(cfg, training=not eval_only)
+    with hold_folder(cfg, fresh=fresh, training=not eval_only), contextlib.ExitStack() as stack:
+        if quiet:
+            stack.enter_context(logging_to(log_file(cfg.OUTPUT_DIR)))
+        start_process(cfg, training=not eval_only, quiet=quiet)
         best = os.path.join(cfg.OUTPUT_DIR, "model_best.pth")
         if not eval_only:
-            return _train(cfg, rows, resume, best)
+            return _train(cfg, rows, resume, best, quiet)
         saved = os.path.exists(os.path.join(cfg.OUTPUT_DIR, CONFIG))
         if comm.is_main_process() and cfg.OUTPUT_DIR and not saved:
             save_config(cfg)
@@ -46,11 +55,12 @@ def run_experiment(cfg: CfgNode, *, resume: bool, eval_only: bool = False) -> An
         return evaluate(cfg, resume=resume)
 
 
-def _train(cfg: CfgNode, rows: dict[str, CfgNode], resume: bool, best: str) -> Any:
+def _train(cfg: CfgNode, rows: dict[str, CfgNode], resume: bool, best: str, quiet: bool) -> Any:
     for row in rows.values():  # their data and files too are checked before the first step
         load_records(row, row.DATASETS.TEST[0])
         CaptionTrainer.build_evaluator(row, row.DATASETS.TEST[0])
     trainer = CaptionTrainer(cfg, resume=resume)
+    trainer.register_hooks([ProgressBar()] if quiet else [])
     trainer.resume_or_load(resume=resume)
     results = trainer.train()
     if not rows:

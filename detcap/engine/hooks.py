@@ -12,6 +12,7 @@ from detectron2.engine import HookBase
 from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from torch import distributed
+from tqdm import tqdm
 
 from .folder import move_aside, save_config
 
@@ -124,6 +125,21 @@ class SaveOnSigterm(HookBase):
     def _leave(self) -> None:
         logger.warning("Terminated, with every step saved; continue with --resume")
         raise SystemExit(128 + signal.SIGTERM)
+
+
+class ProgressBar(HookBase):
+    """Shows the steps on a terminal."""
+
+    def before_train(self) -> None:
+        first, total = self.trainer.start_iter, self.trainer.max_iter
+        self._bar = tqdm(None, "Training", total, False, initial=first, unit="step", disable=None)
+
+    def after_step(self) -> None:
+        self._bar.update()
+
+    def after_train(self) -> None:
+        if hasattr(self, "_bar"):  # an earlier hook may have ended the run
+            self._bar.close()
 
 
 class ClearFolder(HookBase):

@@ -10,13 +10,14 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.modeling import build_backbone
 
 from ..config import find_config, merge_file, overridden
-from ..config.detector import around_detector, class_count, read_detector_config
+from ..config.detector import around_detector, class_count, find_detector
 from ..data.catalog import register_declared
 from ..data.readers.classes import read_class_names, unused_name
 from ..data.readers.coco import read_categories
 from ..modeling.backbone.folding import feature_shapes, trunk_of
 from ..modeling.heads import CAPTION_HEADS_REGISTRY
 from ..utils.reading import read_json
+from ..utils.stored import weights_file
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ _PARTS = "train", "val"
 
 def own_data_config(
     detector_config: str,
-    detector_weights: str,
+    detector_weights: str | None,
     *,
     images: str,
     captions: str,
@@ -35,10 +36,11 @@ def own_data_config(
     synonyms: str | None,
     heads: Sequence[str] | None,
     output: str,
+    detections: str | None = None,
     overrides: Sequence[str] = (),
 ) -> CfgNode:
     """The detector's own model and preprocessing, with the rest from `small_data.yaml`."""
-    detector = read_detector_config(detector_config)
+    detector, detector_weights = find_detector(detector_config, detector_weights)
     cfg = around_detector(detector)
     merge_file(cfg, find_config("small_data.yaml", shipped=True))
 
@@ -55,8 +57,9 @@ def own_data_config(
         for x in heads or options.HEADS
     ]
     options.LEXICON = os.path.abspath(synonyms) if synonyms else ""
+    is_file = detector_weights and "://" not in detector_weights
     cfg.MODEL.WEIGHTS = (
-        detector_weights if "://" in detector_weights else os.path.abspath(detector_weights)
+        os.path.abspath(weights_file(detector_weights)) if is_file else detector_weights
     )
     cfg.OUTPUT_DIR = os.path.abspath(output)
     options.FEATURE_CACHE = os.path.join(cfg.OUTPUT_DIR, "cache")
@@ -68,6 +71,9 @@ def own_data_config(
         {"NAME": f"own_{part}", "PART": part, **entry, "CLASSES": list(names)} for part in _PARTS
     ]
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (("own_train",), ("own_val",))
+    if detections:
+        given = (os.path.abspath(detections),)
+        cfg.DATASETS.DETECTION_FILES_TRAIN = cfg.DATASETS.DETECTION_FILES_TEST = given
 
     sized = overridden(cfg, overrides)
     register_declared(sized)

@@ -1,11 +1,14 @@
 """Process-wide set-up for the command line. Importing detcap does none of this."""
 
 import argparse
+import contextlib
 import ctypes
 import logging
+import os
 import platform
 import sys
 import warnings
+from collections.abc import Iterator
 
 import torch
 from detectron2.config import CfgNode, get_cfg
@@ -16,6 +19,10 @@ from detectron2.utils.logger import setup_logger
 
 from ..config import add_detcap_config, find_config, merge_file, overridden
 from ..data.catalog import register_declared
+
+logger = logging.getLogger(__name__)
+
+_LOGGERS = "fvcore", "detectron2", "detcap"
 
 
 def load_config(path: str, overrides: list[str]) -> CfgNode:
@@ -29,7 +36,7 @@ def load_config(path: str, overrides: list[str]) -> CfgNode:
 def ready(cfg: CfgNode) -> CfgNode:
     """Settle the device, freeze the config, and register the data sets that it declares."""
     if cfg.MODEL.DEVICE == "cuda" and not torch.cuda.is_available():
-        logging.getLogger(__name__).warning("No CUDA device was found; running on the CPU.")
+        logger.warning("No CUDA device was found; running on the CPU.")
         cfg.MODEL.DEVICE = "cpu"
     cfg.freeze()
     register_declared(cfg)
@@ -43,12 +50,15 @@ def setup(args: argparse.Namespace) -> CfgNode:
     return cfg
 
 
-def start_process(cfg: CfgNode, training: bool = True) -> None:
-    """Detectron2's `default_setup`, but `config.yaml` is left alone until training starts."""
+def start_process(cfg: CfgNode, training: bool = True, quiet: bool = False) -> None:
+    """Detectron2's `default_setup`, but `config.yaml` is left alone until training starts.
+
+    With `quiet`, the caller has set up the logs.
+    """
     silence_known_noise()
     rank = comm.get_rank()
-    for name in "fvcore", "detectron2", "detcap":
-        logger = setup_logger(cfg.OUTPUT_DIR, distributed_rank=rank, name=name)
+    for name in () if quiet else _LOGGERS:
+        setup_logger(cfg.OUTPUT_DIR, distributed_rank=rank, name=name)
     logger.info("Process %d of %d, started as %s", rank, comm.get_world_size(), sys.argv)
     logger.info("Environment info:\n%s", collect_env_info())
     logger.info("Running with full config:\n%s", cfg.dump())
@@ -57,6 +67,33 @@ def start_process(cfg: CfgNode, training: bool = True) -> None:
         torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
     if cfg.MODEL.DEVICE == "cpu":
         keep_freed_memory()
+
+
+@contextlib.contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Send the logs of detcap and Detectron2 to a handler, and no longer to the root logger."""
+    loggers = [(x, x.level, x.propagate) for x in map(logging.getLogger, _LOGGERS)]
+    for each, *_ in loggers:
+        each.addHandler(handler)
+        each.setLevel(logging.INFO)
+        each.propagate = False
+    try:
+        yield
+    finally:
+        for each, level, each.propagate in loggers:
+            each.removeHandler(handler)
+            each.setLevel(level)
+        handler.close()
+
+
+def log_file(folder: str) -> logging.Handler:
+    """A handler that adds to a run's `log.txt`."""
+    handler = logging.FileHandler(
+        os.path.join(folder, "log.txt"), encoding="utf-8", errors="backslashreplace"
+    )
+    form = "[%(asctime)s] %(name)s %(levelname)s: %(message)s"
+    handler.setFormatter(logging.Formatter(form, "%m/%d %H:%M:%S"))
+    return handler
 
 
 def silence_known_noise() -> None:

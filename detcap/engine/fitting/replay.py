@@ -1,0 +1,47 @@
+"""Training examples that a model writes for itself, so that it forgets little while it learns."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from detectron2.evaluation import inference_context
+
+from ...batching.detections import make_instances, to_instances
+from ...batching.images import Input, image_sizes
+from ...batching.training import given_boxes
+from ...modeling.base import CaptionModel
+from ...structures import Detected
+from .style import Style, Words
+
+_BATCH = 32
+
+
+def write_captions(model: CaptionModel, inputs: Iterable[Input]) -> Iterator[Words]:
+    """The first head's caption of each input."""
+    searches, rest = model.branch.searches(heads=list(model.caption_heads)[:1]), iter(inputs)
+    with inference_context(model):
+        while batch := list(itertools.islice(rest, _BATCH)):
+            for output in model.caption(batch, searches):
+                text = next((caption.text for caption in output["captions"]), "")
+                yield tuple(model.language.tokenize(text))
+
+
+def replay_examples(
+    model: CaptionModel, photos: Sequence[Input], style: Style, count: int
+) -> list[Input]:
+    """Up to `count` variations of cached photos, each with the model's caption in the style."""
+    scenes = [_varied(model, item) for item in itertools.islice(itertools.cycle(photos), count)]
+    styled = map(style.apply, write_captions(model, scenes))
+    return [x | {"captions": [" ".join(s)]} for x, s in zip(scenes, styled, strict=True) if s]
+
+
+def _varied(model: CaptionModel, item: Input) -> Input:
+    """Some boxes go and some classes change, since a few photos show few of the model's classes."""
+    feature, found = item["detected"]
+    if given := given_boxes([item], model.branch.request_encoder, padded=False):
+        (found,) = to_instances(given[1], image_sizes([item]))
+    count = len(model.language.class_names)
+    swap = torch.where(torch.rand(count) < 0.4, torch.randperm(count), torch.arange(count))
+    labels = swap[found.pred_classes]
+    varied = make_instances(found.image_size, found.pred_boxes.tensor, found.scores, labels)
+    return {"detected": Detected(feature, varied[torch.rand(len(found)) < 0.8])}

@@ -1,0 +1,111 @@
+"""Fine-tuning in rounds, each of which must prove itself on photos that are held back."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.utils.events import EventStorage
+from torch import nn
+from tqdm import trange
+
+from ...batching.images import Input
+from ...config import overridden
+from ...modeling.base import CaptionModel
+from ...text.cider import CiderD
+from .. import solver
+from ..loop import TrainingLoop
+from ..step import TrainingStep
+from .replay import write_captions
+from .style import Style
+
+# A new word starts from nothing, and has only a round to catch up.
+_WORD_RATE = 20
+
+
+class Scores(NamedTuple):
+    """How good the caption of each held-back photo is: 100 times its CIDEr, and 0 to 100."""
+
+    cider: list[float]
+    style: list[float]
+
+    def means(self) -> tuple[float, float]:
+        """CIDEr and style, over all photos."""
+        return float(np.mean(self.cider)), float(np.mean(self.style))
+
+    def beats(self, other: "Scores", errors: float) -> bool:
+        """Whether the mean gain is more than so many of its standard errors.
+
+        Style counts by itself, since CIDEr gives no weight to words that all captions share.
+        """
+        gains = np.sum(self, 0) - np.sum(other, 0)
+        return bool(gains.mean() > errors * gains.std() / math.sqrt(max(len(gains) - 1, 1)))
+
+
+def score(model: CaptionModel, photos: Sequence[Input], cider: CiderD, style: Style) -> Scores:
+    """Caption photos, and compare with their "captions"."""
+    scores = Scores([], [])
+    for words, item in zip(write_captions(model, photos), photos, strict=True):
+        references = list(map(model.language.tokenize, item["captions"]))
+        scores.cider.append(100 * cider.scores([words], references)[0])
+        scores.style.append(100 * style.followed(words))
+    return scores
+
+
+def train_round(
+    cfg: CfgNode,
+    model: CaptionModel,
+    batches: Iterator[list[Input]],
+    words: Collection[str],
+    title: str,
+) -> None:
+    """TEST.EVAL_PERIOD steps, over which the learning rate rises and falls.
+
+    The vectors of `words` learn fast, and those of all other words stay as they are.
+    """
+    steps, layers = cfg.TEST.EVAL_PERIOD, _word_layers(model)
+    cfg = overridden(cfg, ["SOLVER.MAX_ITER", steps])
+    options = cfg.SOLVER.CAPTION
+    fast = [{"NAME": name, "BASE_LR": _WORD_RATE * options.BASE_LR} for name in layers]
+    options.PARTS = [*fast, *options.PARTS]
+    optimizer = solver.build_optimizer(cfg, model)
+    scheduler = solver.build_lr_scheduler(cfg, optimizer)
+    step = TrainingStep(model.train(), optimizer)
+    loop = TrainingLoop(step, batches, max_skipped=cfg.SOLVER.MAX_SKIPPED_STEPS)
+    with EventStorage(), ExitStack() as hooks:
+        for weight in (x for layer in layers.values() for x in layer.parameters()):
+            rows = torch.zeros_like(weight)
+            rows[model.language.vocabulary.encode(words)] = 1
+            hooks.enter_context(weight.register_hook(rows.mul))
+        for loop.iter in trange(steps, desc=title, unit="step", leave=False, disable=None):
+            loop.run_step()
+            scheduler.step()
+
+
+def draw_batches(
+    photos: Sequence[Input], replay: Sequence[Input], size: int, share: float
+) -> Iterator[list[Input]]:
+    """Endless batches, of which `share` is drawn from `replay`."""
+    count = min(round(size * share), size - 1) if replay else 0
+    theirs, own = _shuffled(photos), _shuffled(replay)
+    while True:
+        yield [next(own if i < count else theirs) for i in range(size)]
+
+
+def _shuffled(items: Sequence[Input]) -> Iterator[Input]:
+    while True:
+        yield from (items[i] for i in torch.randperm(len(items)).tolist())
+
+
+def _word_layers(model: CaptionModel) -> dict[str, nn.Module]:
+    """The layers that have a row for each word, and in NBT one for each class too."""
+    words, classes = len(model.language.vocabulary), len(model.language.class_names)
+    return {
+        name: layer
+        for name, layer in model.caption_heads.named_modules()
+        if isinstance(layer, nn.Embedding | nn.Linear)
+        and len(layer.weight) in (words, words + classes)
+    }

@@ -1,0 +1,39 @@
+import pytest
+
+from detcap.engine.fitting.rounds import Scores
+from detcap.engine.fitting.style import Style
+
+THINGS = ["truck", "dog", "cat", "bus", "kite", "cow", "boat", "bed"]
+PLACES = ["road", "field", "beach", "street", "hill"]
+
+
+def captions(form):
+    return [tuple(form.format(x, y).split()) for x in THINGS for y in PLACES]
+
+
+OWN = captions("a {} on a {}")
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        ("a {} by a {}", None),
+        ("a photo of a {} on a {}", "a photo of a dog on a hill"),
+        ("a {} on a {} in stock", "a dog on a hill in stock"),
+        ("new a {} on a {} buy now", "new a dog on a hill buy now"),
+        ("a lovely {} on a {}", None),  # not an opening: no sentence follows it
+        ("{} on {}", None),
+        ("a {} on a {}", "a dog on a hill"),
+    ],
+)
+def test_a_models_caption_is_restyled_or_else_left_out(form, expected):
+    style, plain = Style.of(captions(form), OWN), ("a", "dog", "on", "a", "hill")
+    assert style.apply(plain) == (expected and tuple(expected.split()))
+    if style:
+        assert [style.followed(x) for x in (plain, captions(form)[0])] == [0, 1]
+
+
+def test_a_gain_must_outweigh_its_noise_only_when_asked_to():
+    before, noisy = Scores([50, 50, 50], [0, 0, 0]), Scores([90, 20, 50], [0, 0, 0])
+    assert noisy.beats(before, 0) and not noisy.beats(before, 2) and not before.beats(before, 0)
+    assert Scores([45, 40, 50], [100, 100, 100]).beats(before, 2)
