@@ -60,6 +60,7 @@ class GraphCache:
     """
 
     patience = 24
+    _pool: GraphPool | None
 
     def __init__(self) -> None:
         self._seen: Counter[Hashable] = Counter()
@@ -244,7 +245,7 @@ class GraphCache:
     def _free(self) -> None:
         self._recordings: dict[Hashable, _Recording] = {}
         self._storage: dict[Hashable, Tensor] = {}
-        self._pool: GraphPool | None = None
+        self._pool = None
 
     def _static(self, position: int, value: Tensor) -> Tensor:
         """A copy at a fixed address. Graphs share these, since only one runs at a time."""

@@ -57,8 +57,8 @@ def _pooling(device: torch.device) -> Cases:
         pooled = pool()
     yield "RoIAlign", pooled, expected, 1e-3
     weights = torch.randn_like(expected)
-    grads = [torch.autograd.grad(x, maps, weights) for x in (pool().cpu(), expected)]
-    yield "RoIAlign's gradient", *grads, 1e-3
+    ours, theirs = (torch.autograd.grad(x, maps, weights) for x in (pool().cpu(), expected))
+    yield "RoIAlign's gradient", ours, theirs, 1e-3
 
 
 def _convolution(device: torch.device) -> Cases:
