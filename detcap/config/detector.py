@@ -6,7 +6,7 @@ from detectron2.config import CfgNode, get_cfg
 
 from .defaults import add_detcap_config
 from .files import merge_file, named_config
-from .variants import check_variant, drop_unknown_heads
+from .variants import WITH_ROI_HEADS, check_variant, drop_unknown_heads
 
 
 def find_detector(name: str, weights: str | None) -> tuple[CfgNode, str]:
@@ -54,7 +54,8 @@ def around_detector(detector: CfgNode) -> CfgNode:
     _keep_known(cfg, known)
     add_detcap_config(cfg)
     drop_unknown_heads(cfg)
-    if cfg.MODEL.META_ARCHITECTURE in ("GeneralizedRCNN", "CaptionRCNN"):
+    # Panoptic FPN is a Mask R-CNN with one more head, which captions do not need.
+    if cfg.MODEL.META_ARCHITECTURE in WITH_ROI_HEADS:
         cfg.MODEL.META_ARCHITECTURE = "CaptionRCNN"
     elif cfg.MODEL.META_ARCHITECTURE != "CaptionedDetector":
         cfg.MODEL.CAPTION.DETECTOR = cfg.MODEL.META_ARCHITECTURE
@@ -65,8 +66,7 @@ def around_detector(detector: CfgNode) -> CfgNode:
 
 def class_count(detector: CfgNode) -> int:
     """How many classes a detector's own config gives it, or 0 if it does not say."""
-    heads = dict.fromkeys(["GeneralizedRCNN", "CaptionRCNN", "PanopticFPN"], "ROI_HEADS")
-    heads["RetinaNet"] = "RETINANET"
+    heads = dict.fromkeys(WITH_ROI_HEADS, "ROI_HEADS") | {"RetinaNet": "RETINANET"}
     key = heads.get(detector.MODEL.META_ARCHITECTURE)
     return detector.MODEL[key].NUM_CLASSES if key else 0
 

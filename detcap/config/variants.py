@@ -11,7 +11,7 @@ from detectron2.utils.registry import Registry
 
 logger = logging.getLogger(__name__)
 
-_WITH_ROI_HEADS = "CaptionRCNN", "GeneralizedRCNN", "PanopticFPN"
+WITH_ROI_HEADS = "CaptionRCNN", "GeneralizedRCNN", "PanopticFPN"
 _PARTS = {
     "BACKBONE.NAME": modeling.BACKBONE_REGISTRY,
     "PROPOSAL_GENERATOR.NAME": modeling.PROPOSAL_GENERATOR_REGISTRY,
@@ -34,10 +34,15 @@ def check_variant(cfg: CfgNode) -> None:
         raise ValueError(
             f"{kind} gives no boxes with classes; use a detector, such as Faster R-CNN"
         )
-    if kind not in (*_WITH_ROI_HEADS, "RetinaNet"):
+    if kind == "PanopticFPN" or (kind == "GeneralizedRCNN" and model.MASK_ON):
+        raise ValueError(
+            f'{kind} with masks cannot be wrapped; set MODEL.META_ARCHITECTURE to "CaptionRCNN", '
+            "which loads its boxes and masks"
+        )
+    if kind not in (*WITH_ROI_HEADS, "RetinaNet"):
         return
     parts = {key: _PARTS[key] for key in ("BACKBONE.NAME", "ANCHOR_GENERATOR.NAME")}
-    if kind in _WITH_ROI_HEADS:
+    if kind in WITH_ROI_HEADS:
         if model.PROPOSAL_GENERATOR.NAME == "PrecomputedProposals":
             raise ValueError(
                 "Fast R-CNN's PrecomputedProposals are not read; set MODEL.PROPOSAL_GENERATOR.NAME "

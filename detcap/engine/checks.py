@@ -90,11 +90,6 @@ def check_labels(cfg: CfgNode, model: CaptionModel) -> None:
                     f"MODEL.{key} is set, but {count} boxes of data set {name!r} have no "
                     f'"{field}"; turn it off, or set MODEL.CAPTION.FREEZE_DETECTOR True'
                 )
-        if options.DETECTOR == "PanopticFPN" and any("sem_seg_file_name" not in r for r in records):
-            raise ValueError(
-                f'PanopticFPN trains on each image\'s "sem_seg_file_name", which data set {name!r} '
-                "lacks; set MODEL.CAPTION.FREEZE_DETECTOR True"
-            )
 
 
 def check_test_set(

@@ -42,7 +42,8 @@ def run_experiment(
     fresh = not (resume and has_checkpoint(cfg.OUTPUT_DIR))
     with hold_folder(cfg, fresh=fresh, training=not eval_only), contextlib.ExitStack() as stack:
         if quiet:
-            stack.enter_context(logging_to(log_file(cfg.OUTPUT_DIR)))
+            stack.enter_context(logging_to(log := log_file(cfg.OUTPUT_DIR)))
+            stack.enter_context(contextlib.redirect_stdout(log.stream))  # pycocotools prints
         start_process(cfg, training=not eval_only, quiet=quiet)
         best = os.path.join(cfg.OUTPUT_DIR, "model_best.pth")
         if not eval_only:

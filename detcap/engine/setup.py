@@ -86,7 +86,7 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
         handler.close()
 
 
-def log_file(folder: str) -> logging.Handler:
+def log_file(folder: str) -> logging.FileHandler:
     """A handler that adds to a run's `log.txt`."""
     handler = logging.FileHandler(
         os.path.join(folder, "log.txt"), encoding="utf-8", errors="backslashreplace"

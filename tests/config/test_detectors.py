@@ -59,6 +59,11 @@ def test_another_projects_mask_head_is_left_out(tmp_path, caplog):
     assert not cfg.MODEL.MASK_ON and "ElsewhereHead" in caplog.text
 
 
+def test_panoptic_fpn_runs_as_its_mask_rcnn():
+    cfg = around_detector(find_detector("COCO-PanopticSegmentation/panoptic_fpn_R_50_1x", None)[0])
+    assert cfg.MODEL.META_ARCHITECTURE == "CaptionRCNN" and cfg.MODEL.MASK_ON
+
+
 def test_a_keypoint_model_trains_if_the_data_have_keypoints(scenes, tmp_path):
     detector, weights = find_detector("COCO-Keypoints/keypoint_rcnn_R_50_FPN_1x", None)
     frozen = around_detector(detector)
