@@ -131,10 +131,10 @@ def captions_of(output, head):
     return [caption for caption in output["captions"] if caption.head == head]
 
 
-def assert_same_captions(first, second):
+def assert_same_captions(first, second, tolerance=2e-3):
     assert [c.text for c in first] == [c.text for c in second]
     for a, b in zip(first, second, strict=True):
-        assert a.score == pytest.approx(b.score, abs=2e-3)
+        assert a.score == pytest.approx(b.score, abs=tolerance)
         assert [g.span for g in a.groundings] == [g.span for g in b.groundings]
         for x, y in zip(a.groundings, b.groundings, strict=True):
             assert x.box == pytest.approx(y.box, abs=1e-2)

@@ -57,7 +57,7 @@ def test_cached_losses_and_captions_are_the_live_ones(frozen, source):
         outputs.append(model.eval()(list(map(mapper, records[:3]))))
     torch.testing.assert_close(*losses, atol=1e-3, rtol=1e-3)
     for live, cached in zip(*outputs, strict=True):
-        assert_same_captions(live["captions"], cached["captions"])
+        assert_same_captions(live["captions"], cached["captions"], 0.02)  # it holds fp16
         assert len(live["instances"]) == len(cached["instances"]) > 0
 
 
