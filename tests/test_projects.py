@@ -41,7 +41,9 @@ def script(monkeypatch, capfd):
 def test_each_has_a_readme_and_uses_public_names_only():
     assert {x.parent for x in PROJECTS.glob("*/README.md")} == set(PROJECTS.iterdir())
     code = "".join(path.read_text() for path in PROJECTS.glob("*/*.py"))
-    names = {x for line in re.findall(r"from detcap import (.*)", code) for x in line.split(", ")}
+    names = {
+        x for line in re.findall(r"from detcap import ([\w, ]*\w)", code) for x in line.split(", ")
+    }
     assert names and names <= set(detcap.__all__) and not re.search(r"(from|import) detcap\.", code)
 
 

@@ -158,6 +158,6 @@ def test_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     found = detected.instances
     assert (original, found.image_size, found.pred_classes.tolist()) == ((4, 6), (64, 96), [0])
     assert (found.pred_boxes.tensor.tolist(), found.scores.tolist()) == ([[1, 2, 30, 40]], [0.75])
-    (folder / "cache.json").write_text('{"version": 2, "settings": {}}')
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+    (folder / "cache.json").write_text('{"version": 99, "settings": {}}')
+    with pytest.raises(ValueError, match=r"format 99.*upgrade"):
         FeatureCache(str(folder), {})

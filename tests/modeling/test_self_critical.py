@@ -1,6 +1,7 @@
 """Self-critical training: its rewards against pycocoevalcap's, and that it follows them."""
 
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ from detectron2.utils.events import EventStorage
 from pycocoevalcap.cider.cider import Cider
 
 from detcap import REWARD_REGISTRY, SearchOptions
-from detcap.text.vocabulary import END
 from tests.helpers import CLASSES, HEADS, TRANSFORMER, picture, tiny_model
 
 CRITIC = "MODEL.CAPTION.SELF_CRITICAL"
@@ -64,21 +64,31 @@ def test_the_reward_is_cider_less_the_costs(head):
 
 
 @pytest.mark.parametrize("decoder", [(), TRANSFORMER])
-def test_the_loss_is_reinforce_with_the_mean_as_baseline(decoder):
-    model = critical("UpDown", *decoder, "MODEL.CAPTION.MAX_LENGTH", 40)
-    for name, parameter in model.caption_heads.named_parameters():
-        if name.endswith(("words.bias", "word_bias")):
-            parameter.data[END] += (
-                6 if decoder else 3
-            )  # an end that the length limit forces does not count
+@pytest.mark.parametrize("head", ["NBT", "UpDown"])
+def test_a_sample_is_scored_by_how_often_it_is_drawn(head, decoder):
+    """And the loss is REINFORCE, with the mean of an image's rewards as the baseline."""
+    model = critical(head, *decoder, f"{CRITIC}.SAMPLES", 400, "MODEL.CAPTION.MAX_LENGTH", 2)
+    own, scored = model.caption_heads[head], []
+    log_probs = own.log_probs
+    own.log_probs = lambda *args: scored.append(log_probs(*args)) or scored[-1]
+    model.branch.self_critical.reward = lambda sample: len(sample.caption.text)
     with EventStorage() as storage:
-        losses, samples = drawn(model, [ITEM, picture(captions=[]), picture(captions=IMAGES[1])])
-    assert len(samples) == 32 and all(len(x.caption.text.split()) < 40 for x, _ in samples)
-    rewards, scores = np.array([(r, x.caption.score) for x, r in samples]).T.reshape(2, 2, 16)
-    expected = -((rewards - rewards.mean(1, keepdims=True)) * scores).mean()
-    assert abs(expected) > 0.01
-    assert losses["loss_updown_reward"].item() == pytest.approx(expected, abs=1e-3)
-    assert storage.history("reward").latest() == pytest.approx(rewards.mean(), abs=1e-5)
+        losses, samples = drawn(model, [ITEM, picture(captions=[])])
+    rewards, scores = np.array([x for _, x in samples]), scored[0][0].detach().numpy()
+
+    # Two templates can read alike, so the score is part of what tells draws apart.
+    keys = [
+        (x.caption.text, len(x.caption.groundings), round(float(s), 3))
+        for (x, _), s in zip(samples, scores, strict=True)
+    ]
+    counts = Counter(keys)
+    assert len(counts) > 2 and 0.6 < sum(np.exp(s) for *_, s in counts) < 1.01
+    for (text, _, score), count in counts.most_common(5):
+        assert abs(count - 400 * np.exp(score)) < 4 * count**0.5 + 1, text
+
+    expected = -((rewards - rewards.mean()) * scores).mean()
+    assert losses[f"loss_{head.lower()}_reward"].item() == pytest.approx(expected, abs=1e-4)
+    assert storage.history("reward").latest() == pytest.approx(rewards.mean(), abs=1e-4)
 
 
 @pytest.mark.parametrize(

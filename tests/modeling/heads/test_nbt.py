@@ -89,9 +89,10 @@ def forced_scores(head, regions, actions):
     """Teacher-forced scores of (K, T) actions, each padded with END."""
     slots = actions[None] - head.num_words
     categories = regions.labels[0, slots.clamp(min=0)].masked_fill(slots < 0, -1)
-    share = (slots[..., None] == torch.arange(regions.mask.shape[1])).float()
     words = actions[None].masked_fill(slots >= 0, END)
-    log_probs = head._score(head._encode(regions), words, categories, share, None)[0][0]
+    decoded, pointer = head._teacher_force(head._encode(regions), words, categories, None)
+    textual = pointer[..., :1] + head.decoder.word_log_probs(decoded.output)
+    log_probs = torch.cat([textual, pointer[..., 1:]], -1)[0].gather(-1, actions[..., None])[..., 0]
     return (log_probs * ((actions == END).cumsum(-1) <= 1)).sum(-1)
 
 
