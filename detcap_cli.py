@@ -66,6 +66,8 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="photos, folders or globs")
     add = parser.add_argument_group("what to write").add_argument
     add("--head", help="nbt or cgo (default: what the other options need, or else nbt)")
+    add("--objects", metavar="NAMES", help='more things to name: lvis, "a, b" or a text file')
+    add("--threshold", type=float, metavar="P", help="the score that a detection needs, 0 to 1")
     add("--guide", action="append", metavar="WORD", help="a caption around it; may be repeated")
     add("--require", action="append", metavar="WORD", help="must be in the caption; up to 3")
     add(
@@ -87,6 +89,8 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add("--detector", metavar="DIR", help="the hub detector's files, for use without a network")
     add("--detector-config", metavar="FILE", help="another detector: its YAML or model zoo name")
     add("--detector-weights", metavar="FILE", help="its weights (default: the model zoo's)")
+    add("--object-detector", metavar="MODEL", help="for --objects: another OWL-ViT or OWLv2")
+    add("--object-classifier", metavar="MODEL", help="for --objects: another SigLIP")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
     add("--batch-size", type=int, metavar="N", help="default: 8 on a GPU, 1 on a CPU")

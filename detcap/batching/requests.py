@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from detectron2.structures import Instances
 from ..data.readers.schema import MAX_BOXES_PER_IMAGE, MAX_CLASSES
 from ..structures import Box, Guide, Guides, Requests
 from ..text.language import Language
-from ..text.substitutes import Substitutes
+from ..text.substitutes import StandIn, Substitutes
 from ..text.tokenizer import tokenize
 from .detections import from_instances, make_instances, no_detections
 from .images import Input, image_sizes, original_size, round_up
@@ -55,10 +56,13 @@ class Request:
     given: Instances | None = None  # in pixels of the resized image
     allowed: Collection[int] | None = None
     present: Collection[int] = ()
+    threshold: float | None = None
     guides: list[Phrase] = field(default_factory=list)
     required: list[Phrase] = field(default_factory=list)
     by_words: dict[tuple[str, ...], int] = field(default_factory=dict, repr=False)
     """Labels by their tokenized names, filled when first needed."""
+    nouns: dict[int, str] = field(default_factory=dict)
+    """For some labels, a word that the decoder reads in place of their class."""
 
 
 @dataclass
@@ -101,7 +105,10 @@ class RequestEncoder:
         allowed = torch.ones(len(requests), labels, dtype=torch.bool)
         present = torch.zeros_like(allowed)
         read_as = torch.zeros(allowed.shape, dtype=torch.long)
+        nouns, vocabulary = torch.full_like(read_as, -1), self.substitutes.language.vocabulary
         for i, request in enumerate(requests):
+            for label, noun in request.nouns.items():
+                nouns[i, label] = vocabulary.encode([noun])[0]
             read_as[i, : len(request.read_as)] = torch.tensor(request.read_as)
             present[i, list(request.present)] = True
             if request.allowed is not None:
@@ -109,6 +116,7 @@ class RequestEncoder:
                 allowed[i, list(request.allowed)] = True
         guides = 2 ** math.ceil(math.log2(max(1, *(len(r.guides) for r in requests))))
         required = max(len(r.required) for r in requests)
+        thresholds = [math.nan if r.threshold is None else r.threshold for r in requests]
         return Requests(
             use_detector=torch.tensor([r.given is None for r in requests]),
             given=from_instances(given, width),
@@ -117,6 +125,8 @@ class RequestEncoder:
             present=present,
             guides=self._encode_phrases([(r.size, r.guides) for r in requests], guides),
             required=self._encode_phrases([(r.size, r.required) for r in requests], required),
+            min_scores=None if all(map(math.isnan, thresholds)) else torch.tensor(thresholds),
+            nouns=nouns if any(r.nouns for r in requests) else None,
         )
 
     def _read(self, item: Input) -> Request:
@@ -133,6 +143,7 @@ class RequestEncoder:
                 m.category for x in item.get("captions", ()) for m in lexicon.find(x)
             ]
 
+        request.threshold = checked_threshold(item.get("threshold"))
         if item.get("detections") is not None:
             request.given = self._read_detections(item["detections"], request, size)
         elif self.source == "ground_truth":
@@ -184,8 +195,9 @@ class RequestEncoder:
         return make_instances(size, resized, torch.tensor(scores), torch.tensor(labels).long())
 
     def _add_label(
-        self, name: str | int, like: str | None, request: Request, known: dict[str, int]
+        self, name: str | int, like: str | StandIn | None, request: Request, known: dict[str, int]
     ) -> int:
+        like, noun = like if isinstance(like, StandIn) else (like, None)
         if isinstance(name, int) and 0 <= name < len(self.substitutes.read_as):
             name = request.label_names[name]
         if not isinstance(name, str) or not self.substitutes.language.tokenize(name):
@@ -197,6 +209,8 @@ class RequestEncoder:
         label = known[name]
         if like is not None:
             request.read_as[label] = self.substitutes.class_for(like)
+        if noun is not None:
+            request.nouns[label] = noun
         return label
 
     def _label(self, word: str, request: Request) -> int:
@@ -232,9 +246,12 @@ class RequestEncoder:
         if like is None and label >= 0:
             classes = self.substitutes.read_as
             if label >= len(classes) or request.read_as[label] != classes[label]:
-                like = language.trained_name(request.read_as[label])
-        elif label >= 0 and (similar := language.lexicon.lookup(like or "")) is not None:
-            request.read_as[label] = self.substitutes.read_as[similar.category]
+                like = request.nouns.get(label) or language.trained_name(request.read_as[label])
+        elif (similar := language.lexicon.lookup(like or "")) is not None:
+            if label >= 0:
+                request.read_as[label] = self.substitutes.read_as[similar.category]
+            else:  # the detector too takes a schooner for a boat
+                label = similar.category
         read = self.substitutes.words_for(guide.word, like)
         if len(read.split()) > limit:
             raise ValueError(f"guide {guide.word!r} is read as {read!r}, over {limit} words")
@@ -268,6 +285,15 @@ class RequestEncoder:
                     guides.has_box[i, g] = True
                     guides.boxes[i, g] = torch.tensor(phrase.box) / torch.tensor(size[::-1] * 2)
         return guides
+
+
+def checked_threshold(value: Any) -> float | None:
+    """A score that detections must reach, or None for the model's own."""
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real)):
+        raise ValueError(f"threshold is {value!r}; it must be a number from 0 to 1")
+    if value is not None and not 0 <= float(value) <= 1:
+        raise ValueError(f"threshold is {value}; it must be from 0 to 1")
+    return None if value is None else float(value)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -9,9 +9,13 @@ from detectron2.modeling.postprocessing import detector_postprocess
 from detectron2.structures import Instances
 from torch import Tensor
 
-from ..structures import Box, Grounding
+from ..structures import Box, Caption, Grounding
+from ..text.inflection import is_plural
+from ..text.language import Language
 from ..text.tokenizer import article, detokenize
 from .requests import Request
+
+_QUANTITIES = "couple", "few", "dozen", "hundred"
 
 
 class Located(NamedTuple):
@@ -54,6 +58,12 @@ class Scene:
             [located.get(index) for index in picked.tolist()],
         )
 
+    def supports(self, caption: Caption, language: Language) -> bool:
+        """Whether a caption has a grounded word, or names the class of some region."""
+        labels = {region.label for region in self.regions if region}
+        named = {mention.category for mention in language.lexicon.find(caption.text)}
+        return bool(caption.groundings or labels & named)
+
 
 def compose(
     words: Sequence[str], inserted: dict[int, Located | None]
@@ -63,12 +73,24 @@ def compose(
     for position in inserted:
         if follows_article(words, position):
             words[position - 1] = article(words[position])
-    text, spans = detokenize(words)
+    dropped = {_wrong_article(words, position) for position in inserted} - set(inserted)
+    kept = [position for position in range(len(words)) if position not in dropped]
+    text, found = detokenize([words[position] for position in kept])
+    spans = dict(zip(kept, found, strict=True))
     return text, [
         Grounding(words[position], spans[position], thing.category, thing.box, thing.instance)
         for position, thing in sorted(inserted.items())
         if thing is not None
     ]
+
+
+def _wrong_article(words: Sequence[str], position: int) -> int | None:
+    """The position of the "a" in "a binoculars" and "a black binoculars"."""
+    for start in position, position - 1:
+        if follows_article(words, start):
+            counts = start < position and words[start] in _QUANTITIES
+            return start - 1 if not counts and is_plural(words[position]) else None
+    return None
 
 
 def follows_article(words: Sequence[str], position: int) -> bool:

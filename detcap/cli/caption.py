@@ -19,6 +19,7 @@ from ..predict.captioner import Captioner
 from ..predict.draw import preview
 from ..predict.pretrained import load_detector
 from ..predict.result import Result, read_caption
+from ..text.names import Names, read_names
 from ..utils.files import refuse_existing, suffixed, writing
 from ..utils.outputs import (
     DRAWING,
@@ -36,7 +37,7 @@ from .journal import Journal
 
 logger = logging.getLogger(__name__)
 
-_OPTIONS = "head", "guide", "like", "require", "each_object", "beam", "neutral"
+_OPTIONS = "head", "guide", "like", "require", "each_object", "beam", "neutral", "threshold"
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,35 +47,41 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"there are no photos in {', '.join(args.paths)}")
     drawings = _drawing_paths(args.draw, photos) if args.draw else {}
     _check_outputs(args, photos, drawings)
+    objects = None if args.objects is None else read_names(args.objects)
     captioner = Captioner.from_pretrained(
         args.weights,
         args.device,
         detector=args.detector,
         detector_config=args.detector_config,
         detector_weights=args.detector_weights,
+        object_detector=args.object_detector,
+        object_classifier=args.object_classifier,
         precision=args.precision,
     )
     keep_freed_memory()
     options = {name: getattr(args, name) for name in (*_OPTIONS, "batch_size")}
+    options["objects"] = objects
     captioner.stream([], **options)  # a bad option fails before any file is touched
     boxes = None
     if args.detections:
         language = captioner.model.language
         names = category_names(language.class_names, language.category_ids)
         boxes = detections_for(args.detections, photos, names)
-        _count_unsure(args.detections, boxes, captioner.model.region_pooler.test_score_thresh)
+        usual = captioner.model.region_pooler.test_score_thresh
+        _count_unsure(args.detections, boxes, usual if args.threshold is None else args.threshold)
     else:
         load_detector(captioner.model)  # so that a failed download touches no file either
 
     with contextlib.ExitStack() as stack:
         add_figure = stack.enter_context(open_gallery(args.html)) if args.html else None
-        journal, kept, failed = None, 0, 0
+        journal, kept, failed, guessed = None, 0, 0, 0
         if args.jsonl:
-            shaping = _shaping(args, captioner.weights)
+            shaping = _shaping(args, captioner.weights, objects)
             journal = stack.enter_context(Journal(args.jsonl, photos, shaping, args.resume))
             for record in journal.earlier():
                 kept += 1
                 failed += "error" in record
+                guessed += record.get("supported") is False
                 if add_figure:
                     add_figure(_restored(record).to_html())
         rest = [i for i, photo in enumerate(photos) if not (journal and journal.has(photo))]
@@ -92,11 +99,16 @@ def run(args: argparse.Namespace) -> int:
             else:
                 if result.file in drawings:  # before its record, so that a resumed run misses none
                     save_drawing(result.draw(), drawings[result.file])
+                guessed += not result.supported
                 _show(result, quiet=journal is not None)
             if add_figure:
                 add_figure(result.to_html())
             if journal:
                 journal.add(result.to_dict())
+    if guessed:
+        advice = "other names in --objects" if objects else "--objects lvis, or names of your own"
+        message = "%d of %d photos lack a caption that a detection supports; try %s"
+        logger.warning(message, guessed, total, advice)
     if failed:
         logger.warning("%d of %d photos failed", failed, total)
     return int(failed > 0)
@@ -124,18 +136,21 @@ def _check_outputs(
     outputs = [Output("--html", args.html, GALLERY)] if args.html else []
     outputs += [Output("--jsonl", args.jsonl, RECORDS)] if to_file else []
     outputs += [Output("--draw", path, DRAWING) for path in drawings.values()]
-    check_outputs(
-        outputs,
-        [*photos, args.weights, args.detections, args.detector_config, args.detector_weights],
-    )
+    models = args.weights, args.detector_config, args.detector_weights
+    check_outputs(outputs, [*photos, *models, args.detections, args.objects])
     if to_file:
         refuse_existing(args.jsonl, args.overwrite or args.resume, "--resume or --overwrite")
 
 
-def _shaping(args: argparse.Namespace, weights: str) -> dict[str, Any]:
+def _shaping(args: argparse.Namespace, weights: str, objects: Names | None) -> dict[str, Any]:
     """The options that shape the captions, by flag. Files count by content, so they may move."""
     values = {name: getattr(args, name) for name in _OPTIONS}
     values["head"] = args.head and args.head.lower()
+    values["threshold"] = None if args.threshold is None else str(args.threshold)  # 0 counts
+    if objects:
+        digest = hashlib.sha256(repr(objects).encode()).hexdigest()
+        values["objects"] = f"a list with SHA-256 {digest[:16]}"
+        values |= {name: getattr(args, name) for name in ("object_detector", "object_classifier")}
     files = {"weights": weights, "detections": args.detections}
     files["detector_weights"] = args.detector_weights and weights_file(args.detector_weights)
     if args.detector_config and os.path.isfile(args.detector_config):
@@ -157,7 +172,7 @@ def _digest(path: str) -> str:
 def _count_unsure(path: str, boxes: list[list[dict[str, Any]]], threshold: float) -> None:
     scores = [box.get("score") for photo in boxes for box in photo]
     if count := sum(isinstance(score, int | float) and score < threshold for score in scores):
-        message = "%s: %d of %d boxes score under this model's %g, so they will not become words"
+        message = "%s: %d of %d boxes score under %g (--threshold), so they will not become words"
         logger.warning(message, path, count, len(scores), threshold)
 
 

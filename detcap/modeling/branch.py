@@ -221,7 +221,8 @@ class CaptionBranch(nn.Module):
         """The first half of `search`: the regions, and the requests with their boxes pooled."""
         picked = self.region_pooler.pick(features, found, sizes, requests.guides.boxes)
         found = found._replace(mask=found.mask & requests.allowed.gather(1, found.labels))
-        return self.region_pooler(features, found, sizes, eager), requests._replace(picked=picked)
+        regions = self.region_pooler(features, found, sizes, eager, requests.min_scores)
+        return regions, requests._replace(picked=picked)
 
     def run_heads(self, regions: Regions, requests: Requests, eager: bool = False) -> CaptionIds:
         """The second half of `search`, whose shapes do not depend on the images'."""
@@ -250,7 +251,8 @@ class CaptionBranch(nn.Module):
                 head = self.caption_heads[name]
                 for caption in head.decode(own, scene):
                     caption = with_plural_boxes(caption, scene, self.language)
-                    output["captions"].append(replace(caption, head=name))
+                    supported = scene.supports(caption, self.language)
+                    output["captions"].append(replace(caption, head=name, supported=supported))
                 for key, value in head.extras(own).items():
                     output[f"{name}.{key}" if key in output else key] = value
             if self.language.lexicon.tokenizer != DEFAULT_TOKENIZER:

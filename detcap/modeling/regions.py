@@ -62,11 +62,23 @@ class RegionPooler(nn.Module):
         }
 
     def forward(
-        self, features: dict[str, Tensor], found: Detections, sizes: Tensor, trim: bool = False
+        self,
+        features: dict[str, Tensor],
+        found: Detections,
+        sizes: Tensor,
+        trim: bool = False,
+        min_scores: Tensor | None = None,
     ) -> Regions:
-        """Select and pool. `trim` drops padding that all images share, which reads the device."""
+        """Select and pool.
+
+        Args:
+            trim: drop the padding that all images share, which reads from the device.
+            min_scores: (B,) each image's own threshold, or NaN for the usual one.
+        """
         found = found if trim else widen(found, self.max_regions)
-        threshold = self.score_thresh if self.training else self.test_score_thresh
+        threshold: Any = self.score_thresh if self.training else self.test_score_thresh
+        if min_scores is not None:
+            threshold = min_scores.nan_to_num(threshold)[:, None]
         valid = found.mask & (found.scores >= threshold) & nonempty(found.boxes)
         order = found.scores.masked_fill(~valid, -1).argsort(dim=1, descending=True, stable=True)
         boxes, labels, valid = (take(x, order) for x in (found.boxes, found.labels, valid))

@@ -15,7 +15,7 @@ from detectron2.data.detection_utils import convert_PIL_to_numpy
 from PIL import Image
 
 from ..batching.images import Input
-from ..batching.requests import Request
+from ..batching.requests import Request, checked_threshold
 from ..batching.searches import Searches
 from ..config import one_of, within
 from ..data.mapper import resized_size
@@ -23,9 +23,11 @@ from ..data.photos import UnreadablePhoto, read_photo, upright_rgb
 from ..modeling.base import CaptionModel
 from ..structures import Guide, SearchOptions
 from ..text.editing import neutralise
+from ..text.names import Names, read_names
 from ..utils.files import StrPath
 from ..utils.stored import SHIPPED
 from .draw import preview
+from .objects.finder import ObjectFinder
 from .pretrained import load_pretrained
 from .result import Detection, Result
 
@@ -43,6 +45,8 @@ class _Job:
     searches: Searches
     requests: Input
     neutral: bool
+    threshold: float | None
+    names: Names | None
 
 
 class _Prepared(NamedTuple):
@@ -64,6 +68,7 @@ class Captioner:
         self._limits = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         self._format = cfg.INPUT.FORMAT
         self._lock = threading.Lock()
+        self._finder = ObjectFinder(self.model)
 
     @classmethod
     def from_pretrained(
@@ -74,6 +79,8 @@ class Captioner:
         detector: StrPath | None = None,
         detector_config: StrPath | None = None,
         detector_weights: StrPath | None = None,
+        object_detector: StrPath | None = None,
+        object_classifier: StrPath | None = None,
         precision: str = "auto",
     ) -> "Captioner":
         """Load a trained model.
@@ -85,12 +92,16 @@ class Captioner:
             detector_config: a Detectron2 detector to use, for heads that fit any: its YAML file,
                 or its name in the model zoo.
             detector_weights: that detector's. Default: the model zoo's.
+            object_detector: for `objects`, another OWL-ViT or OWLv2: its hub name, or a folder.
+            object_classifier: likewise another SigLIP.
             precision: "fp32", "bf16", "fp16" or "auto".
         """
         weights = os.fspath(SHIPPED["starter"] if path is None else path)
         named = detector, detector_config, detector_weights
         paths = [None if x is None else os.fspath(x) for x in named]
-        return cls(*load_pretrained(weights, _checked_device(device), precision, *paths))
+        captioner = cls(*load_pretrained(weights, _checked_device(device), precision, *paths))
+        captioner._finder = ObjectFinder(captioner.model, object_detector, object_classifier)
+        return captioner
 
     def __call__(self, photos: Photo | Iterable[Photo], **options: Any) -> Any:
         """A `Result`, or for many photos a list. See `stream` for the options.
@@ -118,8 +129,10 @@ class Captioner:
             photos: paths, PIL images, or (height, width, 3) RGB arrays of uint8.
             detections: for each photo, the boxes to use in place of the detector's.
             head: its name, such as "nbt" or "cgo". Default: the first that the other options suit.
+            objects: more things to name: a list, "lvis", "forklift, pallet", or a text file.
+            threshold: the score, from 0 to 1, that a detection needs to be named.
             guide: words or `Guide` objects; CGO writes a caption around each.
-            like: a known word for the decoder to read in place of those of `guide` or `require`.
+            like: a known word for the decoder to read for unknown ones of `guide` or `require`.
             require: up to three words or `Guide` objects that NBT's caption must have.
             each_object: a CGO caption for each of this many of the likeliest detected classes.
             search: `SearchOptions`, in place of the model's own.
@@ -152,6 +165,8 @@ class Captioner:
         self,
         *,
         head: str | None = None,
+        objects: StrPath | Iterable[str] | None = None,
+        threshold: float | None = None,
         guide: Words = None,
         like: str | None = None,
         require: Words = None,
@@ -160,7 +175,8 @@ class Captioner:
         beam: int | None = None,
         neutral: bool = False,
     ) -> _Job:
-        requests = {"guides": _guides(guide, like), "required": _guides(require, like)}
+        requests = {"guides": _guides(guide), "required": _guides(require)}
+        threshold, names = checked_threshold(threshold), None
         if like is not None and not any(requests.values()):
             raise ValueError("`like` needs a word to stand for, from `guide` or `require`")
         if search is not None and not isinstance(search, SearchOptions):
@@ -179,11 +195,15 @@ class Captioner:
             (name, replace(usual, n_best=min(usual.n_best, beam or usual.n_best), **changes))
             for name, usual in self.model.branch.searches(search, heads)
         )
+        with self._lock:
+            if objects is not None:
+                self._finder.prepare(names := read_names(objects), searches)
+            requests = self._finder.with_stand_ins(requests, like)
         # A word that the model cannot use would fail on every photo, so it fails once, here.
         words = {k: [x for x in wishes if x.box is None] for k, wishes in requests.items()}
         if any(words.values()):
             self.model.branch.request_encoder.check(words)
-        return _Job(searches, requests, neutral)
+        return _Job(searches, requests, neutral, threshold, names)
 
     def _heads(self, asked: str | None, needs: list[str]) -> list[str]:
         """The head that was asked for, or else the first that accepts each kind of request."""
@@ -209,11 +229,14 @@ class Captioner:
         item |= {
             "file_name": _name(source) or "the photo",
             "detections": detections,
+            "threshold": job.threshold,
             **job.requests,
         }
+        result = Result(_name(source), photo.width, photo.height, preview=preview(photo))
+        with self._lock:
+            item, result.detections = self._finder.complete(item, photo, job.names, job.searches)
         # Parsed here, so that a bad request fails for this photo alone, not for its batch.
         request = self.model.branch.request_encoder.read(item)
-        result = Result(_name(source), photo.width, photo.height, preview=preview(photo))
         return _Prepared(result, item, request)
 
     def _finish(self, batch: Sequence[_Prepared], job: _Job) -> list[Result]:
@@ -226,12 +249,14 @@ class Captioner:
                 asked = [x.word or "" for wishes in job.requests.values() for x in wishes]
                 keep = {word for text in asked for word in text.split()}
                 result.captions = [neutralise(x, self._roles, keep) for x in result.captions]
-            result.detections = self._detections(request, output["instances"].to("cpu"))
+            found = output["instances"].to("cpu")
+            result.detections = result.detections or self._detections(request, found)
         return [x.result for x in batch]
 
     def _detections(self, request: Request, found: Any) -> list[Detection]:
         """Those that are sure enough to be of use."""
         names, threshold = request.label_names, min(0.5, self.model.region_pooler.score_thresh)
+        threshold = threshold if request.threshold is None else request.threshold
         columns = found.pred_classes, found.scores, found.pred_boxes.tensor
         rows = zip(*(column.tolist() for column in columns), strict=True)
         return [
@@ -252,9 +277,9 @@ def _count(name: str, value: Any, most: int) -> int:
     return within(name, int(value), 1, most)
 
 
-def _guides(words: Words, like: str | None) -> list[Guide]:
+def _guides(words: Words) -> list[Guide]:
     wishes = [words] if isinstance(words, str | Guide) else words or []
-    return [wish if isinstance(wish, Guide) else Guide(wish, like=like) for wish in wishes]
+    return [wish if isinstance(wish, Guide) else Guide(wish) for wish in wishes]
 
 
 def _name(photo: Photo) -> str | None:

@@ -35,6 +35,8 @@ def figure(
             line += f'{escape(caption.text[done:start])}{opening}{marks[word.box]}">'
             line, done = f"{line}{escape(caption.text[start:end])}</span>", end
         lines.append(f"<p>{line}{escape(caption.text[done:])}</p>")
+        if not caption.supported:
+            lines.append('<p class="guess">A guess: no detection supports this caption</p>')
     if references:
         lines.append(f"<ul>{''.join(f'<li>{escape(text)}</li>' for text in references)}</ul>")
     source = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"

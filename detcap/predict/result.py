@@ -39,10 +39,15 @@ class Result:
 
     @property
     def text(self) -> str:
-        """The first caption."""
+        """The first caption, or "" if `each_object` found no object."""
         if self.error is not None:
             raise ValueError(self.error)
-        return self.captions[0].text
+        return self.captions[0].text if self.captions else ""
+
+    @property
+    def supported(self) -> bool:
+        """Whether there are captions, and each names something that was detected."""
+        return bool(self.captions) and all(caption.supported for caption in self.captions)
 
     def draw(self) -> Image.Image:
         """The photo, with each grounded word coloured like its box."""
@@ -65,6 +70,7 @@ class Result:
             "file": self.file,
             "width": self.width,
             "height": self.height,
+            "supported": self.supported,
             "captions": list(map(_caption_record, self.captions)),
             "detections": [
                 {"category": x.category, "score": round(x.score, 4), "box": _rounded(x.box)}
@@ -96,6 +102,7 @@ def _caption_record(caption: Caption) -> dict[str, Any]:
         for x in caption.groundings
     ]
     record = {"text": caption.text, "score": round(caption.score, 4), "head": caption.head}
+    record["supported"] = caption.supported
     return record | {"groundings": groundings} | ({"unmet": caption.unmet} if caption.unmet else {})
 
 

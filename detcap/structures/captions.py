@@ -58,6 +58,8 @@ class Caption:
     """Requests that this caption does not fulfil."""
     words: list[Word] = field(default_factory=list)
     """Each word's probability and attention, where they were asked for."""
+    supported: bool = True
+    """False if it names nothing that was detected, and so is a guess."""
 
 
 @dataclass(frozen=True)

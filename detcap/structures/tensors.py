@@ -87,3 +87,5 @@ class Requests(NamedTuple):
     searches: tuple[tuple[str, SearchOptions], ...] = ()  # the heads to run, and how
     options: SearchOptions = SearchOptions()  # those of the head that is handed this
     noise: Tensor | None = None  # (B, samples, 3, T + 1) uniform numbers, which decide samples
+    min_scores: Tensor | None = None  # (B,) what a region must score; NaN or None: the model's
+    nouns: Tensor | None = None  # (B, L) a word that a decoder reads in place of the class, or -1

@@ -1,6 +1,5 @@
 """The names that captions use for each class."""
 
-import functools
 import logging
 import re
 from collections import Counter
@@ -9,6 +8,7 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from ..utils.reading import read_text
+from .inflection import both_numbers
 from .tokenizer import DEFAULT_TOKENIZER, get_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -18,9 +18,6 @@ _COCO = files(__package__) / "coco_lexicon.txt"
 _NOT_OBJECTS = ("train track", "train station", "bus stop", "bus station", "ski slope", "ski lift")
 # Captions write the classes "PalletJack" and "pallet-jack" as "pallet jack".
 _WORD_BREAK = re.compile(r"(?<=[a-z]{2})(?=[A-Z])|(?<=\w{2})-(?=\w)")
-_IRREGULAR = re.compile(
-    r"(?:people|children|\b(?:feet|teeth|mice|geese|oxen)|(?<!speci)(?<!abdo)(?<!\bra)men)$"
-)
 # NBT's file lists these under two categories each.
 _OWNERS = {"cattle": "cow", "ewe": "sheep", "recliner": "couch"}
 
@@ -64,6 +61,7 @@ class Lexicon:
         self._openers = {form[0] for form in self._forms}
 
     def own_name(self, category: int) -> Name:
+        """The class's own name."""
         return self.names[self.by_category[category][0]]
 
     def mentions(self, words: Sequence[str]) -> list[Mention]:
@@ -83,6 +81,7 @@ class Lexicon:
         return found
 
     def find(self, text: str) -> list[Mention]:
+        """The names in a text."""
         return self.mentions(self.tokenize(text))
 
     def lookup(self, phrase: str) -> Mention | None:
@@ -137,9 +136,9 @@ def build_lexicon(
     return Lexicon(names, tokenizer)
 
 
-@functools.cache
 def singular_of(word: str) -> str:
-    return _inflect(word, None)[0]
+    """The singular of a word in either number."""
+    return both_numbers(word)[0]
 
 
 _Line = list[tuple[str, str | None]]
@@ -164,16 +163,4 @@ def _line_of(phrase: str, lines: list[_Line]) -> _Line:
 
 
 def _inflect(name: str, plural: str | None) -> tuple[str, str]:
-    """(singular, plural) of a name that may be given in either number."""
-    if plural is not None:
-        return name, plural
-    if name[-1] > "\u024f":  # not the Latin alphabet, so English rules are of no use
-        return name, name
-    import inflect  # takes seconds, and a stored lexicon does not need it
-
-    engine = inflect.engine()
-    looks_plural = _IRREGULAR.search(name) or (
-        name.endswith("s") and not name.endswith(("ss", "us", "as")) and name[-3:] != "sis"
-    )
-    singular = engine.singular_noun(name) if looks_plural else False
-    return (singular, name) if singular else (name, engine.plural_noun(name).lower())
+    return both_numbers(name) if plural is None else (name, plural)

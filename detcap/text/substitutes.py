@@ -1,6 +1,8 @@
 """Choosing a known word for the decoder to read in place of one that it never learned."""
 
+import difflib
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +11,15 @@ from .vectors import read_phrase_vectors
 
 # Below this cosine, GloVe neighbours have nothing to do with each other.
 MIN_SIMILARITY = 0.25
+
+
+class StandIn(NamedTuple):
+    """What a decoder reads for a name that is none of its classes."""
+
+    name: str
+    """The nearest name of a class. It decides the class of the thing's region."""
+    noun: str | None = None
+    """A word of the vocabulary, where one is nearer still."""
 
 
 class Substitutes:
@@ -38,17 +49,32 @@ class Substitutes:
                 raise ValueError(f"{key}: training captions never named {pair[1]!r} either")
             self.read_as[real] = like
 
+    def knows(self, phrase: str) -> bool:
+        """Whether the decoder reads a phrase as it is."""
+        mention = self.language.lexicon.lookup(phrase)
+        replaced = mention is not None and self.read_as[mention.category] != mention.category
+        return self._is_known(phrase) and not replaced
+
+    def close_words(self, phrase: str) -> str:
+        """For a message: the known words that are spelled like a phrase's unknown ones, or ""."""
+        vocabulary = self.language.vocabulary
+        unknown = [word for word in self.language.tokenize(phrase) if word not in vocabulary]
+        close = [
+            x for word in unknown[:4] for x in difflib.get_close_matches(word, vocabulary.words[2:])
+        ]
+        return f" (close words: {', '.join(dict.fromkeys(close))})" if close else ""
+
     def words_for(self, phrase: str, like: str | None = None) -> str:
         """What the decoder reads for a phrase: the phrase itself, if it can."""
         if like is not None:
             if not self._is_known(like):
                 raise ValueError(
-                    f"{like!r} is not in the model's vocabulary; choose another `like`"
+                    f"{like!r} is not in the model's vocabulary{self.close_words(like)}; choose "
+                    "another `like`"
                 )
             return " ".join(self.language.tokenize(like))
         mention = self.language.lexicon.lookup(phrase)
-        replaced = mention is not None and self.read_as[mention.category] != mention.category
-        if self._is_known(phrase) and not replaced:
+        if self.knows(phrase):
             return " ".join(self.language.tokenize(phrase))
         plural = mention is not None and mention.plural
         name = self.language.trained_name(self.class_for(phrase), plural)
@@ -67,8 +93,9 @@ class Substitutes:
         if found is None or found not in self._trained:
             example = next(iter(self.language.trained_names), "dog")
             raise ValueError(
-                f"the model knows nothing similar to {phrase!r}; name a known object with "
-                f"`like`, such as {example!r}, or set MODEL.CAPTION.WORD_VECTORS"
+                f"the model knows nothing similar to {phrase!r}{self.close_words(phrase)}; name a "
+                f"known object with `like`, such as {example!r}, list it in `objects`, or set "
+                "MODEL.CAPTION.WORD_VECTORS"
             )
         return found
 

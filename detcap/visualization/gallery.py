@@ -34,6 +34,7 @@ ul { padding-left: 1.1rem }
 .word { color: var(--ink); font-weight: 600; cursor: pointer; border-radius: 3px }
 .word.lit { color: white; background: var(--ink) }
 small, ul { color: #595959; font-size: .85rem }
+.guess { color: #8a4b00; font-size: .85rem }
 .error { color: #b71c1c }
 </style>
 <main>

@@ -201,7 +201,9 @@ def test_a_killed_run_resumes_and_prints_no_strangers_warnings(caption, tiny_wei
     )
 
 
-def test_options(caption, photos):
+def test_options(caption, photos, monkeypatch):
+    monkeypatch.setattr("detcap.utils.hub.is_local", lambda *_: False)  # so no stand-ins
+
     def captions(*options):
         return records(caption(photos / NAMES[0], "--jsonl", "-", *options).out)[0]["captions"]
 
@@ -246,7 +248,7 @@ def test_given_detections(caption, photos, tmp_path, caplog):
     assert caption(photos / "two/x.png", *options, tmp_path / "again.jsonl").out in output
     unsure = write_json(tmp_path / "d.json", [entries[0], {**entries[0], "score": 0.2}])
     caption(photos, *options, unsure)
-    assert "1 of 2 boxes score under this model's 0.3" in caplog.text
+    assert "1 of 2 boxes score under 0.3" in caplog.text
     stranger = write_json(tmp_path / "d.json", [{**entries[0], "image_id": 7}])
     assert "none of these photos" in caption(photos, *options, stranger, status=2).err
 

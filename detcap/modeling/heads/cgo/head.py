@@ -246,7 +246,8 @@ class CGO(CaptionHead):
         added = _words_of(label_words, others.flatten(1)).view(
             *rank.shape, (self.variants - 1) * words.shape[2]
         )
-        exists = torch.where(by_user, mine, guided | (rank == 0))
+        plain = not requests.options.each_object  # no objects, so no caption of one
+        exists = torch.where(by_user, mine, guided | ((rank == 0) & plain))
         exists = exists & ((others >= 0).sum(-1) == variant) & (guided | (variant == 0))
         sequence = torch.cat([asked.sequence, added], -1)
         return Guides(exists, words, labels, asked.boxes, asked.has_box & mine, sequence), slot

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ....batching.scene import Located, Scene, compose, follows_article
 from ....structures import Caption
+from ....text.inflection import plural_of
 from ....text.language import Language
 from ....text.vocabulary import END
 
@@ -67,7 +68,9 @@ def _fill(
     read = scene.request.read_as[thing.label]
     substitute = None if read == thing.label else language.class_names[read]
     if thing.label >= len(language.class_names):
-        return thing.category, substitute
+        read_word = scene.request.nouns.get(thing.label, substitute)
+        word = plural_of(thing.category) if plural else thing.category
+        return word, None if read_word == thing.category else read_word
     entry = language.lexicon.names[name]
     if substitute or language.is_novel(thing.label):
         entry = language.lexicon.own_name(thing.label)

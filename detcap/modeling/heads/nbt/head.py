@@ -179,9 +179,13 @@ class NBT(CaptionHead):
     ) -> FilledTemplates:
         options, noise, read = requests.options, requests.noise, as_read(regions, requests)
         memory, nouns = self._encode(read), self.nouns[read.labels]
+        words = None if requests.nouns is None else requests.nouns.gather(1, regions.labels)
+        if words is not None:
+            words = words.masked_fill(~regions.mask, -1)
+            nouns = torch.where(words >= 0, words, nouns)
         own = self.decoder.start(memory, 1, options.max_length + 1)
         state = (memory.regions[:, :1], ~regions.mask[:, None], *own)
-        step, state = self.penalties(self._step(memory, read.labels), state, options, nouns)
+        step, state = self.penalties(self._step(memory, read.labels, words), state, options, nouns)
         rest: dict[str, Any] = {"early_stop": early_stop, "keep_outputs": True}
         rest["reorder"] = reorder_part(self.decoder.reorder, 2, len(own))
         if self.constraints or requests.required.mask.shape[1]:
@@ -236,19 +240,34 @@ class NBT(CaptionHead):
         log_probs = scores.masked_fill(~mask, MASKED).log_softmax(-1)
         return log_probs.unflatten(1, decoded.output.shape[1:-1])
 
-    def _step(self, memory: Memory, classes: Tensor) -> Step:
-        """Its state is the last output, the regions that are used up, and the decoder's own."""
+    def _step(self, memory: Memory, classes: Tensor, nouns: Tensor | None = None) -> Step:
+        """Its state is the last output, the regions that are used up, and the decoder's own.
+
+        A region that has one of the (B, R) `nouns` takes that word's place: its slot gains the
+        word's probability, and the decoder then reads the word.
+        """
+
+        read = self.num_words + classes
+        if nouns is not None:
+            read = torch.where(nouns >= 0, nouns, read)
+            is_noun = one_hot(nouns, self.num_words).any(1, keepdim=True)
 
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             slot = last - self.num_words
             used = state[1] | one_hot(slot, classes.shape[1])
-            tokens = torch.where(slot < 0, last, self.num_words + _at(classes, slot))
+            tokens = torch.where(slot < 0, last, _at(read, slot))
             decoded, after = self.decoder.step(memory, self.decoder.embed(tokens), state[2:])
             pointer = self._point(memory, decoded)
             # A word's probability is the sentinel's times its own.
             words = pointer[..., :1] + self.decoder.word_log_probs(decoded.output)
+            slots = pointer[..., 1:]
+            if nouns is not None:
+                each = nouns[:, None].expand_as(slots)
+                own = words.gather(2, each.clamp(min=0))
+                slots = torch.where(each >= 0, slots.logaddexp(own), slots)
+                words = words.masked_fill(is_noun, -torch.inf)
             # Banned after the softmax, so that scores stay the model's own probabilities.
-            slots = pointer[..., 1:].masked_fill(used, -torch.inf)
+            slots = slots.masked_fill(used, -torch.inf)
             return torch.cat([words, slots], -1), (decoded.output, used, *after)
 
         return step

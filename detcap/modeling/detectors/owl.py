@@ -1,0 +1,113 @@
+"""OWL-ViT and OWLv2, which find whatever they are given a name for."""
+
+from collections.abc import Sequence
+
+import torch
+from detectron2.structures import Instances
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.ops import batched_nms, box_convert
+
+from ...batching.detections import make_instances
+from ...batching.images import Input, Size
+from ...structures import Maps
+from .base import Detector
+from .image_text import ImageTextModel, resized
+
+DEFAULT = "hf://google/owlvit-base-patch32"
+_KEY = "--object-detector"
+_CLASSES = {"owlvit": "OwlViTForObjectDetection", "owlv2": "Owlv2ForObjectDetection"}
+_MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+class Owl(ImageTextModel):
+    """A frozen OWL-ViT or OWLv2.
+
+    Args:
+        scale: the share of the checkpoint's own image side at which it runs.
+    """
+
+    tokenizer_files = "vocab.json", "merges.txt"
+
+    def __init__(
+        self, reference: str = DEFAULT, dtype: torch.dtype = torch.float32, scale: float = 2 / 3
+    ) -> None:
+        super().__init__(reference, _KEY, dtype)
+        self._kind = self.config.get("model_type", "")
+        if self._kind not in _CLASSES:
+            raise ValueError(f"{_KEY}: {self.folder} must hold an OWL-ViT or OWLv2")
+        # With a CPU's fused attention, bf16 is several times slower.
+        self.model = self.load_pretrained(_CLASSES[self._kind], attn_implementation="eager")
+        getattr(self.model, self._kind).vision_model.to(dtype)  # boxes and scores stay in fp32
+        vision = self.model.config.vision_config
+        self._side = vision.patch_size * round(scale * vision.image_size / vision.patch_size)
+        self._tokenizer = None
+
+    def forward(self, image: Tensor, names: Tensor) -> tuple[Tensor, Tensor]:
+        """(N, 4) boxes in pixels of a (3, H, W) RGB image, and their (N, names) scores."""
+        model, (height, width) = self.model, image.shape[1:]
+        image = image.to(model.device).float()
+        if self._kind == "owlv2":  # it expects a grey margin where OWL-ViT expects stretching
+            side = max(height, width)
+            image = F.pad(image, (0, side - width, 0, side - height), value=127.5)
+        mean, std = (image.new_tensor(x)[:, None, None] for x in (_MEAN, _STD))
+        pixels = (resized(image, (self._side, self._side)) - mean) / std
+        vision = getattr(model, self._kind).vision_model
+        tokens = vision(pixels.to(self.dtype), interpolate_pos_encoding=True).last_hidden_state
+        tokens = vision.post_layernorm(tokens).float()
+        cells = model.layer_norm(tokens[:, 1:] * tokens[:, :1])
+        grid = cells.unflatten(1, (round(cells.shape[1] ** 0.5), -1))
+        boxes = model.box_predictor(cells, grid, interpolate_pos_encoding=True)[0]
+        boxes = box_convert(boxes, "cxcywh", "xyxy") * boxes.new_tensor(image.shape[:0:-1] * 2)
+        boxes = boxes.clamp(min=0).minimum(boxes.new_tensor((width, height) * 2))
+        return boxes, model.class_predictor(cells, names[None])[0][0].sigmoid()
+
+    def _embed(self, prompts: Sequence[str]) -> Tensor:
+        if self._tokenizer is None:
+            from transformers import CLIPTokenizer
+
+            self._tokenizer = CLIPTokenizer.from_pretrained(self.folder)
+        assert self._tokenizer is not None
+        towers, length = getattr(self.model, self._kind), self.model.config.text_config
+        ids = self._tokenizer(
+            list(prompts), truncation=True, max_length=length.max_position_embeddings
+        )["input_ids"]
+        # Attention is causal, so what follows the end token changes nothing.
+        padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, ids)), batch_first=True)
+        output = towers.text_model.to(self.dtype)(padded.to(self.model.device))
+        return towers.text_projection(output.pooler_output.float())
+
+
+class OpenVocabulary(Detector):
+    """Finds the things that `names` lists, which need be no classes of any data set.
+
+    Its classes index `names`. Its scores are low and uncalibrated: 0.1 can be sure.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        owl: Owl | None = None,
+        *,
+        input_format: str = "RGB",
+        score_thresh: float = 0.05,
+    ) -> None:
+        super().__init__()
+        self.owl = Owl() if owl is None else owl
+        self.score_thresh = score_thresh
+        self._reversed = input_format == "BGR"
+        self.register_buffer("queries", self.owl.embed(names), persistent=False)
+
+    def scores(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Every box of a (3, H, W) image, and its (N, names) scores."""
+        return self.owl(image.flip(0) if self._reversed else image, self.queries)
+
+    def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
+        found = []
+        for item in inputs:
+            boxes, scores = self.scores(item["image"])
+            scores, labels = scores.max(1)
+            keep = batched_nms(boxes, scores, labels, 0.3)
+            keep = keep[scores[keep] >= self.score_thresh]
+            found.append(make_instances(item["image"].shape[1:], boxes, scores, labels)[keep])
+        return {}, found

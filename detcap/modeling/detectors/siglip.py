@@ -1,0 +1,48 @@
+"""SigLIP, which says how well a name fits a whole picture."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .image_text import ImageTextModel, resized
+
+DEFAULT = "hf://google/siglip-base-patch16-224"
+_KEY = "--object-classifier"
+
+
+class Siglip(ImageTextModel):
+    """A frozen SigLIP as a classifier over any names."""
+
+    tokenizer_files = ("tokenizer.json",)
+
+    def __init__(self, reference: str = DEFAULT, dtype: torch.dtype = torch.float32) -> None:
+        from tokenizers import Tokenizer
+
+        super().__init__(reference, _KEY, dtype)
+        if self.config.get("model_type") != "siglip":
+            raise ValueError(f"{_KEY}: {self.folder} must hold a SigLIP")
+        # With a CPU's fused attention, bf16 is several times slower.
+        self.model = self.load_pretrained("SiglipModel", attn_implementation="eager")
+        self.model.vision_model.to(dtype)
+        text = self.model.config.text_config
+        self._tokenizer = Tokenizer.from_file(os.path.join(self.folder, "tokenizer.json"))
+        # It was trained on texts padded to full length, and reads its result at the last token.
+        self._tokenizer.enable_truncation(text.max_position_embeddings)
+        self._tokenizer.enable_padding(
+            length=text.max_position_embeddings, pad_id=text.pad_token_id
+        )
+
+    def forward(self, image: Tensor, names: Tensor) -> Tensor:
+        """(names,) logits of a (3, H, W) RGB image for the names' embeddings."""
+        model, side = self.model, self.model.config.vision_config.image_size
+        pixels = (2 * resized(image.to(model.device), (side, side)) - 1).to(self.dtype)
+        vector = F.normalize(model.vision_model(pixels).pooler_output[0].float(), dim=0)
+        return names @ vector * model.logit_scale.exp() + model.logit_bias
+
+    def _embed(self, prompts: Sequence[str]) -> Tensor:
+        ids = [x.ids for x in self._tokenizer.encode_batch(prompts)]
+        encoder = self.model.text_model.to(self.dtype)
+        return encoder(torch.tensor(ids, device=self.model.device)).pooler_output

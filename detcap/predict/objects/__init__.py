@@ -1,0 +1,1 @@
+"""Naming things beyond the classes of a model."""

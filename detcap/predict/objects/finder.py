@@ -1,0 +1,226 @@
+"""Adding things beyond a model's classes to its inputs."""
+
+import functools
+import logging
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.structures import Instances
+from PIL import Image
+
+from ...batching.detections import no_detections
+from ...batching.images import Input, image_sizes
+from ...batching.searches import Searches
+from ...modeling.base import CaptionModel
+from ...modeling.detectors import owl, siglip
+from ...structures import Box, Detected, Guide
+from ...text.names import Names
+from ...text.substitutes import StandIn
+from ...utils import hub
+from ...utils.files import StrPath
+from ..result import Detection
+from . import rules
+from .catalog import Catalog
+from .stand_ins import StandIns
+
+logger = logging.getLogger(__name__)
+
+# The score that heads see for a thing that was found. They learned to pass over unsure boxes.
+_AS_SURE = 0.99
+
+
+class ObjectFinder:
+    """Finds listed things in photos, and chooses stand-ins for names that a model lacks.
+
+    Its hub models are loaded when they are first needed. One thread may use it at a time.
+
+    Args:
+        detector, classifier: a name on the hub or a folder, in place of the usual model.
+    """
+
+    def __init__(
+        self,
+        model: CaptionModel,
+        detector: StrPath | None = None,
+        classifier: StrPath | None = None,
+    ) -> None:
+        self._model, self._encoder = model, model.branch.request_encoder
+        self._detector = _reference(detector or owl.DEFAULT)
+        self._classifier = _reference(classifier or siglip.DEFAULT)
+        self._catalog: Catalog | None = None
+        self._chosen: dict[str, StandIn] = {}
+        self._told: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        loaded = "_owl", "_siglip", "_stand_ins"
+        return {k: x for k, x in vars(self).items() if k not in loaded} | {"_catalog": None}
+
+    def prepare(self, names: Names, searches: Searches) -> None:
+        """Download, load and embed whatever the names need."""
+        for name, _ in searches:
+            if not self._model.caption_heads[name].grounds:
+                raise ValueError(f"`objects` needs a head that grounds its words, not {name}")
+        self._catalog_of(names)
+        _ = self._stand_ins
+
+    def with_stand_ins(self, requests: Input, like: str | None) -> Input:
+        """The "guides" and "required" words, each unknown one with `like` or else a stand-in."""
+        substitutes = self._encoder.substitutes
+
+        def completed(guide: Guide) -> Guide:
+            word = guide.word
+            if guide.like is not None or not isinstance(word, str) or substitutes.knows(word):
+                return guide
+            if like is None and (stand_in := self._rescue(word)):
+                return replace(guide, like=stand_in.noun or stand_in.name)
+            return replace(guide, like=like)
+
+        if like is not None:
+            substitutes.words_for(like, like)  # a mistake, even if no word needs it
+        return {key: list(map(completed, guides)) for key, guides in requests.items()}
+
+    def complete(
+        self, item: Input, photo: Image.Image, names: Names | None, searches: Searches
+    ) -> tuple[Input, list[Detection]]:
+        """The input with stand-ins for its labels and with the things that its photo shows.
+
+        Where things were added, the second result lists all detections with their true scores.
+        """
+        if isinstance(item["detections"], list | tuple):
+            item = item | {"detections": list(map(self._with_stand_in, item["detections"]))}
+        if names is None or not (catalog := self._catalog_of(names)).things:
+            return item, []
+        threshold = item["threshold"]
+        with torch.no_grad(), torch.autocast(self._model.device.type, enabled=False):
+            small = photo.resize(image_sizes([item])[0][::-1], Image.Resampling.BILINEAR)
+            seen = catalog.look(torch.from_numpy(np.array(small)).permute(2, 0, 1))
+        things = rules.find_things(seen, rules.THRESHOLD if threshold is None else threshold)
+
+        # Every photo of a batch must bring "detected", or none.
+        detected = self._detect(item)
+        item = item | {"detected": detected}
+        if not things:
+            return item, []
+        frame = torch.tensor(photo.size * 2)
+        added = [
+            Detection(catalog.things[x.index][0], x.score, _box(seen.boxes[x.box] * frame))
+            for x in things
+        ]
+        entries = [
+            {"box": x.box, "label": x.category, "score": max(_AS_SURE, x.score)}
+            | {"like": self._stand_in(x.category)}
+            for x in added
+        ]
+        own = self._own(item, detected.instances, seen, things)
+        item["detections"] = entries + own
+        if things[0].is_subject:
+            item |= self._naming(added[0].box, item, searches)
+        least = min(0.5, self._model.region_pooler.score_thresh) if threshold is None else threshold
+        listed = [Detection(x["label"], x["score"], x["box"]) for x in own if x["score"] >= least]
+        return item, added + listed
+
+    def _detect(self, item: Input) -> Detected:
+        model, size = self._model, image_sizes([item])[0]
+        has_pixels = bool(model.region_pooler.in_feature)
+        if item["detections"] is not None and not has_pixels:
+            return Detected(None, no_detections(size))
+        feature, found = model.inference.detect_alone(item, model.device)
+        return Detected(feature if has_pixels else None, found)
+
+    def _own(
+        self, item: Input, found: Instances, seen: rules.Evidence, things: list[rules.Thing]
+    ) -> list[dict[str, Any]]:
+        """The given or detected boxes that no thing displaces, as entries of "detections"."""
+        request = self._encoder.read(item | {"guides": None, "required": None})
+        found = (found if request.given is None else request.given).to("cpu")
+        found = found[found.pred_boxes.nonempty()]
+        boxes = found.pred_boxes.tensor.float() / torch.tensor(found.image_size[::-1] * 2)
+        labels, classes = found.pred_classes.tolist(), self._model.language.class_names
+        read = torch.tensor([x if x < len(classes) else request.read_as[x] for x in labels]).long()
+        gone, entries = rules.displaced(seen, things, boxes, read).tolist(), []
+        boxes = boxes * torch.tensor(request.size[::-1] * 2)
+        for box, label, score, out in zip(boxes, labels, found.scores.tolist(), gone, strict=True):
+            entry = {"box": _box(box), "label": request.label_names[label], "score": score}
+            if label != request.read_as[label]:
+                entry["like"] = StandIn(classes[request.read_as[label]], request.nouns.get(label))
+            entries += [] if out else [entry]
+        return entries
+
+    def _naming(self, box: Box, item: Input, searches: Searches) -> Input:
+        """The requests by which captions name the subject, unless the user has made others."""
+        requests = {}
+        for name, options in searches:
+            accepts = self._model.caption_heads[name].accepts
+            if "required" in accepts and not item["required"] and not options.samples:
+                requests["required"] = [Guide(box=box)]
+            if "guides" in accepts and not item["guides"] and not options.each_object:
+                requests["guides"] = [Guide(box=box)]
+        return requests
+
+    def _with_stand_in(self, entry: Any) -> Any:
+        label = entry.get("label") if isinstance(entry, dict) else None
+        if not isinstance(label, str) or entry.get("like") is not None:
+            return entry
+        if label in self._model.language.class_names or not (stand_in := self._rescue(label)):
+            return entry
+        return entry | {"like": stand_in}
+
+    def _rescue(self, word: str) -> StandIn | None:
+        """A stand-in for a word that the model would refuse, if that needs no download."""
+        substitutes = self._encoder.substitutes
+        try:
+            substitutes.class_for(word)
+            return None
+        except ValueError:
+            is_word = bool(self._model.language.tokenize(word))
+            if not is_word or not hub.is_local(self._detector, owl.Owl.files()):
+                return None
+        stand_in = self._stand_in(word)
+        if word not in self._told and (read := stand_in.noun or stand_in.name) != word:
+            self._told.add(word)
+            message = "The model does not know %r%s, and reads %r in its place"
+            logger.warning(message, word, substitutes.close_words(word), read)
+        return stand_in
+
+    def _stand_in(self, name: str) -> StandIn:
+        if name not in self._chosen:
+            listed = self._catalog.vectors.get(name) if self._catalog else None
+            vector = self._owl.embed([name])[0] if listed is None else listed
+            self._chosen[name] = self._stand_ins.nearest(name, vector)
+        return self._chosen[name]
+
+    def _catalog_of(self, names: Names) -> Catalog:
+        if self._catalog is None or self._catalog.names != names:
+            self._catalog = Catalog(names, self._model.language, self._owl, self._siglip)
+        return self._catalog
+
+    @functools.cached_property
+    def _stand_ins(self) -> StandIns:
+        return StandIns(self._model.language, self._owl.embed)
+
+    @functools.cached_property
+    def _owl(self) -> owl.Owl:
+        return owl.Owl(self._detector, self._dtype).to(self._model.device)
+
+    @functools.cached_property
+    def _siglip(self) -> siglip.Siglip:
+        return siglip.Siglip(self._classifier, self._dtype).to(self._model.device)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self._model.execution.dtype(self._model.device, training=False)
+
+
+def _reference(model: StrPath) -> str:
+    """A folder as it is, and "owner/name" as a name on the hub."""
+    name = os.fspath(model)
+    on_hub = name.count("/") == 1 and name[0] not in "./~" and not os.path.exists(name)
+    return hub.PREFIX + name if on_hub else name
+
+
+def _box(sides: torch.Tensor) -> Box:
+    x0, y0, x1, y1 = sides.tolist()
+    return x0, y0, x1, y1
