@@ -70,12 +70,12 @@ class Result:
             "file": self.file,
             "width": self.width,
             "height": self.height,
-            "supported": self.supported,
             "captions": list(map(_caption_record, self.captions)),
             "detections": [
                 {"category": x.category, "score": round(x.score, 4), "box": _rounded(x.box)}
                 for x in self.detections
             ],
+            "supported": self.supported,
         }
 
     def _repr_png_(self) -> bytes | None:
@@ -102,7 +102,7 @@ def _caption_record(caption: Caption) -> dict[str, Any]:
         for x in caption.groundings
     ]
     record = {"text": caption.text, "score": round(caption.score, 4), "head": caption.head}
-    record["supported"] = caption.supported
+    record |= {} if caption.supported else {"supported": False}
     return record | {"groundings": groundings} | ({"unmet": caption.unmet} if caption.unmet else {})
 
 

@@ -51,7 +51,7 @@ def test_records_are_the_captioners_and_bad_files_do_not_stop_the_rest(
 
     captioner = Captioner.from_pretrained(tiny_weights)
     for name, record in found.items():
-        assert list(record) == ["file", "width", "height", "captions", "detections"]
+        assert list(record) == ["file", "width", "height", "captions", "detections", "supported"]
         (written,) = record["captions"]
         assert list(written) == ["text", "score", "head", "groundings"]
         assert written["text"] == captioner(photos / name).text
