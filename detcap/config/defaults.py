@@ -128,11 +128,13 @@ def _defaults() -> CN:
     critic.HEADS = []
     # Captions drawn per image. Their mean reward is the baseline.
     critic.SAMPLES = 5
+    # Under 1, samples lie nearer to what a beam search finds, and a short run gains more.
+    critic.TEMPERATURE = 0.6
     # A name in REWARD_REGISTRY. Empty: CIDEr-D (0 to 10), less these costs for each object that
     # is absent from the image, and for each that is not grounded on a true box.
     critic.REWARD = ""
-    critic.ABSENT_COST = 0.5
-    critic.UNGROUNDED_COST = 0.2
+    critic.ABSENT_COST = 0.35
+    critic.UNGROUNDED_COST = 0.25
 
     nbt = caption.NBT = CN()
     # Which true regions of its class a slot learns to point at: "all" alike, as in the paper, or

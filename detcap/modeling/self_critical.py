@@ -76,6 +76,7 @@ class SelfCritical:
         search = SearchOptions(
             max_length=cfg.MODEL.CAPTION.MAX_LENGTH,
             samples=within(f"{key}.SAMPLES", options.SAMPLES, 2),
+            temperature=options.TEMPERATURE,
         )
         reward: Any = partial(_registered, options.REWARD)
         if not options.REWARD:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...config import one_of
 from ...structures import Regions
 from ..search.beam import State, gather_state
-from .parts import on_rows, pick_words, shift_right
+from .parts import on_rows, shift_right
 
 DECODER_REGISTRY = Registry("DECODER")
 DECODER_REGISTRY.__doc__ = "Called as `obj(sizes, words, extra_tokens, label_dim)` for a `Decoder`."
@@ -122,10 +122,10 @@ class Decoder(nn.Module):
         return self.logits(output).float().log_softmax(-1)
 
     def log_prob_of(self, output: Tensor, words: Tensor, needed: Tensor | None = None) -> Tensor:
-        """Log-probabilities of given next words: (...) for one each, or (..., n) for several."""
+        """(...) log-probability of the given next words."""
 
         def pick(output: Tensor, words: Tensor) -> Tensor:
-            return pick_words(self.word_log_probs(output), words)
+            return self.word_log_probs(output).gather(-1, words[..., None])[..., 0]
 
         return on_rows(pick, needed, output, words)
 
@@ -135,15 +135,11 @@ class Decoder(nn.Module):
         words: Tensor,
         hints: Tensor | None = None,
         needed: Tensor | None = None,
-        asked: Tensor | None = None,
     ) -> Tensor:
-        """(B, K, T) log-probability of each word, or (B, K, T, n) of those `asked` in its place.
-
-        `hints` are added to the embedded inputs.
-        """
+        """(B, K, T) log-probability of each word. `hints` are added to the embedded inputs."""
         embedded = self.embed(shift_right(words))
         output = self(memory, embedded if hints is None else embedded + hints, needed).output
-        return self.log_prob_of(self.dropout(output), words if asked is None else asked, needed)
+        return self.log_prob_of(self.dropout(output), words, needed)
 
 
 def build_decoder(

@@ -48,13 +48,6 @@ def read_features(features: Tensor, dropout: float) -> Tensor:
     return features * F.dropout(torch.ones_like(features[:, :1]), dropout) if dropout else features
 
 
-def pick_words(log_probs: Tensor, words: Tensor) -> Tensor:
-    """From (..., V) values, those of (...) or (..., n) words."""
-    if words.ndim == log_probs.ndim:
-        return log_probs.gather(-1, words)
-    return log_probs.gather(-1, words[..., None])[..., 0]
-
-
 def on_rows(function: Callable[..., Tensor], needed: Tensor | None, *inputs: Tensor) -> Tensor:
     """`function(*inputs)`, computed only at the positions where it is needed.
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...structures import CaptionTargets, Regions, Requests
 from ...text.language import Language
 from ..decoders import DecoderSizes, build_decoder
+from ..decoders.parts import shift_right
 from ..search.beam import Reorder, State, Step, reorder_part
 from .base import (
     CAPTION_HEADS_REGISTRY,
@@ -48,10 +49,13 @@ class UpDown(SequenceHead):
     def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
         return score_words(self.decoder, regions, targets.words)
 
-    def _score(
-        self, regions: Regions, words: Tensor, needed: Tensor | None, asked: Tensor | None = None
-    ) -> Tensor:
-        return self.decoder.score(self.decoder.encode(regions), words, None, needed, asked)
+    def _outputs(self, regions: Regions, words: Tensor, needed: Tensor | None) -> Tensor:
+        decoder = self.decoder
+        decoded = decoder(decoder.encode(regions), decoder.embed(shift_right(words)), needed)
+        return decoder.dropout(decoded.output)
+
+    def _next_words(self, outputs: Tensor) -> Tensor:
+        return self.decoder.word_log_probs(outputs)
 
     def _begin(self, regions: Regions, requests: Requests) -> tuple[Step, State, Reorder]:
         decoder = self.decoder

@@ -15,12 +15,13 @@ from ...layers.masks import masked_mean
 from ...structures import Caption, CaptionTargets, Regions, Requests, SearchOptions
 from ...text.language import Language
 from ...text.tokenizer import detokenize
-from ...text.vocabulary import END, UNK
-from ..decoders.parts import pick_words, shift_right
+from ...text.vocabulary import END
+from ..decoders.parts import on_rows, shift_right
 from ..search import search
 from ..search.beam import Reorder, State, Step, gather_state
 from ..search.penalties import Penalties
-from .base import CaptionHead, WordScores, search_options
+from ..search.sampling import action_log_probs
+from .base import CaptionHead, WordScores, as_read, search_options
 
 
 class Sentences(NamedTuple):
@@ -36,23 +37,9 @@ def chosen_steps(actions: Tensor, max_length: int) -> Tensor:
     return running & (torch.arange(actions.shape[-1], device=actions.device) < max_length)
 
 
-def with_banned(words: Tensor) -> Tensor:
-    """(..., T, 3) each word, and the two that a search may refuse in its place."""
-    return torch.stack([words, torch.full_like(words, UNK), torch.full_like(words, END)], -1)
-
-
-def log_allowed(log_probs: Tensor, others: Tensor | float = 0.0) -> Tensor:
-    """(..., T) log-probability of all that a sample may take, from those of `with_banned`.
-
-    A sample is drawn from that alone. Scored without this, a head would learn to make its bad
-    samples unlikely by favouring what cannot be drawn.
-
-    Args:
-        others: the probability of any further banned actions.
-    """
-    first = torch.arange(log_probs.shape[-2], device=log_probs.device) == 0
-    banned = log_probs[..., 1].exp() + first * log_probs[..., 2].exp() + others
-    return (1 - banned).clamp(min=1e-5).log()
+def first_steps(actions: Tensor) -> Tensor:
+    """(..., T) True at each sentence's first step."""
+    return (torch.arange(actions.shape[-1], device=actions.device) == 0).expand_as(actions)
 
 
 def found_rows(scores: Tensor) -> list[int]:
@@ -131,8 +118,13 @@ class SequenceHead(CaptionHead):
 
     def log_probs(self, regions: Regions, requests: Requests, ids: Sentences) -> Tensor:
         chosen = chosen_steps(ids.words, requests.options.max_length)
-        found = self._score(regions, ids.words, chosen, with_banned(ids.words))
-        return (found[..., 0] - log_allowed(found)).masked_fill(~chosen, 0).sum(-1)
+
+        def drawn(outputs: Tensor, words: Tensor, is_first: Tensor) -> Tensor:
+            return action_log_probs(self._next_words(outputs), words, is_first, requests.options)
+
+        outputs = self._outputs(as_read(regions, requests), ids.words, chosen)
+        steps = on_rows(drawn, chosen, outputs, ids.words, first_steps(ids.words))
+        return steps.masked_fill(~chosen, 0).sum(-1)
 
     def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
         return WordScores(self._score(regions, targets.words, None))
@@ -150,17 +142,26 @@ class SequenceHead(CaptionHead):
         name = type(self).__name__
         return [Caption(detokenize(text)[0], scores[k], name) for k, text in texts.items()]
 
-    def _score(
-        self, regions: Regions, words: Tensor, needed: Tensor | None, asked: Tensor | None = None
-    ) -> Tensor:
-        """Teacher forcing, as in `Decoder.score`."""
+    def _score(self, regions: Regions, words: Tensor, needed: Tensor | None) -> Tensor:
+        """(B, K, T) log-probability of each word, by teacher forcing."""
+
+        def pick(outputs: Tensor, words: Tensor) -> Tensor:
+            return self._next_words(outputs).gather(-1, words[..., None])[..., 0]
+
+        return on_rows(pick, needed, self._outputs(regions, words, needed), words)
+
+    def _outputs(self, regions: Regions, words: Tensor, needed: Tensor | None) -> Tensor:
+        """(B, K, T, ...) what `_next_words` reads, for each step of the sentences."""
         memory, state = self.start(regions)
         state = tuple(x.expand(-1, words.shape[1], *x.shape[2:]) for x in state)
         steps = []
         for last in shift_right(words).unbind(2):
             logits, state = self.step(memory, last, state)
-            steps.append(logits.float().log_softmax(-1))
-        return pick_words(torch.stack(steps, 2), words if asked is None else asked)
+            steps.append(logits)
+        return torch.stack(steps, 2)
+
+    def _next_words(self, outputs: Tensor) -> Tensor:
+        return outputs.float().log_softmax(-1)
 
     def _begin(self, regions: Regions, requests: Requests) -> tuple[Step, State, Reorder]:
         memory, state = self.start(regions)

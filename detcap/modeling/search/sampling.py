@@ -4,8 +4,11 @@ import torch
 from torch import Tensor
 
 from ...structures import SearchOptions
-from ...text.vocabulary import END
+from ...text.vocabulary import END, UNK
 from .beam import Hypotheses, Reorder, Rules, State, Step, gather_state
+
+# Finite, so that padding gives no NaN.
+_NEVER = -1e4
 
 
 def draw_index(log_probs: Tensor, noise: Tensor, options: SearchOptions) -> Tensor:
@@ -20,6 +23,21 @@ def draw_index(log_probs: Tensor, noise: Tensor, options: SearchOptions) -> Tens
     mark = (1 - noise[..., None]) * totals[..., -1:]
     index = torch.searchsorted(totals, mark).clamp(max=probs.shape[-1] - 1)
     return (index if order is None else order.gather(-1, index))[..., 0]
+
+
+def action_log_probs(
+    log_probs: Tensor, action: Tensor, is_first: Tensor, options: SearchOptions
+) -> Tensor:
+    """(...) log-probability with which `sample` takes each action, given (..., A) of a step.
+
+    What it cannot take must be left out. Otherwise self-critical training makes bad samples
+    unlikely by favouring that, and the head collapses.
+    """
+    banned = torch.zeros_like(log_probs)
+    banned[..., UNK] = _NEVER
+    banned[..., END] = is_first * _NEVER
+    log_probs = ((log_probs + banned) / options.temperature).log_softmax(-1)
+    return log_probs.gather(-1, action[..., None])[..., 0]
 
 
 def sample(

@@ -19,12 +19,12 @@ from ....layers.masks import masked_mean, one_hot
 from ....structures import Caption, CaptionTargets, Regions, Requests
 from ....text.language import Language
 from ...decoders import Decoded, Memory, build_decoder
-from ...decoders.parts import MASKED, AdditiveScore, shift_right
+from ...decoders.parts import MASKED, AdditiveScore, on_rows, shift_right
 from ...search import search
 from ...search.beam import State, Step, reorder_part
 from ...search.constrained import constrained_search
 from ...search.penalties import Penalties
-from ...search.sampling import draw_index
+from ...search.sampling import action_log_probs, draw_index
 from ..base import (
     CAPTION_HEADS_REGISTRY,
     CaptionHead,
@@ -33,7 +33,7 @@ from ..base import (
     decoder_arguments,
     decoder_sizes,
 )
-from ..sequence import chosen_steps, found_rows, log_allowed, with_banned
+from ..sequence import chosen_steps, first_steps, found_rows
 from ..visual_words import as_template, build_template
 from .constraints import best_regions, requested_regions
 from .decoding import FilledTemplates, decode_template
@@ -144,12 +144,17 @@ class NBT(CaptionHead):
         categories = _at(regions.labels, slots).masked_fill(~visual, -1)
         words = ids.actions.masked_fill(visual, 0)
         (outputs, *_), pointer = self._teacher_force(memory, words, categories, chosen)
-        textual = pointer[..., :1] + self.decoder.log_prob_of(outputs, with_banned(words), chosen)
-        steps = torch.where(visual, (pointer[..., 1:] * share).sum(-1), textual[..., 0])
-        used = share.cumsum(2) - share
-        steps = steps - log_allowed(textual, (pointer[..., 1:].exp() * used).sum(-1))
+        pointer = pointer.masked_fill(F.pad(share.cumsum(2) > share, (1, 0)), MASKED)
+
+        def drawn(output: Tensor, pointer: Tensor, action: Tensor, is_first: Tensor) -> Tensor:
+            textual = pointer[..., :1] + self.decoder.word_log_probs(output)
+            log_probs = torch.cat([textual, pointer[..., 1:]], -1)
+            return action_log_probs(log_probs, action, is_first, requests.options)
+
+        steps = on_rows(drawn, chosen, outputs, pointer, ids.actions, first_steps(words))
         filling = self.slots.log_probs(
-            outputs, _at(memory.regions, slots), categories, ids.plural, ids.names, visual
+            *(outputs, _at(memory.regions, slots), categories, ids.plural, ids.names, visual),
+            temperature=requests.options.temperature,
         )
         return (steps.masked_fill(~chosen, 0) + filling.sum(-1).masked_fill(~visual, 0)).sum(-1)
 

@@ -63,11 +63,15 @@ class SlotFiller(nn.Module):
         plural: Tensor,
         name: Tensor,
         needed: Tensor | None,
+        temperature: float = 1.0,
     ) -> Tensor:
         """(..., 2) log-probabilities of the given number and name. See `on_rows` for `needed`."""
 
         def pick(output: Tensor, region: Tensor, category: Tensor, *choices: Tensor) -> Tensor:
-            pairs = zip(self(output, region, category), choices, strict=True)
+            both = self(output, region, category)
+            if temperature != 1:
+                both = [(x / temperature).log_softmax(-1) for x in both]
+            pairs = zip(both, choices, strict=True)
             return torch.cat([x.gather(-1, choice[..., None]) for x, choice in pairs], -1)
 
         return on_rows(pick, needed, output, region, category, plural.long(), name)
