@@ -7,6 +7,7 @@ from torch import Tensor
 from ....batching.requests import Phrase
 from ....batching.scene import Located, Scene, compose
 from ....structures import Caption
+from ....text.inflection import plural_of
 from ....text.language import Language
 from ....text.vocabulary import END
 
@@ -52,7 +53,11 @@ def decode_guided(ids: GuidedSentences, g: int, scene: Scene, language: Language
 
 def _printed(language: Language, label: int, name: str, read: str) -> str:
     """A class's own name, in the number in which the decoder reads it."""
+    mention = language.lexicon.lookup(read)
+    plural = mention is not None and mention.plural
     if label >= len(language.class_names):
-        return name
-    own, mention = language.lexicon.own_name(label), language.lexicon.lookup(read)
-    return own.plural if mention and mention.plural else own.singular
+        # The class "skis" is read in the plural for one object too.
+        usual = mention and read == language.trained_name(mention.category)
+        return plural_of(name) if plural and not usual else name
+    own = language.lexicon.own_name(label)
+    return own.plural if plural else own.singular

@@ -212,6 +212,12 @@ class CGO(CaptionHead):
     ) -> tuple[Guides, Tensor]:
         """The input's guides or else chosen ones, in all variants, and each one's input slot."""
         label_words = self.class_words[requests.read_as]  # (B, labels, P)
+        plural_words = self.plural_words[requests.read_as]
+        if requests.nouns is not None:
+            nouns = F.pad(requests.nouns[..., None], (0, label_words.shape[2] - 1), value=-1)
+            label_words, plural_words = (
+                torch.where(nouns[..., :1] >= 0, nouns, x) for x in (label_words, plural_words)
+            )
         scores = scores * (label_words[..., 0] >= 0)
         asked, picked = requests.guides, requests.picked
         assert picked is not None
@@ -231,9 +237,8 @@ class CGO(CaptionHead):
         words = torch.where(has_word[..., None], asked.words, _words_of(label_words, labels))
         # A chosen guide takes its number from the detections: "two dogs", never "two dog".
         seen = ((labels[..., None] == regions.labels[:, None]) & regions.mask[:, None]).sum(-1)
-        plural = ~by_user & (seen > 1) & (labels < len(self.class_words))
-        plurals = _words_of(self.plural_words[requests.read_as], labels)
-        words = torch.where(plural[..., None], plurals, words)
+        plural = ~by_user & (seen > 1)
+        words = torch.where(plural[..., None], _words_of(plural_words, labels), words)
         guided = words[..., 0] >= 0
 
         others = self.classifier.likely(scores, requests.options)[:, None] * ~one_hot(

@@ -1,0 +1,99 @@
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+from torchvision.ops import box_convert
+
+from detcap.modeling.detectors import image_text
+from detcap.modeling.detectors.owl import OpenVocabulary, Owl
+from detcap.modeling.detectors.siglip import Siglip
+from tests.helpers import FIXTURES, picture
+from tests.open_models import cache_in, save_owl, save_siglip
+
+NAMES = ["yak", "steel drum", "harp"]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    cache_in(tmp_path / "cache", monkeypatch)
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="module")
+def owl(tmp_path_factory):
+    return Owl(str(save_owl(tmp_path_factory.mktemp("owl"))))
+
+
+@pytest.mark.parametrize("kind, size", [("OwlViT", (48, 48)), ("Owlv2", (24, 48))])
+def test_boxes_and_scores_are_those_of_transformers(kind, size, tmp_path):
+    from transformers import CLIPTokenizer
+    from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+    owl, image = Owl(str(save_owl(tmp_path, kind)), scale=1), picture(size=size)["image"]
+    boxes, scores = owl(image, owl.embed(NAMES))
+
+    square = torch.full((48, 48, 3), 0.5)
+    square[: size[0]] = image.permute(1, 2, 0) / 255
+    pixels = (square - torch.tensor(OPENAI_CLIP_MEAN)) / torch.tensor(OPENAI_CLIP_STD)
+    text = CLIPTokenizer.from_pretrained(tmp_path, pad_token="!")(
+        [f"a photo of a {name}" for name in NAMES], padding=True, return_tensors="pt"
+    )
+    theirs = owl.model(pixel_values=pixels.permute(2, 0, 1)[None], **text)
+    corners = box_convert(theirs.pred_boxes[0], "cxcywh", "xyxy").clamp(min=0) * 48
+    torch.testing.assert_close(
+        boxes, corners.minimum(torch.tensor(size[::-1] * 2)), atol=1e-3, rtol=0
+    )
+    torch.testing.assert_close(scores, theirs.logits[0].sigmoid(), atol=1e-4, rtol=0)
+    assert scores.std() > 0.01
+
+
+def test_the_classifiers_logits_are_those_of_transformers(tmp_path):
+    siglip, image = Siglip(str(save_siglip(tmp_path))), picture(size=(48, 48))["image"]
+    prompts = [f"a photo of a {name}".ljust(32, "_") for name in NAMES]
+    ids = [[{" ": 0, "_": 1}.get(x, ord(x) - ord("a") + 2) for x in text] for text in prompts]
+    theirs = siglip.model(input_ids=torch.tensor(ids), pixel_values=image[None] / 127.5 - 1)
+    torch.testing.assert_close(siglip(image, siglip.embed(NAMES)), theirs.logits_per_image[0])
+
+
+def test_the_detector_labels_boxes_with_its_names(owl):
+    item = picture()
+    (found,) = OpenVocabulary(NAMES, owl, score_thresh=0.3).detect([item], (64, 96))[1]
+    boxes, scores = owl(item["image"], owl.embed(NAMES))
+    best = int(scores.argmax())
+    assert found.pred_boxes.tensor[0].equal(boxes[best // 3]) and found.pred_classes[0] == best % 3
+    assert found.scores.min() >= 0.3 and found.image_size == (64, 96)
+    other = OpenVocabulary(NAMES, owl, input_format="BGR", score_thresh=0.3)
+    assert other.detect([{"image": item["image"].flip(0)}], (64, 96))[1][0].scores.equal(
+        found.scores
+    )
+
+
+def test_names_are_embedded_once_and_a_damaged_file_again(owl, cache, monkeypatch):
+    monkeypatch.setattr(image_text, "_CHUNK", 2)
+    first, embedded, embed = owl.embed(NAMES), [], owl._embed
+    monkeypatch.setattr(owl, "_embed", lambda x: embedded.extend(x) or embed(x))
+    assert owl.embed(NAMES).equal(first) and not embedded
+    min(cache.iterdir(), key=lambda file: file.stat().st_size).write_bytes(b"cut")
+    assert owl.embed(NAMES).equal(first) and embedded == ["a photo of a harp"]
+
+
+def test_a_stored_cache_file_is_read(owl, cache, monkeypatch):
+    shutil.copytree(FIXTURES / "names_v1", cache)
+    monkeypatch.setattr(owl, "sha256", "0" * 64)
+    (file,) = cache.iterdir()
+    assert owl.embed(["yak"]).equal(safetensors.torch.load_file(file)["embeddings"])
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(owl, cache, caplog):
+    cache.write_text("a file in the folder's place")
+    assert owl.embed(NAMES).shape == (3, 16) and "not cached" in caplog.text
+
+
+def test_another_kind_of_model_is_refused(owl, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"tokenizer\.json"):
+        Siglip(owl.folder)
+    shutil.copytree(owl.folder, tmp_path / "both")
+    (tmp_path / "both" / "tokenizer.json").touch()
+    with pytest.raises(ValueError, match="must hold a SigLIP"):
+        Siglip(str(tmp_path / "both"))

@@ -1,0 +1,87 @@
+import pytest
+
+from detcap.text.inflection import both_numbers, is_plural, plural_of
+from detcap.text.language import Language
+from detcap.text.lexicon import build_lexicon
+from detcap.text.names import MAX_NAMES, read_names
+from detcap.text.nouns import learned_names, learned_nouns
+
+CLEAN = (("forklift",), ("pallet jack",))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "forklift\npallet jack",
+        "forklift, pallet_jack,",
+        "# ours\r\n\r\n- forklift\r\n- pallet  jack  # manual\r\nForklift\r\n",
+        '0,"forklift"\n1,"pallet jack"',
+        "1. forklift\n2. pallet jack",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_names_as_people_type_and_save_them(text, encoding, tmp_path):
+    (file := tmp_path / "names").write_bytes(text.encode(encoding))
+    assert read_names(text) == read_names(file) == read_names(str(file)) == CLEAN
+    assert read_names(CLEAN) == read_names(["forklift", "pallet jack"]) == CLEAN
+
+
+@pytest.mark.parametrize(
+    "objects, message",
+    [
+        ("absent.txt", "absent.txt"),
+        (" , ", "no names"),
+        ([], "no names"),
+        (["yak", 3], "3 is not a name"),
+        (7, "objects is 7"),
+        ('["yak", "harp"]', "looks like JSON"),
+        ("a b c d e f g h i", "commas or line breaks"),
+        ([f"part {i}" for i in range(MAX_NAMES + 1)], "5,000"),
+    ],
+    ids=lambda x: str(x)[:12],
+)
+def test_bad_names(objects, message):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        read_names(objects)
+
+
+def test_lvis_has_every_category_and_its_synonyms():
+    from detectron2.data.datasets.lvis_v1_categories import LVIS_CATEGORIES
+
+    things = read_names("LVIS")
+    names = {name for thing in things for name in thing}
+    listed = {x.replace("_", " ") for category in LVIS_CATEGORIES for x in category["synonyms"]}
+    assert {x for x in listed if "(" not in x} <= names and "(" not in "".join(names)
+    assert ("aerosol can", "spray can") in things and read_names(things) == things
+
+
+@pytest.mark.parametrize(
+    "pair",
+    "banana/bananas camera/cameras canvas/canvases atlas/atlases lens/lenses bus/buses "  # noqa: SIM905
+    "wolf/wolves ottoman/ottomans deer/deer ski/skis".split(),
+)
+def test_a_name_in_either_number(pair):
+    singular, plural = pair.split("/")
+    assert both_numbers(singular) == (singular, plural) and plural_of(singular) == plural
+    assert plural_of(plural) == plural or plural.endswith("ses")
+    if not plural.endswith("ses"):  # inflect cannot tell "lenses" from "horses"
+        assert both_numbers(plural) == (singular, plural)
+
+
+def test_plurals_keep_capitals():
+    names = ["SUV", "Forklift", "bottle of wine", "R2"]
+    assert list(map(plural_of, names)) == ["SUVs", "Forklifts", "bottles of wine", "R2"]
+    assert all(map(is_plural, ["bananas", "jeans", "blue scissors", "geese"]))
+    assert not any(map(is_plural, ["sheep", "Lucas", "bus", "canvas", "pair of shoes"]))
+
+
+def test_a_class_whose_name_is_a_plural_in_as():
+    (mention,) = build_lexicon(["bananas"]).find("a banana")
+    assert not mention.plural
+
+
+def test_learned_nouns_are_not_only_classes():
+    captions = ["a dog sits by a guitar", "dogs sit near towers", "a puppy sitting on a tower"]
+    language = Language.from_captions(captions, ["dog", "cat"])
+    assert learned_names(language) == ["dog", "puppy"]
+    assert learned_nouns(language) == ["guitar", "tower"]
