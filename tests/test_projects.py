@@ -122,9 +122,9 @@ def test_own_head(script, scenes, tmp_path, graph_device):
 
 def test_own_model(script, scenes, tmp_path):
     options = "DATA", scenes, "OUTPUT_DIR", tmp_path, "SOLVER.IMS_PER_BATCH", 4
-    log = script("own_model/train.py", *options, "SOLVER.MAX_ITER", 21, "MODEL.DEVICE", "cpu")
+    log = script("own_model/train.py", *options, "SOLVER.MAX_ITER", 40, "MODEL.DEVICE", "cpu")
     for name in "cls", "nbt_template", "cgo_left":
-        first, last = map(float, re.findall(rf"loss_{name}: ([\d.]+)", log))
+        first, *_, last = map(float, re.findall(rf"loss_{name}: ([\d.]+)", log))
         assert last < first
     assert all(f"Task: {task}\n" in log for task in ("bbox", "caption", "caption_CGO"))
     language = detcap.Language.from_state_dict(torch.load(tmp_path / "model_final.pth"))

@@ -48,7 +48,9 @@ def drawn(model, inputs):
 
 @pytest.mark.parametrize("head", ["NBT", "UpDown"])
 def test_the_reward_is_cider_less_the_costs(head):
-    model = critical(head, f"{CRITIC}.TEMPERATURE", 5.0, f"{CRITIC}.SAMPLES", 40)
+    model = critical(head, f"{CRITIC}.SAMPLES", 40)
+    for parameter in model.caption_heads.parameters():
+        parameter.data /= 9  # so that it tries every word and region
     references = {i: [f"{text} <end>" for text in x] for i, x in enumerate(IMAGES)}
     samples = drawn(model, [ITEM])[1]
     for sample, reward in samples:
