@@ -1,5 +1,5 @@
-# The papers' experiments without pixels: small Transformer heads, one epoch on the true boxes and
-# captions of COCO train2017, and tested on true boxes too.
+# The papers' experiments without pixels: small Transformer heads, trained briefly on the true boxes
+# and captions of COCO train2017, and tested on true boxes too.
 VERSION: 2
 MODEL:
   META_ARCHITECTURE: CaptionedDetector

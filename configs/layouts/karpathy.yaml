@@ -12,7 +12,7 @@ DATASETS:
     - {<<: *train, NAME: layouts_karpathy_test, PART: test}
   TRAIN: ("layouts_karpathy_train",)
 SOLVER:
-  MAX_ITER: 3392
+  MAX_ITER: 1700
 TEST:
   ROWS_DATASET: layouts_karpathy_test
   ROWS:

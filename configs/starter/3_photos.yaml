@@ -1,5 +1,5 @@
 # Stage 3: stage 1's heads learn to see, from DINOv2's features of the sample's 2,741 training
-# photos and DETR's boxes on them. Layouts fill part of each batch, so that nothing is forgotten.
+# photos and DETR's boxes on them. One epoch is 86 iterations.
 _BASE_: 1_layouts.yaml
 MODEL:
   WEIGHTS: output/starter/1_layouts/model_final.pth
@@ -9,6 +9,7 @@ MODEL:
     REGIONS:
       IN_FEATURE: dinov2
     DECODER:
+      DROPOUT: 0.05
       FEATURE_DROPOUT: 0.3
 DATASETS:
   TRAIN: ("sample_train",)
@@ -17,7 +18,7 @@ SOLVER:
   WARMUP_ITERS: 20
   MAX_ITER: 344
   CAPTION:
-    BASE_LR: 0.0001
+    BASE_LR: 0.0003
     # The residuals start at zero, and have the most to learn.
     PARTS:
       - {NAME: NBT.decoder.features, BASE_LR: 0.003}
