@@ -15,7 +15,7 @@ from ..text.language import Language
 from .backbone.folding import feature_shapes
 from .base import CaptionModel
 from .branch import CaptionBranch
-from .detectors import DETECTOR_REGISTRY, Detector
+from .detectors import DETECTOR_REGISTRY, Detector, FunctionDetector
 from .detectors.detr import HubDetr, names_detr
 from .detectors.dinov2 import Dinov2, WithDinov2
 from .detectors.rcnn.detector import RCNN, Normaliser
@@ -133,11 +133,12 @@ class CaptionedDetector(CaptionModel):
 
 
 def attach_caption_heads(
-    detector: nn.Module, *, train: Sequence[str] = (), weights: str = "", **options: Any
+    detector: Any, *, train: Sequence[str] = (), weights: str = "", **options: Any
 ) -> CaptionedDetector:
     """Add heads to a detector that is built already, as it is with LazyConfig.
 
     Args:
+        detector: a Detectron2 model, or a function from a photo to boxes, labels and scores.
         train: registered data sets, whose captions make the vocabulary.
         weights: a checkpoint whose vocabulary, if it has one, is used instead. It is not loaded.
         options: keys of MODEL.CAPTION, as in `HEADS=["NBT"], REGIONS={"GRID_SIZE": 7}`.
@@ -155,8 +156,10 @@ def _as_detector(model: nn.Module) -> Detector:
     return model if isinstance(model, Detector) else Wrapped(model)
 
 
-def _around(cfg: CfgNode, model: nn.Module, language: Language) -> dict[str, Any]:
+def _around(cfg: CfgNode, model: Any, language: Language) -> dict[str, Any]:
     """`CaptionedDetector`'s arguments for a detector that is built."""
+    if callable(model) and not isinstance(model, nn.Module):
+        model = FunctionDetector(model, language.class_names, cfg.INPUT.FORMAT)
     detector, options = _as_detector(model), cfg.MODEL.CAPTION
     count = getattr(getattr(model, "roi_heads", model), "num_classes", None)
     if count is not None:

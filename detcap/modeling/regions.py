@@ -14,6 +14,7 @@ from ..layers.masks import front
 from ..layers.nms import nms_mask
 from ..layers.roi_align import dense_roi_align
 from ..structures import Detections, Regions
+from .detectors.given_regions import pool_listed
 
 
 class RegionPooler(nn.Module):
@@ -97,7 +98,7 @@ class RegionPooler(nn.Module):
             labels=found.labels.gather(1, index) * mask,
             mask=mask,
             detection=index,
-            grid=self._pool(features, whole, self.grid_size)[:, 0],
+            grid=self._pool(features, whole, self.grid_size, grid=True)[:, 0],
         )
 
     def pick(
@@ -115,10 +116,14 @@ class RegionPooler(nn.Module):
             pooled, boxes, torch.where(mask, scores, 1), labels, mask, index, pooled[:, :0]
         )
 
-    def _pool(self, features: dict[str, Tensor], boxes: Tensor, size: int) -> Tensor:
+    def _pool(
+        self, features: dict[str, Tensor], boxes: Tensor, size: int, grid: bool = False
+    ) -> Tensor:
         if not self.in_feature or not features:  # layouts have no pixels
             return boxes.new_zeros(*boxes.shape[:2], size * size, self.shape.channels)
         feature = features[self.in_feature]
+        if not self.shape.stride:
+            return pool_listed(feature, boxes, size, grid)
         feature = feature if self.grad_scale else feature.detach()
         pooled = dense_roi_align(feature, boxes, size, 1 / self.shape.stride)
         if pooled.requires_grad:

@@ -14,7 +14,10 @@ from ...batching.training import TrainingBatch
 from ...structures import Detections, Losses, Maps
 
 DETECTOR_REGISTRY = Registry("DETECTOR")
-DETECTOR_REGISTRY.__doc__ = "Called as `obj(cfg, class_names)` for a `Detector`."
+DETECTOR_REGISTRY.__doc__ = (
+    "Called as `obj(cfg, class_names)` for a `Detector`, or for a function from a photo to its "
+    "boxes, labels and scores."
+)
 
 
 class Detector(nn.Module):
