@@ -75,13 +75,22 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     )
     add("--each-object", type=int, metavar="K", help="a caption for each of K detected classes")
     add("--beam", type=int, metavar="N", help="width of the search (default: the model's)")
-    add("--detections", metavar="FILE", help="boxes to use: COCO results, or --jsonl records")
+    add("--detections", metavar="FILE", help="boxes: COCO's or Ultralytics' results, or --jsonl's")
     add("--neutral", action="store_true", help='say "person"; guess no gender or age')
+    add("--n-best", type=int, metavar="K", help="the K best captions of the search")
+    add("--sample", dest="samples", type=int, metavar="K", help="K captions drawn at random")
+    add("--seed", type=int, metavar="N", help="for --sample: the same captions on every run")
+    add("--temperature", type=float, metavar="T", help="for --sample: higher is more varied")
+    add("--top-p", type=float, metavar="P", help="for --sample: only the likeliest words")
+    add("--details", action="store_true", help="in --jsonl, each word's probability and attention")
     add = parser.add_argument_group("where to write it").add_argument
     add("--jsonl", metavar="OUT", help="one JSON record per photo; - is standard output")
     existing = parser.add_mutually_exclusive_group().add_argument
     existing("--resume", action="store_true", help="add the photos that OUT lacks, or that failed")
-    existing("--overwrite", action="store_true", help="replace OUT")
+    existing("--overwrite", action="store_true", help="replace OUT, and the files of --txt")
+    add("--coco", metavar="FILE", help="COCO results: each photo's first caption")
+    add("--csv", metavar="FILE", help="a table with a row for each caption")
+    add("--txt", action="store_true", help="a text file beside each photo")
     add("--draw", metavar="DIR", help="each photo with its words coloured like their boxes")
     add("--html", metavar="FILE", help="a gallery in one file")
     add = parser.add_argument_group("model").add_argument
@@ -154,6 +163,14 @@ def _export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint")
     parser.add_argument("out", nargs="?", help="default: the checkpoint's name with .safetensors")
     parser.add_argument("--fp32", action="store_true", help="do not round the weights to fp16")
+    parser.add_argument(
+        "--set",
+        nargs=2,
+        action="extend",
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="in its config",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace OUT")
 
 

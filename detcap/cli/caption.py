@@ -6,7 +6,8 @@ import hashlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -33,11 +34,22 @@ from ..utils.reading import local_path
 from ..utils.stored import weights_file
 from ..visualization.drawings import save_drawing
 from ..visualization.gallery import open_gallery
+from . import formats
 from .journal import Journal
 
 logger = logging.getLogger(__name__)
 
-_OPTIONS = "head", "guide", "like", "require", "each_object", "beam", "neutral", "threshold"
+_OPTIONS: tuple[str, ...] = (
+    "head",
+    "guide",
+    "like",
+    "require",
+    "each_object",
+    "beam",
+    "neutral",
+    "threshold",
+)
+_OPTIONS += "n_best", "samples", "seed", "temperature", "top_p", "details"
 
 
 def run(args: argparse.Namespace) -> int:
@@ -72,7 +84,13 @@ def run(args: argparse.Namespace) -> int:
     else:
         load_detector(captioner.model)  # so that a failed download touches no file either
 
+    rows: list[tuple[str, list[str]]] = []
+    tabled = bool(args.coco or args.csv)
     with contextlib.ExitStack() as stack:
+        # Also after an interruption, so that what was captioned is kept.
+        for path, write in (args.coco, formats.write_coco), (args.csv, formats.write_csv):
+            if path:
+                stack.callback(_write_rows, write, path, rows)
         add_figure = stack.enter_context(open_gallery(args.html)) if args.html else None
         journal, kept, failed, guessed = None, 0, 0, 0
         if args.jsonl:
@@ -82,6 +100,8 @@ def run(args: argparse.Namespace) -> int:
                 kept += 1
                 failed += "error" in record
                 guessed += record.get("supported") is False
+                if tabled and "error" not in record:
+                    rows.append((record["file"], [x["text"] for x in record["captions"]]))
                 if add_figure:
                     add_figure(_restored(record).to_html())
         rest = [i for i, photo in enumerate(photos) if not (journal and journal.has(photo))]
@@ -99,6 +119,11 @@ def run(args: argparse.Namespace) -> int:
             else:
                 if result.file in drawings:  # before its record, so that a resumed run misses none
                     save_drawing(result.draw(), drawings[result.file])
+                file, texts = result.file or "", [caption.text for caption in result.captions]
+                if args.txt:
+                    formats.write_text(file, texts)
+                if tabled:
+                    rows.append((file, texts))
                 guessed += not result.supported
                 _show(result, quiet=journal is not None)
             if add_figure:
@@ -112,6 +137,11 @@ def run(args: argparse.Namespace) -> int:
     if failed:
         logger.warning("%d of %d photos failed", failed, total)
     return int(failed > 0)
+
+
+def _write_rows(write: Callable[[str, formats.Rows], None], path: str, rows: formats.Rows) -> None:
+    if rows:  # a run that got nowhere leaves an earlier file alone
+        write(path, rows)
 
 
 def _without_drawings(photos: Sequence[str], named: Sequence[str]) -> list[str]:
@@ -136,17 +166,24 @@ def _check_outputs(
     outputs = [Output("--html", args.html, GALLERY)] if args.html else []
     outputs += [Output("--jsonl", args.jsonl, RECORDS)] if to_file else []
     outputs += [Output("--draw", path, DRAWING) for path in drawings.values()]
+    outputs += [Output("--coco", args.coco, formats.COCO)] if args.coco else []
+    outputs += [Output("--csv", args.csv, formats.CSV)] if args.csv else []
+    texts = [formats.text_path(x) for x in photos if args.txt and os.path.isfile(x)]
+    outputs += [Output("--txt", path, formats.TEXT) for path in texts]
     models = args.weights, args.detector_config, args.detector_weights
     check_outputs(outputs, [*photos, *models, args.detections, args.objects])
     if to_file:
         refuse_existing(args.jsonl, args.overwrite or args.resume, "--resume or --overwrite")
+    for path in texts:  # nothing tells ours from captions that someone typed
+        refuse_existing(path, args.overwrite or (args.resume and os.path.isfile(args.jsonl)))
 
 
 def _shaping(args: argparse.Namespace, weights: str, objects: Names | None) -> dict[str, Any]:
     """The options that shape the captions, by flag. Files count by content, so they may move."""
     values = {name: getattr(args, name) for name in _OPTIONS}
     values["head"] = args.head and args.head.lower()
-    values["threshold"] = None if args.threshold is None else str(args.threshold)  # 0 counts
+    for name in "threshold", "seed":  # 0 counts
+        values[name] = None if values[name] is None else str(values[name])
     if objects:
         digest = hashlib.sha256(repr(objects).encode()).hexdigest()
         values["objects"] = f"a list with SHA-256 {digest[:16]}"
@@ -162,10 +199,12 @@ def _shaping(args: argparse.Namespace, weights: str, objects: Names | None) -> d
 
 
 def _digest(path: str) -> str:
-    digest = hashlib.sha256()
-    with open(local_path(path), "rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
+    digest, root = hashlib.sha256(), Path(local_path(path))
+    for each in sorted(filter(Path.is_file, root.rglob("*"))) if root.is_dir() else [root]:
+        digest.update(os.fsencode(each.relative_to(root)) if root.is_dir() else b"")
+        with open(each, "rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
     return f"a file with SHA-256 {digest.hexdigest()[:16]}"
 
 

@@ -43,6 +43,14 @@ def read_photo(path: str | os.PathLike[str]) -> Image.Image:
         raise UnreadablePhoto(f"cannot read {path}: {cause}") from error
 
 
+def decode_photo(content: bytes, name: str) -> Image.Image:
+    """`read_photo` for a file's content. Errors call it `name`."""
+    try:
+        return _as_seen(_loaded(_open(io.BytesIO(content))))
+    except Exception as error:  # decoders raise all kinds on damaged files
+        raise UnreadablePhoto(f"cannot read {name}: {error}") from error
+
+
 def is_readable(path: str) -> bool:
     """Whether the whole photo can be decoded."""
     with contextlib.suppress(UnreadablePhoto):

@@ -108,6 +108,13 @@ class CaptionModel(nn.Module):
         requests = requests._replace(searches=requests.searches or self.branch.searches())
         return self.inference.forward_fixed(images, sizes, requests, eager)
 
+    def examine(
+        self, item: Input, request: Request, searches: Searches, texts: Sequence[str] | None = None
+    ) -> dict[str, Any]:
+        """One input's output, with the `words` of its captions. `texts` replace the search."""
+        self._check_boxes([item])
+        return self.inference.examine(item, request, searches, texts, self.device)
+
     def losses(self, batch: TrainingBatch) -> Losses:
         """All losses. On the fixed-shape path, this reads nothing back to the host."""
         losses, regions = self.training_regions(batch)

@@ -17,14 +17,17 @@ from torch.utils._pytree import tree_map_only
 from ..batching import detections
 from ..batching.images import Input, Size, image_sizes, pad_images
 from ..batching.requests import Request
+from ..batching.scene import Scene
 from ..batching.searches import Searches
 from ..runtime.execution import Execution
 from ..runtime.graphs import GraphCache, to_device
 from ..runtime.memory import FOR_INFERENCE, explain_out_of_memory
 from ..runtime.overflow import Overflow, refuse_nan, watching
-from ..structures import Detected, Detections, Maps, Requests
+from ..structures import Detected, Detections, Maps, Regions, Requests
 from .branch import CaptionBranch, CaptionIds
 from .detectors import Detector
+from .heads.base import as_read
+from .scoring import Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -130,6 +133,35 @@ class Inference:
         level = self.branch.region_pooler.in_feature
         return Detected(features[level][0] if level else torch.zeros(0, 1, 1), found)
 
+    @torch.no_grad()
+    def examine(
+        self,
+        item: Input,
+        request: Request,
+        searches: Searches,
+        texts: Sequence[str] | None,
+        device: torch.device,
+    ) -> dict[str, Any]:
+        """Score the heads' own captions word by word, or else `texts`; eagerly."""
+        shape, branch = self.detector.padding.batch_shape([item]), self.branch
+
+        def work() -> dict[str, Any]:
+            batch = [item], [request], searches, shape, device
+            (found,), regions, requests = self._regions(*batch, eager=True)
+            asked = requests if texts is None else requests._replace(searches=())
+            ids = to_device(branch.run_heads(regions, asked, eager=True), "cpu")
+            scene = Scene.build(request, copy.deepcopy(found), ids.regions[0], ids.picked[0])
+            (output,) = branch.decode([request], [found], ids)
+            written, output["captions"] = output["captions"], []
+            for name, _ in searches:
+                head, read = branch.caption_heads[name], as_read(regions, requests)
+                scorer = Scorer(name, head, branch.language, read, scene)
+                own = [caption for caption in written if caption.head == name]
+                output["captions"] += scorer.explain(own) if texts is None else scorer.score(texts)
+            return output
+
+        return self._safely(work, 1, shape, device)
+
     def _safely(self, work: Callable[[], T], count: int, shape: Size, device: torch.device) -> T:
         """Do a batch's work in the model's precision, and again in fp32 if that overflows."""
         batch = f"a batch of {count}" + f" at {shape[0]}x{shape[1]} pixels" * all(shape)
@@ -187,22 +219,35 @@ class Inference:
     ) -> tuple[list[Instances], CaptionIds]:
         graphs = self.execution.uses_graphs(device)
         with self.execution.kernels(device):
-            features, detected = self._detect(inputs, requests, shape, device)
-            # Copies, since the boxes are rescaled in place.
-            instances = [
-                (found if r.given is None else copy.deepcopy(r.given)).to(device)
-                for r, found in zip(requests, detected, strict=True)
-            ]
-            sizes = torch.tensor(image_sizes(inputs), device=device)
-            encoded = to_device(self.branch.encode(requests, searches), device)
-            found = detections.from_instances(instances)
-            seen = self.branch.regions(features, found, sizes, encoded, not graphs)
+            batch = inputs, requests, searches, shape, device
+            instances, regions, encoded = self._regions(*batch, eager=not graphs)
+            seen = regions, encoded
             eager = functools.partial(self.branch.run_heads, *seen, eager=True)
             # Regions have one shape whatever the image's, so the heads need few graphs.
             ids = self.graphs.run(self.branch.run_heads, *seen, eager=eager) if graphs else eager()
         ids = to_device(ids, "cpu")
         refuse_nan(ids, device)
         return instances, ids
+
+    def _regions(
+        self,
+        inputs: list[Input],
+        requests: list[Request],
+        searches: Searches,
+        shape: Size,
+        device: torch.device,
+        eager: bool,
+    ) -> tuple[list[Instances], Regions, Requests]:
+        features, detected = self._detect(inputs, requests, shape, device)
+        # Copies, since the boxes are rescaled in place.
+        instances = [
+            (found if r.given is None else copy.deepcopy(r.given)).to(device)
+            for r, found in zip(requests, detected, strict=True)
+        ]
+        sizes = torch.tensor(image_sizes(inputs), device=device)
+        encoded = to_device(self.branch.encode(requests, searches), device)
+        found = detections.from_instances(instances)
+        return instances, *self.branch.regions(features, found, sizes, encoded, eager)
 
     def _detect_stock(
         self, inputs: list[Input], shape: Size, device: torch.device

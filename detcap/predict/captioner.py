@@ -5,10 +5,9 @@ import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data.detection_utils import convert_PIL_to_numpy
@@ -19,24 +18,26 @@ from ..batching.requests import Request, checked_threshold
 from ..batching.searches import Searches
 from ..config import one_of, within
 from ..data.mapper import resized_size
-from ..data.photos import UnreadablePhoto, read_photo, upright_rgb
+from ..data.photos import UnreadablePhoto
 from ..modeling.base import CaptionModel
-from ..structures import Guide, SearchOptions
+from ..modeling.detectors.function import DetectorFunction, call_detector
+from ..structures import Caption, Guide, SearchOptions
 from ..text.editing import neutralise
 from ..text.names import Names, read_names
 from ..utils.files import StrPath
 from ..utils.stored import SHIPPED
 from .draw import preview
 from .objects.finder import ObjectFinder
+from .options import changed, search_changes
 from .pretrained import load_pretrained
 from .result import Detection, Result
+from .sources import Photo, as_entries, is_one_photo, name_of, open_photo
 
 STARTER = SHIPPED["starter"]
 _NEEDS = {
     "required": "`require` needs the NBT head",
     "guides": "`guide` and `each_object` need the CGO head",
 }
-Photo = StrPath | Image.Image | np.ndarray
 Words = str | Guide | Sequence[str | Guide] | None
 
 
@@ -47,6 +48,7 @@ class _Job:
     neutral: bool
     threshold: float | None
     names: Names | None
+    details: bool
 
 
 class _Prepared(NamedTuple):
@@ -69,6 +71,13 @@ class Captioner:
         self._format = cfg.INPUT.FORMAT
         self._lock = threading.Lock()
         self._finder = ObjectFinder(self.model)
+        self._detector: DetectorFunction | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     @classmethod
     def from_pretrained(
@@ -76,7 +85,7 @@ class Captioner:
         path: StrPath | None = None,
         device: str | torch.device | None = None,
         *,
-        detector: StrPath | None = None,
+        detector: StrPath | DetectorFunction | None = None,
         detector_config: StrPath | None = None,
         detector_weights: StrPath | None = None,
         object_detector: StrPath | None = None,
@@ -89,6 +98,7 @@ class Captioner:
             path: a checkpoint, an exported model, or "starter" (the default) or "layout".
             device: default: a GPU if there is one.
             detector: a folder with the files of the model's hub detector, for use offline.
+                Or a function from a PIL image to its boxes, labels and scores.
             detector_config: a Detectron2 detector to use, for heads that fit any: its YAML file,
                 or its name in the model zoo.
             detector_weights: that detector's. Default: the model zoo's.
@@ -97,10 +107,14 @@ class Captioner:
             precision: "fp32", "bf16", "fp16" or "auto".
         """
         weights = os.fspath(SHIPPED["starter"] if path is None else path)
-        named = detector, detector_config, detector_weights
+        function, folder = (detector, None) if callable(detector) else (None, detector)
+        if function is not None and detector_config is not None:
+            raise ValueError("`detector` and `detector_config` each name a detector; pass one")
+        named = folder, detector_config, detector_weights
         paths = [None if x is None else os.fspath(x) for x in named]
         captioner = cls(*load_pretrained(weights, _checked_device(device), precision, *paths))
         captioner._finder = ObjectFinder(captioner.model, object_detector, object_classifier)
+        captioner._detector = function
         return captioner
 
     def __call__(self, photos: Photo | Iterable[Photo], **options: Any) -> Any:
@@ -108,16 +122,37 @@ class Captioner:
 
         One photo that cannot be captioned raises. Among many, its result has an `error`.
         """
-        is_batch = isinstance(photos, np.ndarray) and photos.ndim == 4
-        if is_batch or not isinstance(photos, str | os.PathLike | Image.Image | np.ndarray):
+        if not is_one_photo(photos):
             return list(self.stream(cast(Iterable[Photo], photos), **options))
         detections = options.pop("detections", None)
-        prepared = self._prepare(photos, detections, job := self._job(**options))
+        prepared = self._prepare(cast(Photo, photos), detections, job := self._job(**options))
         return self._finish([prepared], job)[0]
+
+    def score(
+        self,
+        photo: Photo,
+        texts: str | Iterable[str],
+        *,
+        detections: Any = None,
+        head: str | None = None,
+        threshold: float | None = None,
+    ) -> list[Caption]:
+        """A `Caption` for each text: its log-probability, its words, and each object word's box.
+
+        Longer texts have lower scores, and a word that the model lacks counts as "unknown".
+        """
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError("`texts` must be strings")
+        job = self._job(head=head, threshold=threshold)
+        _, item, request = self._prepare(photo, detections, job)
+        assert item is not None and request is not None
+        with self._lock:
+            return self.model.examine(item, request, job.searches, texts)["captions"]
 
     def stream(
         self,
-        photos: Iterable[Photo],
+        photos: Photo | Iterable[Photo],
         *,
         detections: Iterable[Any] | None = None,
         batch_size: int | None = None,
@@ -126,8 +161,10 @@ class Captioner:
         """Results one by one, in order, so that memory does not grow with their number.
 
         Args:
-            photos: paths, PIL images, or (height, width, 3) RGB arrays of uint8.
-            detections: for each photo, the boxes to use in place of the detector's.
+            photos: paths, bytes, open files, PIL images, (height, width, 3) RGB arrays of uint8,
+                or (3, height, width) tensors of uint8 or from 0 to 1.
+            detections: for each photo, the boxes to use in place of the detector's, or an
+                earlier `Result`.
             head: its name, such as "nbt" or "cgo". Default: the first that the other options suit.
             objects: more things to name: a list, "lvis", "forklift, pallet", or a text file.
             threshold: the score, from 0 to 1, that a detection needs to be named.
@@ -137,12 +174,16 @@ class Captioner:
             each_object: a CGO caption for each of this many of the likeliest detected classes.
             search: `SearchOptions`, in place of the model's own.
             beam: the width of the search.
+            n_best, samples, seed, temperature, top_p: change these of the `SearchOptions`.
+            details: fill in each caption's `words`, with their probabilities and attention.
             neutral: say "person" in place of words for a gender or an age.
         """
         job = self._job(**options)
+        if is_one_photo(photos):
+            photos, detections = [cast(Photo, photos)], None if detections is None else [detections]
         size = batch_size if batch_size is not None else 1 if self.model.device.type == "cpu" else 8
         pairs = zip(
-            photos,
+            cast(Iterable[Photo], photos),
             itertools.repeat(None) if detections is None else detections,
             strict=detections is not None,
         )
@@ -156,7 +197,7 @@ class Captioner:
             try:
                 return self._prepare(photo, detections, job)
             except (UnreadablePhoto, ValueError) as error:
-                return _Prepared(Result(_name(photo), error=str(error)))
+                return _Prepared(Result(name_of(photo), error=str(error)))
 
         while batch := [attempt(*pair) for pair in itertools.islice(pairs, size)]:
             yield from self._finish(batch, job)
@@ -173,6 +214,12 @@ class Captioner:
         each_object: int | None = None,
         search: SearchOptions | None = None,
         beam: int | None = None,
+        n_best: int | None = None,
+        samples: int | None = None,
+        seed: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        details: bool = False,
         neutral: bool = False,
     ) -> _Job:
         requests = {"guides": _guides(guide), "required": _guides(require)}
@@ -181,29 +228,29 @@ class Captioner:
             raise ValueError("`like` needs a word to stand for, from `guide` or `require`")
         if search is not None and not isinstance(search, SearchOptions):
             raise ValueError(f"`search` must be a SearchOptions, not {search!r}")
-        changes: dict[str, Any] = {}
-        if beam is not None:
-            changes["beam_size"] = _count("beam", beam, 64)
-        if each_object is not None:
-            changes["each_object"] = _count("each_object", each_object, 100)
+        if details and neutral:
+            raise ValueError("`details` describes the model's own words, which `neutral` rewrites")
+        changes = search_changes(beam, each_object, n_best, samples, seed, temperature, top_p)
         chooses = each_object is not None or bool(search and search.each_object)
         if chooses and requests["guides"]:
             raise ValueError("`each_object` chooses the guides, so leave `guide` out")
         needs = {"required": requests["required"], "guides": requests["guides"] or chooses}
         heads = self._heads(head, [key for key in needs if needs[key]])
         searches = tuple(
-            (name, replace(usual, n_best=min(usual.n_best, beam or usual.n_best), **changes))
+            (name, changed(usual, changes))
             for name, usual in self.model.branch.searches(search, heads)
         )
         with self._lock:
             if objects is not None:
                 self._finder.prepare(names := read_names(objects), searches)
             requests = self._finder.with_stand_ins(requests, like)
+        if requests["required"] and any(options.samples for _, options in searches):
+            raise ValueError("`require` needs the beam search; leave out the samples")
         # A word that the model cannot use would fail on every photo, so it fails once, here.
         words = {k: [x for x in wishes if x.box is None] for k, wishes in requests.items()}
         if any(words.values()):
             self.model.branch.request_encoder.check(words)
-        return _Job(searches, requests, neutral, threshold, names)
+        return _Job(searches, requests, neutral, threshold, names, details)
 
     def _heads(self, asked: str | None, needs: list[str]) -> list[str]:
         """The head that was asked for, or else the first that accepts each kind of request."""
@@ -221,18 +268,21 @@ class Captioner:
         return list(dict.fromkeys(chosen or list(heads)[:1]))
 
     def _prepare(self, source: Photo, detections: Any, job: _Job) -> _Prepared:
-        photo = _open(source)
+        photo = open_photo(source)
+        if detections is None and self._detector is not None:
+            with self._lock:
+                detections = call_detector(self._detector, photo)
         height, width = resized_size((photo.height, photo.width), *self._limits)
         resized = photo.resize((width, height), Image.Resampling.BILINEAR)  # as Detectron2 does
         pixels = convert_PIL_to_numpy(resized, self._format).transpose(2, 0, 1).copy()
         item = {"image": torch.from_numpy(pixels), "height": photo.height, "width": photo.width}
         item |= {
-            "file_name": _name(source) or "the photo",
-            "detections": detections,
+            "file_name": name_of(source) or "the photo",
+            "detections": as_entries(detections),
             "threshold": job.threshold,
             **job.requests,
         }
-        result = Result(_name(source), photo.width, photo.height, preview=preview(photo))
+        result = Result(name_of(source), photo.width, photo.height, preview=preview(photo))
         with self._lock:
             item, result.detections = self._finder.complete(item, photo, job.names, job.searches)
         # Parsed here, so that a bad request fails for this photo alone, not for its batch.
@@ -242,7 +292,11 @@ class Captioner:
     def _finish(self, batch: Sequence[_Prepared], job: _Job) -> list[Result]:
         ready = [(x.result, x.item, x.request) for x in batch if x.item and x.request]
         with self._lock:
-            outputs = self.model.caption([x[1] for x in ready], job.searches, [x[2] for x in ready])
+            if job.details:
+                outputs = [self.model.examine(*x[1:], job.searches) for x in ready]
+            else:
+                items, requests = [x[1] for x in ready], [x[2] for x in ready]
+                outputs = self.model.caption(items, job.searches, requests)
         for (result, _, request), output in zip(ready, outputs, strict=True):
             result.captions = output["captions"]
             if job.neutral:
@@ -271,37 +325,9 @@ class Captioner:
         return {"person", "people", *(form.split()[-1] for name in names for form in name[1:])}
 
 
-def _count(name: str, value: Any, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise ValueError(f"{name} is {value!r}; it must be a whole number")
-    return within(name, int(value), 1, most)
-
-
 def _guides(words: Words) -> list[Guide]:
     wishes = [words] if isinstance(words, str | Guide) else words or []
     return [wish if isinstance(wish, Guide) else Guide(wish) for wish in wishes]
-
-
-def _name(photo: Photo) -> str | None:
-    return os.fspath(photo) if isinstance(photo, str | os.PathLike) else None
-
-
-def _open(photo: Photo) -> Image.Image:
-    if isinstance(photo, str | os.PathLike):
-        return read_photo(photo)
-    if isinstance(photo, np.ndarray):
-        if photo.dtype != np.uint8 or photo.ndim < 2 or photo.shape[2:] not in ((), (3,), (4,)):
-            raise ValueError(
-                f"an array must be (height, width, 3) RGB of uint8, not {photo.shape} "
-                f"of {photo.dtype}"
-            )
-        photo = Image.fromarray(photo)
-    if not isinstance(photo, Image.Image):
-        raise ValueError(f"a photo must be a path, a PIL image or an array, not {type(photo)}")
-    try:
-        return upright_rgb(photo)
-    except OSError as error:
-        raise UnreadablePhoto(f"cannot read the image: {error}") from error
 
 
 def _checked_device(device: str | torch.device | None) -> str:

@@ -9,11 +9,12 @@ from importlib.util import find_spec
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ..structures import Box, Caption
+from ..structures import Box, Caption, Word
 
 _PALETTE = ("#d81b60", "#1e88e5", "#2e7d32", "#ef6c00", "#8e24aa", "#00838f", "#6d4c41")
 _WIDTH, _MARGIN, _LINE = 512, 10, 26
 _PREVIEW = 800
+_TILE, _TILES = 200, 5
 
 
 def colours_of(captions: Sequence[Caption]) -> dict[Box, str]:
@@ -59,11 +60,32 @@ def draw_captions(
     page.paste(photo)
     canvas = ImageDraw.Draw(page)
     factors = (photo.width / size[0], photo.height / size[1]) * 2
-    for box, colour in colours.items():
+    words = [g for caption in captions for g in caption.groundings]
+    covered = {box: colours[g.box] for g in words for box in g.boxes}
+    for box, colour in (covered | colours).items():
         corners = [side * factor for side, factor in zip(box, factors, strict=True)]
         canvas.rectangle(corners, outline=colour, width=3)
     for place, letter, ink in letters:
         canvas.text(place, letter, ink, font)
+    return page
+
+
+def draw_attention(photo: Image.Image, words: Sequence[Word], size: tuple[int, int]) -> Image.Image:
+    """A tile for each word: the photo, with each box as bright as its share of the attention."""
+    tile = _scaled(photo.convert("RGB"), _TILE / max(photo.size))
+    dark, factors = tile.point(lambda x: x // 5), (tile.width / size[0], tile.height / size[1]) * 2
+    across, down = _TILE + _MARGIN, tile.height + _LINE + _MARGIN
+    page_size = min(len(words), _TILES) * across, -(-len(words) // _TILES) * down
+    page = Image.new("RGB", page_size, "white")
+    for i, word in enumerate(words):
+        light, most = Image.new("L", tile.size), max((x for _, x in word.attention), default=0)
+        for box, weight in reversed(word.attention):  # the brightest on top
+            corners = [side * factor for side, factor in zip(box, factors, strict=True)]
+            ImageDraw.Draw(light).rectangle(corners, round(255 * weight / (most or 1)))
+        x, y = i % _TILES * across, i // _TILES * down
+        page.paste(Image.composite(tile, dark, light), (x, y))
+        label = f"{word.word} {word.probability:.0%}"
+        ImageDraw.Draw(page).text((x, y + tile.height + 2), label, "black", _font())
     return page
 
 

@@ -9,8 +9,7 @@ from detectron2.data import MetadataCatalog
 
 from ..checkpoint.export import stored_config
 from ..checkpoint.loading import load_trained, load_with_detector
-from ..config import find_config
-from ..config.detector import around_detector, class_count, read_detector_config
+from ..config.detector import around_detector, class_count, find_detector
 from ..modeling.base import CaptionModel
 from ..modeling.detectors import DetrOnDemand, GivenBoxes
 from ..modeling.language import language_for
@@ -89,7 +88,7 @@ def _put_detector(cfg: CfgNode, name: str, weights: str | None) -> str:
             f"the heads of {cfg.MODEL.WEIGHTS} fit only the detector that they were trained on; "
             "leave out --detector-config, or pass --weights layout"
         )
-    detector, weights = _find_detector(name, weights)
+    detector, weights = find_detector(name, weights)
     _check_classes(language_for(cfg).class_names, name, detector, weights)
     theirs = around_detector(detector)
     options.DETECTOR = theirs.MODEL.pop("CAPTION").DETECTOR
@@ -103,29 +102,6 @@ def _put_detector(cfg: CfgNode, name: str, weights: str | None) -> str:
             cfg.MODEL.META_ARCHITECTURE, options.DETECTOR = "CaptionedDetector", "GeneralizedRCNN"
             cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(language_for(cfg).class_names)
     return weights
-
-
-def _find_detector(name: str, weights: str | None) -> tuple[CfgNode, str]:
-    """The config and weights of a file, of a config that detcap ships, or of the model zoo's."""
-    if os.path.isfile(name):
-        if not weights:  # a trained detector's MODEL.WEIGHTS are those that it started from
-            raise ValueError(f"--detector-config {name} needs --detector-weights")
-        return read_detector_config(name), weights
-    file = name if name.endswith((".yaml", ".py")) else f"{name}.yaml"
-    try:
-        detector = read_detector_config(find_config(file, shipped=True))
-        return detector, weights or detector.MODEL.WEIGHTS
-    except FileNotFoundError:
-        from detectron2 import model_zoo
-
-    try:
-        detector = read_detector_config(model_zoo.get_config_file(file))
-        return detector, weights or model_zoo.get_checkpoint_url(file)
-    except RuntimeError:
-        raise ValueError(
-            f"--detector-config {name} is no file, and no trained model of Detectron2's zoo, such "
-            "as COCO-Detection/faster_rcnn_R_101_FPN_3x.yaml"
-        ) from None
 
 
 def _check_classes(ours: list[str], name: str, detector: CfgNode, weights: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image
 
 from ..structures import Box, Caption, Grounding
-from .draw import draw_captions
+from .draw import draw_attention, draw_captions
 from .figure import failure, figure
 
 
@@ -56,6 +56,13 @@ class Result:
         photo = Image.open(io.BytesIO(self.preview))
         return draw_captions(photo, self.captions, (self.width, self.height))
 
+    def draw_attention(self, index: int = 0) -> Image.Image:
+        """The photo once for each word of a caption, lit where the decoder looked."""
+        if self.error is not None or not self.captions[index].words:
+            raise ValueError(self.error or "the caption has no `words`; ask for `details=True`")
+        photo = Image.open(io.BytesIO(self.preview))
+        return draw_attention(photo, self.captions[index].words, (self.width, self.height))
+
     def to_html(self) -> str:
         """A figure for a gallery."""
         if self.error is not None:
@@ -88,21 +95,31 @@ class Result:
 def read_caption(record: dict[str, Any]) -> Caption:
     """A caption from a record of `to_dict` or of `grounded_captions.json`."""
     groundings = [
-        Grounding(x["word"], (x["span"][0], x["span"][1]), x["category"], _box(x["box"]), None)
+        Grounding(
+            *(x["word"], (x["span"][0], x["span"][1]), x["category"], _box(x["box"]), None),
+            boxes=tuple(map(_box, x.get("boxes", ()))),
+        )
         for x in record.get("groundings", ())
     ]
-    known = {key.name for key in dataclasses.fields(Caption)}
+    known = {key.name for key in dataclasses.fields(Caption)} - {"groundings", "words"}
     defaults: dict[str, Any] = {"score": 0.0, "head": "", "groundings": groundings}
-    return Caption(**defaults | {k: x for k, x in record.items() if k in known - {"groundings"}})
+    return Caption(**defaults | {k: x for k, x in record.items() if k in known})
 
 
 def _caption_record(caption: Caption) -> dict[str, Any]:
     groundings = [
         {"word": x.word, "span": list(x.span), "category": x.category, "box": _rounded(x.box)}
+        | {"boxes": list(map(_rounded, x.boxes))}
         for x in caption.groundings
     ]
     record = {"text": caption.text, "score": round(caption.score, 4), "head": caption.head}
     record |= {} if caption.supported else {"supported": False}
+    if caption.words:
+        record["words"] = [
+            {"word": x.word, "span": list(x.span), "probability": float(f"{x.probability:.4g}")}
+            | {"attention": [{"box": _rounded(b), "weight": round(y, 4)} for b, y in x.attention]}
+            for x in caption.words
+        ]
     return record | {"groundings": groundings} | ({"unmet": caption.unmet} if caption.unmet else {})
 
 

@@ -167,7 +167,7 @@ EXPORT = Kind("a model that detcap exported", _is_export)
 RUN_CONFIG = Kind("the saved config of a detcap run", _is_dumped_config)
 GALLERY = Kind("a gallery of detcap's", _starts(rb"<!doctype html>.*<title>Grounded captions<"))
 SIGNED_DRAWING = Kind("a drawing of detcap's", _starts(rb"\x89PNG.{33}tEXtSoftware\0detcap"))
-# Release 0.2.0 did not sign its drawings: they are RGB, without metadata, at compression level 3.
+# Release 0.1.0 did not sign its drawings: they are RGB, without metadata, at compression level 3.
 DRAWING = Kind(
     SIGNED_DRAWING.name, _starts(rb"\x89PNG.{20}\x08\x02.{11}(tEXtSoftware\0detcap|IDAT\x78\x5e)")
 )
