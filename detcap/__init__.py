@@ -10,6 +10,8 @@ if find_spec("detectron2") is None:
         "`conda install -c conda-forge detectron2 py-opencv`, or, after PyTorch, with "
         "`pip install --no-build-isolation git+https://github.com/facebookresearch/detectron2`."
     )
+if import_module("torch").__version__ < "2.6":  # it compares as a version, not as text
+    raise ImportError("detcap needs PyTorch 2.6 or later, and a Detectron2 that is built for it")
 
 from .checkpoint.checkpointer import CaptionCheckpointer
 from .config import add_detcap_config

@@ -39,6 +39,7 @@ def tokenize(text: str) -> list[str]:
 
 @TOKENIZER_REGISTRY.register()
 def words(text: str) -> list[str]:
+    """The default tokenizer, for scripts that put spaces between words."""
     return tokenize(text)
 
 
@@ -49,6 +50,7 @@ def characters(text: str) -> list[str]:
 
 
 def get_tokenizer(name: str) -> Callable[[str], list[str]]:
+    """The tokenizer of that name in TOKENIZER_REGISTRY."""
     if name not in TOKENIZER_REGISTRY:
         raise ValueError(
             f"the tokenizer {name!r} is not among {[key for key, _ in TOKENIZER_REGISTRY]}; "

@@ -21,6 +21,7 @@ def trunk_of(backbone: Backbone) -> Backbone:
 
 
 def feature_shapes(backbone: Backbone) -> dict[str, ShapeSpec]:
+    """The shapes of a backbone's maps, and of those under its FPN."""
     return {**trunk_of(backbone).output_shape(), **backbone.output_shape()}
 
 

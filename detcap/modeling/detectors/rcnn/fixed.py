@@ -49,6 +49,7 @@ def detect(
 
 
 def propose(rpn: RPN, features: dict[str, Tensor], sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """The RPN's (B, N, 4) proposals and their (B, N) mask."""
     maps = [features[name] for name in rpn.in_features]
     return select_proposals(rpn, grid_anchors(rpn, maps), *rpn_outputs(rpn, maps), sizes)
 
@@ -119,6 +120,7 @@ def select_detections(
     sizes: Tensor,
     capacity: int,
 ) -> tuple[Detections, Tensor]:
+    """Thresholding and the final NMS. The results are those of `detect`."""
     probs = logits.float().softmax(-1)
     boxes = _decode(predictor, deltas, proposals)
     valid = valid & boxes.isfinite().all(-1) & probs.isfinite().all(-1)

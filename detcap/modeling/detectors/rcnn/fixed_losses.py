@@ -20,6 +20,8 @@ MAX_CANDIDATES = 8192
 
 
 class TrueBoxes(NamedTuple):
+    """A batch's ground truth, padded."""
+
     boxes: Tensor  # (B, N, 4) in pixels
     labels: Tensor  # (B, N) -1 at padding, which comes last
     labelled: Tensor  # (B,) False where boxes were never labelled

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 def detect(
     rpn: nn.Module, heads: nn.Module, images: ImageList, features: dict[str, Tensor]
 ) -> list[Instances]:
+    """Each image's detections, whatever mode the modules are in."""
     with torch.no_grad(), evaluating(rpn, heads):
         proposals, _ = rpn(images, features)
         return _roi_heads(heads, images, features, proposals)[0]
@@ -62,12 +63,14 @@ def _roi_heads(heads: nn.Module, images: ImageList, features: dict[str, Tensor],
 
 
 def no_objects(size: tuple[int, int], device: torch.device) -> Instances:
+    """The ground truth of an empty image."""
     boxes, classes = Boxes(torch.zeros(0, 4)), torch.zeros(0, dtype=torch.long)
     return Instances(size, gt_boxes=boxes, gt_classes=classes).to(device)
 
 
 @contextmanager
 def evaluating(*modules: nn.Module) -> Iterator[None]:
+    """Put modules in eval mode for a while, and then each back in its own."""
     training = [part for module in modules for part in module.modules() if part.training]
     for part in training:
         part.training = False
