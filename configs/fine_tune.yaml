@@ -27,6 +27,7 @@ SOLVER:
   WARMUP_ITERS: 10
   STEPS: ()
   MAX_ITER: 100000
+  # Rounds after the first that may pass without a gain.
   PATIENCE: 1
   CAPTION:
     BASE_LR: 0.0003
@@ -37,7 +38,7 @@ SOLVER:
     PARTS:
       - {NAME: CGO.classifier, BASE_LR: 0.0}
 TEST:
-  # The steps of a round. 0: two passes over the captions, and at least 100.
+  # The steps of a round. 0: chosen from the number of captions.
   EVAL_PERIOD: 0
   ROWS: []
 SEED: 1

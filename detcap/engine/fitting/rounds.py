@@ -23,7 +23,7 @@ from .replay import write_captions
 from .style import Style
 
 # A new word starts from nothing, and has only a round to catch up.
-_WORD_RATE = 20
+_WORD_RATE = 30
 
 
 class Scores(NamedTuple):
@@ -60,13 +60,13 @@ def train_round(
     model: CaptionModel,
     batches: Iterator[list[Input]],
     words: Collection[str],
-    title: str,
+    steps: int,
 ) -> None:
-    """TEST.EVAL_PERIOD steps, over which the learning rate rises and falls.
+    """Steps over which the learning rate rises and falls.
 
     The vectors of `words` learn fast, and those of all other words stay as they are.
     """
-    steps, layers = cfg.TEST.EVAL_PERIOD, _word_layers(model)
+    layers = _word_layers(model)
     cfg = overridden(cfg, ["SOLVER.MAX_ITER", steps])
     options = cfg.SOLVER.CAPTION
     fast = [{"NAME": name, "BASE_LR": _WORD_RATE * options.BASE_LR} for name in layers]
@@ -80,9 +80,15 @@ def train_round(
             rows = torch.zeros_like(weight)
             rows[model.language.vocabulary.encode(words)] = 1
             hooks.enter_context(weight.register_hook(rows.mul))
-        for loop.iter in trange(steps, desc=title, unit="step", leave=False, disable=None):
+        for loop.iter in trange(steps, desc="Training", unit="step", leave=False, disable=None):
             loop.run_step()
             scheduler.step()
+
+
+def round_length(captions: int, per_step: float) -> int:
+    """Steps for two passes over the user's captions; over a few, up to eight."""
+    one_pass = captions / per_step
+    return round(max(30, min(100, 8 * one_pass), 2 * one_pass))
 
 
 def draw_batches(

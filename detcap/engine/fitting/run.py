@@ -1,7 +1,6 @@
 """From a trained model and a user's captions to `model_best.pth`."""
 
 import logging
-import math
 import os
 from itertools import islice
 from typing import NamedTuple
@@ -20,14 +19,13 @@ from ..folder import move_aside, save_config
 from ..hooks import LATEST
 from .photos import cached_parts
 from .replay import replay_examples, write_captions
-from .rounds import Scores, draw_batches, score, train_round
+from .rounds import Scores, draw_batches, round_length, score, train_round
 from .start import length_for, with_more_words
 from .style import Style
 
 logger = logging.getLogger(__name__)
 
 BEST = "model_best"
-_MIN_STEPS = 100
 _REPLAYS = 600
 _REPLAY_SHARE = 0.9
 _STUDIED = 200  # photos from which the style and the replay are drawn
@@ -59,9 +57,6 @@ def fine_tune(
     captions = [text for record in train for text in record["captions"]]
     longer = length_for(list(map(tokenize, captions)), options.MAX_LENGTH)
     plain, cfg.MODEL.CAPTION.MAX_LENGTH = _stored(cfg), longer
-    size = cfg.SOLVER.IMS_PER_BATCH
-    period = cfg.TEST.EVAL_PERIOD or max(_MIN_STEPS, math.ceil(2 * len(captions) / size))
-    period = cfg.TEST.EVAL_PERIOD = min(period, cfg.SOLVER.MAX_ITER)
     model = with_more_words(cfg, start, captions)
     photos, judges = cached_parts(cfg, model, train, held_back)
 
@@ -77,34 +72,37 @@ def fine_tune(
         last = saver.load(saver.get_checkpoint_file())
         if "held_back" not in last:
             raise ValueError(f"cannot resume: the run in {cfg.OUTPUT_DIR} is no fine-tuning")
-        done, found = last["iteration"] + 1, Scores(*last["held_back"])
+        done, stale, found = last["iteration"] + 1, last["stale"], Scores(*last["held_back"])
         kept = read_stored(os.path.join(cfg.OUTPUT_DIR, f"{BEST}.pth"))
         best, best_at = Scores(*kept["held_back"]), kept["iteration"] + 1
         if len(best.cider) != len(judges):
             raise ValueError(f"cannot resume: the run in {cfg.OUTPUT_DIR} had other photos")
     else:
         move_aside(cfg)
-        done, found, best, best_at = 0, before, before, 0
+        done, stale, found, best, best_at = 0, 0, before, before, 0
         _keep(CaptionCheckpointer(start, cfg.OUTPUT_DIR, cfg=plain), best, 0)
     save_config(cfg)
 
     new_words = model.language.vocabulary.words[len(start.language.vocabulary) :]
     learned = {*new_words, *(x for x in style.habitual if x in model.language.vocabulary)}
-    patience = (cfg.SOLVER.PATIENCE or math.inf) * period
-    while done < cfg.SOLVER.MAX_ITER and done - max(best_at, period) < patience:
-        replay = []
-        if not done:
+    size, limit = cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.MAX_ITER
+    while done < limit and not 0 < cfg.SOLVER.PATIENCE <= stale:
+        first, replay = not done, []
+        if first:
             replay = replay_examples(start, list(islice(studied, _REPLAYED)), style, _REPLAYS)
         # The more captions the user has, the less the model needs its own.
         share = min(_REPLAY_SHARE, len(replay) / (len(replay) + len(captions)))
-        batches = draw_batches(photos, replay, size, share)
-        train_round(cfg, model, batches, learned, f"Round {done // period + 1}")
-        found, done = score(model, judges, cider, style), done + period
+        steps = cfg.TEST.EVAL_PERIOD or round_length(len(captions), size * (1 - share))
+        steps = min(steps, limit - done)
+        train_round(cfg, model, draw_batches(photos, replay, size, share), learned, steps)
+        found, done = score(model, judges, cider, style), done + steps
         logger.info("After %d steps, with %d replays: %s", done, len(replay), found)
-        if found.beats(best, errors=0 if done == period else 2):
-            best, best_at = found, done
+        if found.beats(best, errors=0 if first else 2):
+            best, best_at, stale = found, done, 0
             _keep(saver, best, done)
-        saver.save(LATEST, iteration=done - 1, held_back=list(found))
+        elif not first:
+            stale += 1
+        saver.save(LATEST, iteration=done - 1, stale=stale, held_back=list(found))
     return Outcome(len(photos), new_words, style, before, best, found, best_at)
 
 

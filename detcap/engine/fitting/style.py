@@ -22,6 +22,8 @@ class Style:
     """Words that most of them have."""
     shunned: frozenset[str] = frozenset()
     """Words that the model often writes, and they hardly ever."""
+    replaced: Words = ()
+    """The model's first word, if the opening stands in its place, as "a lovely" does for "a"."""
 
     @classmethod
     def of(cls, theirs: Sequence[Words], own: Sequence[Words]) -> "Style":
@@ -33,16 +35,10 @@ class Style:
             for word, share in written.items()
             if share * min(len(theirs), len(own)) >= _MISSED and used[word] < share / 10
         }
-        # An opening stands before a whole sentence, so "a forklift" in place of "a truck" is none.
-        first = {words[:1] for words in own}
-        openings = [
-            start
-            for start in _shared_starts(theirs, own)
-            if _share([x[len(start) :][:1] in first for x in theirs if _starts(x, start)]) > 0.3
-        ]
+        opening, replaced = _opening(theirs, own)
         closings = _shared_starts([x[::-1] for x in theirs], [x[::-1] for x in own])
-        opening, closing = (max(x, key=len, default=()) for x in (openings, closings))
-        return cls(opening, closing[::-1], frozenset(habitual), frozenset(shunned))
+        closing = max(closings, key=len, default=())[::-1]
+        return cls(opening, closing, frozenset(habitual), frozenset(shunned), replaced)
 
     def __bool__(self) -> bool:
         return bool(self.opening or self.closing or self.habitual)
@@ -53,6 +49,9 @@ class Style:
 
     def apply(self, words: Words) -> Words | None:
         """A caption in this style, or None if an opening and a closing are not enough for that."""
+        if not _starts(words, self.replaced):
+            return None
+        words = words[len(self.replaced) :]
         opening = () if _starts(words, self.opening) else self.opening
         closing = () if _starts(words[::-1], self.closing[::-1]) else self.closing
         styled = (*opening, *words, *closing)
@@ -64,6 +63,17 @@ class Style:
         habits += [_starts(words, self.opening)] if self.opening else []
         habits += [_starts(words[::-1], self.closing[::-1])] if self.closing else []
         return _share(habits)
+
+
+def _opening(theirs: Sequence[Words], own: Sequence[Words]) -> tuple[Words, Words]:
+    """It must lead to what the model writes, so "a forklift" in place of "a truck" is none."""
+    starts = sorted(_shared_starts(theirs, own), key=len, reverse=True)
+    for replaced in (), Counter(words[:1] for words in own).most_common(1)[0][0]:
+        usual = {x[len(replaced) :][:1] for x in own if _starts(x, replaced)}
+        for start in starts:
+            if _share([x[len(start) :][:1] in usual for x in theirs if _starts(x, start)]) > 0.25:
+                return start, replaced
+    return (), ()
 
 
 def _shared_starts(theirs: Sequence[Words], own: Sequence[Words]) -> list[Words]:

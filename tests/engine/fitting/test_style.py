@@ -21,7 +21,8 @@ OWN = captions("a {} on a {}")
         ("a photo of a {} on a {}", "a photo of a dog on a hill"),
         ("a {} on a {} in stock", "a dog on a hill in stock"),
         ("new a {} on a {} buy now", "new a dog on a hill buy now"),
-        ("a lovely {} on a {}", None),  # not an opening: no sentence follows it
+        ("a lovely {} on a {}", "a lovely dog on a hill"),
+        ("a forklift on a {1}", None),
         ("{} on {}", None),
         ("a {} on a {}", "a dog on a hill"),
     ],
