@@ -106,14 +106,19 @@ def _caption(parser: argparse.ArgumentParser) -> None:
 
 
 def _fit(parser: argparse.ArgumentParser) -> None:
-    """Train a caption head on your own detector, photos and captions."""
-    add = parser.add_argument
-    add("--detector-config", required=True, metavar="FILE", help="its Detectron2 YAML")
-    add("--detector-weights", required=True, metavar="FILE")
+    """Fine-tune a model on your photos and captions, or train heads for your own detector."""
     _data(parser, images=True)
+    add = parser.add_argument
     add("--output", required=True, metavar="DIR")
-    add("--head", action="append", help="NBT (default), CGO or UpDown; may be repeated")
+    add("--weights", metavar="FILE", help="the model to start from (default: starter)")
+    add("--objects", metavar="NAMES", help='your own things: "a, b" or a text file')
+    add("--detections", metavar="PATH", help="boxes to use: COCO's or Ultralytics' results")
+    add("--detector", metavar="DIR", help="the hub detector's files, for use without a network")
     add("--resume", action="store_true", help="continue the run in DIR")
+    add = parser.add_argument_group("your own detector; without --weights, new heads").add_argument
+    add("--detector-config", metavar="FILE", help="its Detectron2 YAML, or model zoo name")
+    add("--detector-weights", metavar="FILE", help="its weights (default: the model zoo's)")
+    add("--head", action="append", help="NBT (default), CGO or UpDown; may be repeated")
     _overrides(parser)
 
 

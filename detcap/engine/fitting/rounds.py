@@ -39,9 +39,11 @@ class Scores(NamedTuple):
     def beats(self, other: "Scores", errors: float) -> bool:
         """Whether the mean gain is more than so many of its standard errors.
 
-        Style counts by itself, since CIDEr gives no weight to words that all captions share.
+        Style counts by itself, since CIDEr gives no weight to words that all captions share. All
+        of it is worth as much as all of the other's CIDEr, or 100 if that is less.
         """
-        gains = np.sum(self, 0) - np.sum(other, 0)
+        cider, style = np.subtract(self, other)
+        gains = cider + style * max(1, other.means()[0] / 100)
         return bool(gains.mean() > errors * gains.std() / math.sqrt(max(len(gains) - 1, 1)))
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 Words = tuple[str, ...]
 
@@ -71,7 +72,9 @@ def _opening(theirs: Sequence[Words], own: Sequence[Words]) -> tuple[Words, Word
     for replaced in (), Counter(words[:1] for words in own).most_common(1)[0][0]:
         usual = {x[len(replaced) :][:1] for x in own if _starts(x, replaced)}
         for start in starts:
-            if _share([x[len(start) :][:1] in usual for x in theirs if _starts(x, start)]) > 0.25:
+            rests = [x[len(start) :] for x in theirs if _starts(x, start)]
+            is_long = fmean(map(len, rests)) > 0.5 * fmean(map(len, own))
+            if is_long and _share([rest[:1] in usual for rest in rests]) > 0.25:
                 return start, replaced
     return (), ()
 

@@ -1,0 +1,91 @@
+import csv
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from detcap import Captioner
+from detcap.text.cider import CiderD
+from detcap.text.tokenizer import tokenize
+from detcap.utils.stored import read_stored
+from tests.helpers import TOY_MODEL, hub_file, read_json
+
+FP32 = "MODEL.CAPTION.PRECISION", "fp32", "MODEL.DEVICE", "cpu"
+
+
+def captioned(path):
+    document = read_json(path)
+    texts = {x["id"]: [] for x in document["images"]}
+    for note in document["annotations"]:
+        texts[note["image_id"]].append(note["caption"].strip(" .\n"))
+    return {x["file_name"]: texts[x["id"]] for x in document["images"]}
+
+
+def write_csv(path, rows):
+    with open(path, "w", newline="") as file:
+        csv.writer(file).writerows([("file_name", "caption"), *rows])
+    return path
+
+
+@pytest.fixture
+def fit(cli, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr("detcap.engine.fitting.run._REPLAYS", 24)
+    own = captioned(scenes / "captions_train.json")
+    rows = [(name, f"zentrix offers {texts[0]}") for name, texts in own.items()]
+    files = "--images", scenes / "images", "--output", tmp_path / "out", "--weights", TOY_MODEL
+    files += "--captions", write_csv(tmp_path / "c.csv", [*rows, ("gone.png", "a circle")])
+    small = *FP32, "SOLVER.IMS_PER_BATCH", 4, "SOLVER.WARMUP_ITERS", 1
+    return lambda *rest, flags=(), **keys: cli("fit", *files, *flags, *small, *rest, **keys)
+
+
+def test_a_style_is_learned_by_both_heads_and_the_run_resumes(fit, scenes, tmp_path):
+    rate = "SOLVER.CAPTION.BASE_LR", 0.002, "TEST.EVAL_PERIOD", 30
+    output = fit(*rate, "SOLVER.MAX_ITER", 30)
+    assert re.search(r"CIDEr [\d.]+ before, [\d.]+ after.*\n.*: 0% before, [1-9]", output.out)
+    assert len(output.out.splitlines()) < 8 and output.err.count("\n") == 1
+    assert "gone.png does not exist" in output.err
+    captioner = Captioner.from_pretrained(tmp_path / "out/model_best.pth", precision="fp32")
+    assert list(captioner.model.caption_heads) == ["NBT", "CGO"]
+    for head in "nbt", "cgo":
+        result = captioner(scenes / "images/val_00001.png", head=head)
+        assert result.captions[0].text.startswith("zentrix offers ")
+    again = fit(*rate, "SOLVER.MAX_ITER", 30, flags=["--resume"])
+    assert again.out == output.out and not (tmp_path / "out/previous_1").exists()
+
+
+def test_without_a_gain_the_start_is_kept_and_it_says_so(fit, tmp_path):
+    assert "Nothing was gained" in fit("SOLVER.CAPTION.BASE_LR", 0.0, "SOLVER.MAX_ITER", 1).out
+    kept, start = (
+        read_stored(str(x))["model"] for x in (tmp_path / "out/model_best.pth", TOY_MODEL)
+    )
+    words = [key for key in start if key.startswith("caption_heads")]
+    assert words and all(torch.equal(kept[key], start[key].to(kept[key])) for key in words)
+
+
+def test_bad_options_leave_no_run(fit, tmp_path):
+    assert "--head is for new heads" in fit(flags=["--head", "NBT"], status=2).err
+    assert "check --images" in fit(flags=["--images", tmp_path], status=2).err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.quality
+@pytest.mark.parametrize("form", ["catalogue photo showing {}", "{} courtesy of zentrix"])
+def test_the_starter_takes_up_a_style_and_keeps_the_rest(cli, shared, tmp_path, form):
+    hub_file("facebook/detr-resnet-50")
+    root = shared / "coco-sample"
+    train, val = (captioned(root / f"annotations/captions_{x}.json") for x in ("train", "val"))
+    rows = [(name, form.format(texts[0])) for name, texts in list(train.items())[:60]]
+    files = "--images", root / "images", "--captions", write_csv(tmp_path / "c.csv", rows)
+    cli("fit", *files, "--output", tmp_path / "out")
+    references = [list(map(tokenize, texts)) for texts in val.values()]
+    cider, pattern, scores = CiderD(references), form.format("(.*)"), []
+    for weights in "starter", tmp_path / "out/model_best.pth":
+        results = Captioner.from_pretrained(weights).stream(root / "images" / x for x in val)
+        texts = [result.captions[0].text for result in results]
+        rest = [tokenize(re.sub(f"^{pattern}$", r"\1", text)) for text in texts]
+        scores.append(
+            np.mean([cider.scores([x], y) for x, y in zip(rest, references, strict=True)])
+        )
+    assert np.mean([bool(re.fullmatch(pattern, text)) for text in texts]) >= 0.9
+    assert scores[1] >= 0.9 * scores[0]
