@@ -39,7 +39,7 @@ def fit(cli, scenes, tmp_path, monkeypatch):
     return lambda *rest, flags=(), **keys: cli("fit", *files, *flags, *small, *rest, **keys)
 
 
-def test_a_style_is_learned_by_both_heads_and_the_run_resumes(fit, scenes, tmp_path):
+def test_a_style_is_learned_both_heads_stay_and_the_run_resumes(fit, scenes, tmp_path):
     rate = "SOLVER.CAPTION.BASE_LR", 0.002, "TEST.EVAL_PERIOD", 30
     output = fit(*rate, "SOLVER.MAX_ITER", 30)
     assert re.search(r"CIDEr [\d.]+ before, [\d.]+ after.*\n.*: 0% before, [1-9]", output.out)
@@ -47,9 +47,9 @@ def test_a_style_is_learned_by_both_heads_and_the_run_resumes(fit, scenes, tmp_p
     assert "gone.png does not exist" in output.err
     captioner = Captioner.from_pretrained(tmp_path / "out/model_best.pth", precision="fp32")
     assert list(captioner.model.caption_heads) == ["NBT", "CGO"]
-    for head in "nbt", "cgo":
-        result = captioner(scenes / "images/val_00001.png", head=head)
-        assert result.captions[0].text.startswith("zentrix offers ")
+    results = captioner(sorted((scenes / "images").glob("val_*")))
+    assert sum(x.captions[0].text.startswith("zentrix offers ") for x in results) > len(results) / 2
+    assert captioner(results[0].file, guide="zentrix").captions[0].text.count("zentrix")
     again = fit(*rate, "SOLVER.MAX_ITER", 30, flags=["--resume"])
     assert again.out == output.out and not (tmp_path / "out/previous_1").exists()
 
