@@ -120,6 +120,7 @@ class FeatureCache:
         with open(f"{stem}.data", "xb") as data, open(f"{stem}.index", "xb") as index:
 
             def add(photo: str, detected: Detected, original: Size) -> None:
+                assert detected.feature is not None
                 cells, found = detected.feature.permute(1, 2, 0).half().cpu(), detected.instances
                 if not cells.isfinite().all():
                     raise ValueError(f"the features of {photo} do not fit the cache's fp16")

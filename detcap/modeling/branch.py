@@ -105,9 +105,10 @@ class CaptionBranch(nn.Module):
             within(f"{_KEY}.CAPTIONS_PER_IMAGE", captions_per_image, 1),
             [language.class_index(name, f"{_KEY}.HELD_OUT") for name in held_out],
         )
+        built: list[Any] = list(self.caption_heads.values())
         self.request_encoder = RequestEncoder(
             Substitutes(language, substitutes, word_vectors),
-            accepted={key for head in self.caption_heads.values() for key in head.accepts},
+            accepted={key for head in built for key in head.accepts},
             max_length=self.options.max_length,
             source=source,
             classes=classes,
@@ -179,7 +180,7 @@ class CaptionBranch(nn.Module):
 
     def losses(self, regions: Regions, targets: CaptionTargets) -> Losses:
         """Every head's losses. Only self-critical ones read from the device."""
-        losses = {}
+        losses: Losses = {}
         for name, head in self.caption_heads.items():
             if self.self_critical is None:
                 own = head(regions, targets)

@@ -145,7 +145,7 @@ def _spans(text: str, start: int, end: int, words: Sequence[str]) -> list[Span]:
         return unicodedata.normalize("NFD", letters).replace("\u2019", "'").casefold()
 
     places = [i for i in range(start, end) for _ in plain(text[i])]
-    letters, spans, done = "".join(map(plain, text[start:end])), [], 0
+    letters, spans, done = "".join(map(plain, text[start:end])), list[Span](), 0
     for word in map(plain, words):
         at = letters.find(word, done)
         if at < 0:  # a tokenizer of the user's may rewrite words

@@ -54,7 +54,8 @@ class SearchOptions:
                 continue
             if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
                 raise ValueError(f"{name} is {value!r}; it must be a {'whole ' * whole}number")
-            object.__setattr__(self, name, value := int(value) if whole else float(value))
+            kind: type = int if whole else float  # not NumPy's, which hash and print otherwise
+            object.__setattr__(self, name, value := kind(value))
             if not low <= value <= high:
                 wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise ValueError(f"{name} is {value}; it must be {wanted}")

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from detcap.batching.images import Input, Size, pad_images
 from detcap.modeling.backbone.folding import trunk_of
-from detcap.modeling.decoders import Decoder
+from detcap.modeling.decoders import TransformerDecoder, UpDownDecoder
 from detcap.modeling.detectors.rcnn import fixed
 from detcap.modeling.meta_arch import CaptionRCNN
 from detcap.runtime.graphs import to_device
@@ -82,8 +82,10 @@ def make_weights(cfg: CfgNode, size: Size) -> dict[str, Tensor]:
     for module in model.modules():
         if isinstance(module, BottleneckBlock):
             module.conv3.norm.weight.fill_(0.1)
-        elif isinstance(module, Decoder):
+        elif isinstance(module, UpDownDecoder):
             module.words.bias[END] = -30  # every sentence runs to its full length
+        elif isinstance(module, TransformerDecoder):
+            module.word_bias[END] = -30
 
     scores = model.roi_heads.box_predictor.cls_score
     logits = _logits(model, make_inputs(1, size, model.device))[0]

@@ -70,8 +70,9 @@ class Writer:
             return self.decoder.word_log_probs(output), state
 
         state = self._start(options.max_length + 1)
+        penalised, first = penalties(step, state, options)
         found = search(
-            *(*penalties(step, state, options), options, None if noise is None else noise[:, :, 0]),
+            *(penalised, first, options, None if noise is None else noise[:, :, 0]),
             Rules(options.max_length, prefix=prefix),
             early_stop=self.early_stop,
             reorder=reorder_part(self.decoder.reorder, 0, len(state)),
