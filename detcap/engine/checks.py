@@ -74,8 +74,8 @@ def check_labels(cfg: CfgNode, model: CaptionModel) -> None:
     """The training data must have what the detector learns from, and the heads point at."""
     options = cfg.MODEL.CAPTION
     if reads_regions(cfg) and options.SOURCE == "detector":
-        boxes = all(cfg.DATASETS[f"DETECTION_FILES_{x}"] or not cfg.DATASETS[x] for x in _PARTS)
-        for name in (x for x, head in model.caption_heads.items() if head.grounds and not boxes):
+        given = all(cfg.DATASETS[f"DETECTION_FILES_{x}"] or not cfg.DATASETS[x] for x in _PARTS)
+        for name in (x for x, head in model.caption_heads.items() if head.grounds and not given):
             raise ValueError(
                 f"{name} needs boxes with classes, which region features lack; set "
                 "DATASETS.DETECTION_FILES_TRAIN and _TEST, or use the head UpDown"

@@ -1,6 +1,6 @@
 """A house style: what a user's captions share, and a model's own captions lack."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -93,9 +93,7 @@ def _share(flags: Sequence[bool]) -> float:
     return sum(flags) / max(len(flags), 1)
 
 
-def _shares(captions: Sequence[Words]) -> Counter[str]:
+def _shares(captions: Sequence[Words]) -> dict[str, float]:
     """For each word, the share of the captions that have it."""
-    shares: Counter = Counter(word for words in captions for word in set(words))
-    for word in shares:
-        shares[word] /= len(captions)
-    return shares
+    counts = Counter(word for words in captions for word in set(words))
+    return defaultdict(float, {word: count / len(captions) for word, count in counts.items()})
