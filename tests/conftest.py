@@ -1,5 +1,7 @@
 import logging
 import random
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from detcap import CaptionCheckpointer, Captioner
 from detcap.data.toy import write_toy_scenes
 from detcap.runtime.graphs import GraphCache
 from tests.graph_emulator import emulate_graphs
-from tests.helpers import SHARED, TOY_MODEL, config, hub_file, tiny_config, tiny_model
+from tests.helpers import ROOT, SHARED, TOY_MODEL, config, hub_file, tiny_config, tiny_model
 
 
 def pytest_configure():
@@ -82,6 +84,19 @@ def scenes(tmp_path_factory):
 def starter():
     hub_file("facebook/detr-resnet-50")
     return Captioner.from_pretrained(device="cpu", precision="fp32")
+
+
+@pytest.fixture(scope="session")
+def old_starter(tmp_path_factory):
+    """The starter that a38ffc1 shipped: LSTM heads over a frozen DETR."""
+    command = "git", "show", "a38ffc1:detcap/starter/model.safetensors"
+    shown = shutil.which("git") and subprocess.run(command, cwd=ROOT, capture_output=True)
+    if not shown or shown.returncode:
+        pytest.skip("needs git, and commit a38ffc1 in the history")
+    hub_file("facebook/detr-resnet-50")
+    path = tmp_path_factory.mktemp("a38ffc1") / "model.safetensors"
+    path.write_bytes(shown.stdout)
+    return Captioner.from_pretrained(path, "cpu", precision="fp32")
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,12 @@
 """Nothing that commit a38ffc1 released may break. Its record is in fixtures/a38ffc1/."""
 
-import shutil
-import subprocess
 
 import pytest
 from detectron2.config import CfgNode
 from safetensors.torch import load_file
 
-from detcap import Captioner
 from tests import released
-from tests.helpers import FIXTURES, ROOT, hub_file, read_json
+from tests.helpers import FIXTURES, ROOT, read_json
 
 RECORD = FIXTURES / "a38ffc1"
 POSITIONAL = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"
@@ -92,18 +89,6 @@ def test_a_checkpoint_resumes_and_takes_the_same_step(name, tmp_path):
     for (key, ours), theirs in zip(moves.items(), expected, strict=True):
         # Adam turns rounding noise in a near-zero gradient into a visible step.
         assert (ours - theirs).abs().mean() <= 0.01 * theirs.abs().mean() + 1e-6, key
-
-
-@pytest.fixture(scope="module")
-def old_starter(tmp_path_factory):
-    command = "git", "show", "a38ffc1:detcap/starter/model.safetensors"
-    shown = shutil.which("git") and subprocess.run(command, cwd=ROOT, capture_output=True)
-    if not shown or shown.returncode:
-        pytest.skip("needs git, and commit a38ffc1 in the history")
-    hub_file("facebook/detr-resnet-50")
-    path = tmp_path_factory.mktemp("a38ffc1") / "model.safetensors"
-    path.write_bytes(shown.stdout)
-    return Captioner.from_pretrained(path, "cpu", precision="fp32")
 
 
 def assert_close(found, expected):

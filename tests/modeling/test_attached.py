@@ -8,9 +8,7 @@ from detectron2.modeling import META_ARCH_REGISTRY, build_model
 from detectron2.utils.events import EventStorage
 
 from detcap import CaptionCheckpointer, CaptionMapper, attach_caption_heads
-from detcap.checkpoint.export import stored_config
-from detcap.predict.captioner import STARTER
-from tests.helpers import NARROW, assert_same_captions, photo, picture, tiny_config
+from tests.helpers import NARROW, assert_same_captions, config, photo, picture, tiny_config
 
 RESNET = (
     *NARROW,
@@ -95,9 +93,9 @@ def test_retinanets_losses_are_its_own_from_one_backbone_pass():
 
 
 @torch.no_grad()
-def test_detr_detects_as_in_transformers_and_is_stored_as_a_hash(starter, shared):
-    path = min((shared / "coco-sample/images").iterdir())
-    item = CaptionMapper(stored_config(str(STARTER)), False)({"file_name": str(path)})
+def test_detr_detects_as_in_transformers_and_is_stored_as_a_hash(old_starter, shared):
+    starter, path = old_starter, min((shared / "coco-sample/images").iterdir())
+    item = CaptionMapper(config("sample/Base-DETR.yaml"), False)({"file_name": str(path)})
     ours = starter.model([item])[0]["instances"]
     source = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
     detector = starter.model.detector

@@ -48,7 +48,8 @@ def drawn(model, inputs):
 
 @pytest.mark.parametrize("head", ["NBT", "UpDown"])
 def test_the_reward_is_cider_less_the_costs(head):
-    model = critical(head, f"{CRITIC}.SAMPLES", 40)
+    costs = f"{CRITIC}.ABSENT_COST", 0.5, f"{CRITIC}.UNGROUNDED_COST", 0.2
+    model = critical(head, f"{CRITIC}.SAMPLES", 40, *costs)
     for parameter in model.caption_heads.parameters():
         parameter.data /= 9  # so that it tries every word and region
     references = {i: [f"{text} <end>" for text in x] for i, x in enumerate(IMAGES)}

@@ -132,6 +132,7 @@ def test_the_starter_is_small_and_is_its_configs():
     assert ours == theirs and STARTER.stat().st_size <= 30e6
 
 
+@pytest.mark.quality
 def test_the_starter_says_what_the_readme_shows(starter, shared):
     lines = [x for x in (ROOT / "README.md").read_text().splitlines() if x.startswith("photos/")]
     name, text = lines[0].removeprefix("photos/").split(": ")

@@ -34,7 +34,8 @@ class UpDown(SequenceHead):
         self, language: Language, channels: int, *, decoder: str = "UpDownDecoder", **options: Any
     ) -> None:
         sizes = {key: options.pop(key) for key in DecoderSizes._fields if key in options}
-        super().__init__(language=language, **options)
+        follows_the_model: dict[str, Any] = {"beam_size": None, "max_length": None}
+        super().__init__(language=language, **follows_the_model | options)
         self.decoder = build_decoder(
             decoder, decoder_sizes(language, channels, sizes), self.num_words
         )

@@ -61,12 +61,12 @@ class SequenceHead(CaptionHead):
         self,
         *,
         language: Language,
-        beam_size: int | None = None,
-        max_length: int | None = None,
+        beam_size: int | None = 3,
+        max_length: int | None = 20,
         top_beams: int = 1,
         leaning: SearchOptions | None = None,
     ) -> None:
-        """All but `language` replace the model's usual search for this head.
+        """All but `language` replace the model's usual search for this head, unless None.
 
         Args:
             top_beams: `SearchOptions.n_best`.
