@@ -7,7 +7,6 @@ MODEL:
     HEADS: [NBT, UpDown]
     DETECTOR: GivenBoxes
     FREEZE_DETECTOR: True
-    PRECISION: bf16
     WORD_DIM: 32
     MIN_WORD_COUNT: 60
     MAX_LENGTH: 16

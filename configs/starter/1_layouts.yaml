@@ -7,7 +7,6 @@ MODEL:
     HEADS: [NBT, CGO]
     DETECTOR: GivenBoxes
     FREEZE_DETECTOR: True
-    PRECISION: bf16
     WORD_DIM: 48
     MIN_WORD_COUNT: 40
     MAX_LENGTH: 16
