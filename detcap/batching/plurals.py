@@ -34,6 +34,13 @@ def with_plural_boxes(caption: Caption, scene: Scene, language: Language) -> Cap
     return replace(caption, groundings=groundings)
 
 
+def follows_count(words: list[str]) -> bool:
+    """Whether the next word must be a plural, as after "two" or "a herd of"."""
+    if words[-1:] == ["of"]:
+        return len(words) > 1 and words[-2] in ("couple", "pair", "group", "herd", "flock")
+    return bool(words) and words[-1] in (*_WORDS, "several", "many")
+
+
 def _is_plural(word: Grounding, before: list[str], language: Language) -> bool:
     mention = language.lexicon.lookup(word.word)
     if mention is None:

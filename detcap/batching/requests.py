@@ -1,5 +1,6 @@
 """Checking what each input asks for, and turning it into `Requests`."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from detectron2.structures import Instances
+from torch import Tensor
 
 from ..data.readers.schema import MAX_BOXES_PER_IMAGE, MAX_CLASSES
 from ..structures import Box, Guide, Guides, Requests
@@ -57,6 +59,7 @@ class Request:
     allowed: Collection[int] | None = None
     present: Collection[int] = ()
     threshold: float | None = None
+    only_detected: bool = False  # whether NBT may name a class only by pointing at a region
     guides: list[Phrase] = field(default_factory=list)
     required: list[Phrase] = field(default_factory=list)
     by_words: dict[tuple[str, ...], int] = field(default_factory=dict, repr=False)
@@ -127,7 +130,26 @@ class RequestEncoder:
             required=self._encode_phrases([(r.size, r.required) for r in requests], required),
             min_scores=None if all(map(math.isnan, thresholds)) else torch.tensor(thresholds),
             nouns=nouns if any(r.nouns for r in requests) else None,
+            banned=self._banned(requests),
         )
+
+    def _banned(self, requests: Sequence[Request]) -> Tensor | None:
+        """(B, words) the names of classes and new labels, where only slots may give them."""
+        if not any(request.only_detected for request in requests):
+            return None
+        language = self.substitutes.language
+        banned = self._class_words.repeat(len(requests), 1)
+        for row, request in zip(banned, requests, strict=True):
+            new = request.label_names[len(language.class_names) :]
+            row[language.vocabulary.encode(language.tokenize(name)[-1] for name in new)] = True
+            row &= request.only_detected
+        return banned
+
+    @functools.cached_property
+    def _class_words(self) -> Tensor:
+        language = self.substitutes.language
+        forms = {form for name in language.lexicon.names for form in name[1:]}
+        return torch.tensor([word in forms for word in language.vocabulary.words])
 
     def _read(self, item: Input) -> Request:
         request = self.plain(original_size(item))
@@ -143,6 +165,7 @@ class RequestEncoder:
                 m.category for x in item.get("captions", ()) for m in lexicon.find(x)
             ]
 
+        request.only_detected = bool(item.get("only_detected"))
         request.threshold = checked_threshold(item.get("threshold"))
         if item.get("detections") is not None:
             request.given = self._read_detections(item["detections"], request, size)

@@ -89,3 +89,4 @@ class Requests(NamedTuple):
     noise: Tensor | None = None  # (B, samples, 3, T + 1) uniform numbers, which decide samples
     min_scores: Tensor | None = None  # (B,) what a region must score; NaN or None: the model's
     nouns: Tensor | None = None  # (B, L) a word that a decoder reads in place of the class, or -1
+    banned: Tensor | None = None  # (B, words) what a head with slots may not write as text

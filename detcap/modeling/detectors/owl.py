@@ -82,13 +82,19 @@ class OpenVocabulary(Detector):
     """Finds the things that `names` lists, which need be no classes of any data set.
 
     Its classes index `names`. Its scores are low and uncalibrated: 0.1 can be sure.
+
+    Args:
+        rivals: names of other things. A box that one of them fits best is no detection.
     """
+
+    queries: Tensor
 
     def __init__(
         self,
         names: Sequence[str],
         owl: Owl | None = None,
         *,
+        rivals: Sequence[str] = (),
         input_format: str = "RGB",
         score_thresh: float = 0.05,
     ) -> None:
@@ -96,10 +102,12 @@ class OpenVocabulary(Detector):
         self.owl = Owl() if owl is None else owl
         self.score_thresh = score_thresh
         self._reversed = input_format == "BGR"
-        self.register_buffer("queries", self.owl.embed(names), persistent=False)
+        self._count = len(names)
+        queries = torch.cat([self.owl.embed(x) for x in (names, rivals) if x])
+        self.register_buffer("queries", queries, persistent=False)
 
     def scores(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        """Every box of a (3, H, W) image, and its (N, names) scores."""
+        """Every box of a (3, H, W) image, and its (N, names + rivals) scores."""
         return self.owl(image.flip(0) if self._reversed else image, self.queries)
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
@@ -108,6 +116,6 @@ class OpenVocabulary(Detector):
             boxes, scores = self.scores(item["image"])
             scores, labels = scores.max(1)
             keep = batched_nms(boxes, scores, labels, 0.3)
-            keep = keep[scores[keep] >= self.score_thresh]
+            keep = keep[(scores[keep] >= self.score_thresh) & (labels[keep] < self._count)]
             found.append(make_instances(item["image"].shape[1:], boxes, scores, labels)[keep])
         return {}, found

@@ -1,9 +1,9 @@
-"""A list of things, embedded for the two models that look for them."""
+"""A list of things, embedded for the models that look for them."""
 
 import torch
 from torch import Tensor
 
-from ...modeling.detectors.owl import Owl
+from ...modeling.detectors.owl import OpenVocabulary, Owl
 from ...modeling.detectors.siglip import Siglip
 from ...text.language import Language
 from ...text.names import Names
@@ -12,39 +12,47 @@ from .rules import Evidence
 
 
 class Catalog:
-    """The listed things, and the model's own classes as their rivals.
+    """The listed things, and the names of the model's own classes as their rivals.
 
     A thing that is one of the classes only lends its synonyms to that class.
     """
 
-    def __init__(self, names: Names, language: Language, owl: Owl, classifier: Siglip) -> None:
-        self.names, self._owl, self._classifier = names, owl, classifier
-        self.things: list[tuple[str, ...]] = []
-        self._classes, columns, lexicon = len(language.class_names), [], language.lexicon
+    def __init__(
+        self, names: Names, language: Language, owl: Owl, classifier: Siglip | None
+    ) -> None:
+        self.names, self._classifier = names, classifier
+        self.things: list[str] = []
+        """The name that is printed for each thing."""
+        self._classes, lexicon = len(language.class_names), language.lexicon
+        listed, columns = [name for thing in names for name in thing], []
         for thing in names:
             mentions = filter(None, map(lexicon.lookup, thing))
             own = [m.category for m in mentions if m.name == lexicon.by_category[m.category][0]]
             columns += [own[0] if own else self._classes + len(self.things)] * len(thing)
-            self.things += [] if own else [thing]
-        listed = [name for thing in names for name in thing]
+            self.things += [] if own else thing[:1]
         rivals = learned_names(language)
-        categories = {name.singular: name.category for name in lexicon.names}
-        self._columns = torch.tensor(columns + [categories[name] for name in rivals])
-        self._queries = torch.cat([owl.embed(listed), owl.embed(rivals)])
-        self._vectors = torch.cat([classifier.embed(listed), classifier.embed(rivals)])
-        self.vectors = dict(zip(listed, self._queries, strict=False))
+        # A listed "penguin" is no rival of itself, though it is a name of the class "bird" too.
+        column_of = {name.singular: name.category for name in lexicon.names}
+        for name, column in zip(listed, columns, strict=True):
+            if mention := lexicon.lookup(name):
+                column_of[lexicon.names[mention.name].singular] = column
+        self._columns = torch.tensor(columns + [column_of[name] for name in rivals])
+        self._detector = OpenVocabulary(listed, owl, rivals=rivals)
+        if classifier is not None:
+            self._vectors = torch.cat([classifier.embed(listed), classifier.embed(rivals)])
+        self.vectors = dict(zip(listed, self._detector.queries, strict=False))
         """The detector's embedding of each listed name."""
 
     def look(self, image: Tensor) -> Evidence:
-        """Run both models on a (3, H, W) RGB image."""
-        boxes, scores = (x.cpu() for x in self._owl(image, self._queries))
-        fits = self._classifier(image, self._vectors).cpu()
-        return self.evidence(boxes / torch.tensor(image.shape[:0:-1] * 2), scores, fits)
-
-    def evidence(self, boxes: Tensor, scores: Tensor, fits: Tensor) -> Evidence:
-        fits, scores = self._best(fits[None], -torch.inf)[0], self._best(scores, 0)
-        count = self._classes
-        return Evidence(fits[count:], fits[:count], boxes, scores[:, count:], scores[:, :count])
+        """What the models make of a (3, H, W) RGB image."""
+        boxes, scores = (x.cpu() for x in self._detector.scores(image))
+        boxes, count = boxes / torch.tensor(image.shape[:0:-1] * 2), self._classes
+        scores = self._best(scores, 0)
+        seen = Evidence(boxes, scores[:, count:], scores[:, :count])
+        if self._classifier is None:
+            return seen
+        fits = self._best(self._classifier(image, self._vectors).cpu()[None], -torch.inf)[0]
+        return seen._replace(fits=fits[count:], class_fit=float(fits[:count].max()))
 
     def _best(self, values: Tensor, empty: float) -> Tensor:
         """From a column for each name to one for each class and thing."""

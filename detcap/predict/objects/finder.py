@@ -51,7 +51,7 @@ class ObjectFinder:
         self._detector = _reference(detector or owl.DEFAULT)
         self._classifier = _reference(classifier or siglip.DEFAULT)
         self._catalog: Catalog | None = None
-        self._chosen: dict[str, StandIn] = {}
+        self._chosen: dict[tuple[str, bool], StandIn] = {}
         self._told: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class ObjectFinder:
             word = guide.word
             if guide.like is not None or not isinstance(word, str) or substitutes.knows(word):
                 return guide
-            if like is None and (stand_in := self._rescue(word)):
+            if like is None and (stand_in := self._rescue(word, has_box=False)):
                 return replace(guide, like=stand_in.noun or stand_in.name)
             return replace(guide, like=like)
 
@@ -106,17 +106,17 @@ class ObjectFinder:
             return item, []
         frame = torch.tensor(photo.size * 2)
         added = [
-            Detection(catalog.things[x.index][0], x.score, _box(seen.boxes[x.box] * frame))
+            Detection(catalog.things[x.name], x.score, _box(seen.boxes[x.box] * frame))
             for x in things
         ]
         entries = [
             {"box": x.box, "label": x.category, "score": max(_AS_SURE, x.score)}
-            | {"like": self._stand_in(x.category)}
+            | {"like": self._stand_in(x.category, has_box=True)}
             for x in added
         ]
         own = self._own(item, detected.instances, seen, things)
         item["detections"] = entries + own
-        if things[0].is_subject:
+        if things[0].is_subject or len(catalog.things) <= rules.SHORT_LIST:
             item |= self._naming(added[0].box, item, searches)
         least = min(0.5, self._model.region_pooler.score_thresh) if threshold is None else threshold
         listed = [Detection(x["label"], x["score"], x["box"]) for x in own if x["score"] >= least]
@@ -151,11 +151,12 @@ class ObjectFinder:
 
     def _naming(self, box: Box, item: Input, searches: Searches) -> Input:
         """The requests by which captions name the subject, unless the user has made others."""
-        requests = {}
+        requests: Input = {}
         for name, options in searches:
             accepts = self._model.caption_heads[name].accepts
             if "required" in accepts and not item["required"] and not options.samples:
-                requests["required"] = [Guide(box=box)]
+                # Beside a stand-in, a decoder imagines the company that its class usually keeps.
+                requests |= {"required": [Guide(box=box)], "only_detected": True}
             if "guides" in accepts and not item["guides"] and not options.each_object:
                 requests["guides"] = [Guide(box=box)]
         return requests
@@ -164,11 +165,13 @@ class ObjectFinder:
         label = entry.get("label") if isinstance(entry, dict) else None
         if not isinstance(label, str) or entry.get("like") is not None:
             return entry
-        if label in self._model.language.class_names or not (stand_in := self._rescue(label)):
+        if label in self._model.language.class_names or not (
+            stand_in := self._rescue(label, has_box=True)
+        ):
             return entry
         return entry | {"like": stand_in}
 
-    def _rescue(self, word: str) -> StandIn | None:
+    def _rescue(self, word: str, has_box: bool) -> StandIn | None:
         """A stand-in for a word that the model would refuse, if that needs no download."""
         substitutes = self._encoder.substitutes
         try:
@@ -178,19 +181,19 @@ class ObjectFinder:
             is_word = bool(self._model.language.tokenize(word))
             if not is_word or not hub.is_local(self._detector, owl.Owl.files()):
                 return None
-        stand_in = self._stand_in(word)
+        stand_in = self._stand_in(word, has_box)
         if word not in self._told and (read := stand_in.noun or stand_in.name) != word:
             self._told.add(word)
             message = "The model does not know %r%s, and reads %r in its place"
             logger.warning(message, word, substitutes.close_words(word), read)
         return stand_in
 
-    def _stand_in(self, name: str) -> StandIn:
-        if name not in self._chosen:
+    def _stand_in(self, name: str, has_box: bool) -> StandIn:
+        if (name, has_box) not in self._chosen:
             listed = self._catalog.vectors.get(name) if self._catalog else None
             vector = self._owl.embed([name])[0] if listed is None else listed
-            self._chosen[name] = self._stand_ins.nearest(name, vector)
-        return self._chosen[name]
+            self._chosen[name, has_box] = self._stand_ins.nearest(name, vector, has_box)
+        return self._chosen[name, has_box]
 
     def _catalog_of(self, names: Names) -> Catalog:
         if self._catalog is None or self._catalog.names != names:
@@ -206,8 +209,14 @@ class ObjectFinder:
         return owl.Owl(self._detector, self._dtype).to(self._model.device)
 
     @functools.cached_property
-    def _siglip(self) -> siglip.Siglip:
-        return siglip.Siglip(self._classifier, self._dtype).to(self._model.device)
+    def _siglip(self) -> siglip.Siglip | None:
+        try:
+            return siglip.Siglip(self._classifier, self._dtype).to(self._model.device)
+        except OSError as error:
+            if self._classifier != siglip.DEFAULT:  # one that the user named must be there
+                raise
+            logger.warning("Fewer things will be named rightly without the classifier: %s", error)
+            return None
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -1,37 +1,46 @@
 """Which of the listed things a photo shows, and how they join the model's own detections.
 
 The classifier says what the photo is of, and the open-vocabulary detector says where that is.
+The best of many names fits well by chance, so a longer list needs more evidence.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
+from detectron2.structures import Boxes, pairwise_ioa
 from torch import Tensor
 from torchvision.ops import box_area, box_iou, nms
 
 THRESHOLD = 0.5
-# A thing scores 0.5 where its logit is this high, and this far above every name of a class.
-MIN_FIT, MARGIN = -7.0, 2.0
-# It scores 0.5 too where the detector alone is this sure, and prefers it to all other names.
-SURE_BOX = 0.4
 MAX_THINGS = 10
-_SAME = 0.5
+# A list this short is of things that the user wants named even where they are not the subject.
+SHORT_LIST = 20
+# The classifier's logits below which a thing is not the subject, and not in the photo at all.
+_SUBJECT_FIT, _PRESENT_FIT = -6.0, -10.0
+# A box of this score and share of the photo speaks neither for nor against a subject.
+_USUAL_SCORE, _USUAL_AREA = 0.2, 0.3
+# The detector's score at which it sees something.
+_SEEN = 0.1
+# Intersections over union: two detectors' boxes of one place, and one detector's of one object.
+_SAME_PLACE, _SAME_OBJECT = 0.5, 0.7
+_INSIDE = 0.8
 
 
 class Evidence(NamedTuple):
     """What the two models make of one photo. T listed things, C classes, N boxes."""
 
-    fits: Tensor  # (T,) the classifier's logit of the whole photo
-    class_fits: Tensor  # (C,)
     boxes: Tensor  # (N, 4) as fractions of the photo
     scores: Tensor  # (N, T) the detector's
     class_scores: Tensor  # (N, C)
+    fits: Tensor | None = None  # (T,) the classifier's logits of the whole photo, if there is one
+    class_fit: float = -math.inf  # the highest among the classes
 
 
 class Thing(NamedTuple):
     """One box of a listed thing."""
 
-    index: int
+    name: int
     box: int
     score: float
     is_subject: bool = False
@@ -39,25 +48,69 @@ class Thing(NamedTuple):
 
 def find_things(seen: Evidence, threshold: float) -> list[Thing]:
     """The photo's subject, if it is a listed thing, and then others that are clearly there."""
-    found = _subject(seen, threshold)
-    best, which = seen.scores.max(1)
-    scores = best / (best + SURE_BOX) * (best > seen.class_scores.amax(1))
-    taken = seen.boxes[[thing.box for thing in found]]
-    scores = scores * ~(box_iou(seen.boxes, taken) > _SAME).any(1)
-    rows = [i for i in nms(seen.boxes, scores, 0.3).tolist() if scores[i] >= max(threshold, 1e-6)]
-    found += [Thing(int(which[i]), i, float(scores[i])) for i in rows]
+    subject = _subject(seen)
+    found = _with_its_kind(seen, subject) if subject.score >= threshold else []
+    best, names = seen.scores.max(1)
+    scores = _odds(best / (0.1 * (1 + math.log(seen.scores.shape[1]))))
+    likely = (scores >= threshold) & (best > seen.class_scores.amax(1)) & (box_area(seen.boxes) > 0)
+    if seen.fits is not None:
+        likely &= seen.fits[names] > _PRESENT_FIT
+    likely &= ~_within(seen.boxes, seen.boxes[[thing.box for thing in found]])
+    found += [Thing(int(names[i]), i, float(scores[i])) for i in _distinct(seen, scores, likely)]
     return found[:MAX_THINGS]
 
 
 def displaced(seen: Evidence, things: list[Thing], boxes: Tensor, classes: Tensor) -> Tensor:
-    """(D,) which of the model's own detections are one of the things, under a worse name."""
-    return (box_iou(boxes, seen.boxes[[thing.box for thing in things]]) > _SAME).any(1)
+    """(D,) which of the model's own detections are one of the things, under a worse name.
+
+    A detection stays if the open-vocabulary detector sees its class there as another object: a
+    rider on a camel, but not the camel as a horse.
+    """
+    theirs = seen.boxes[[thing.box for thing in things]]
+    apart = (box_iou(seen.boxes, theirs) < _SAME_OBJECT).all(1)
+    there = (box_iou(boxes, seen.boxes) > _SAME_PLACE) * seen.class_scores[:, classes].T
+    score, best = there.max(1)
+    covered = (box_iou(boxes, theirs) > _SAME_PLACE).any(1)
+    covered |= _within(boxes, theirs[[thing.is_subject for thing in things]])
+    return covered & ~((score >= _SEEN) & apart[best])
 
 
-def _subject(seen: Evidence, threshold: float) -> list[Thing]:
-    fit, index = seen.fits.max(0)
-    score = float(torch.minimum(fit - MIN_FIT, fit - seen.class_fits.max() - MARGIN).sigmoid())
-    if score < threshold:
-        return []
-    box = (seen.scores[:, index] * box_area(seen.boxes) ** 0.5).argmax()
-    return [Thing(int(index), int(box), score, True)]
+def _subject(seen: Evidence) -> Thing:
+    """The likeliest subject. Size counts, since the surest box is often a part."""
+    areas, chance = box_area(seen.boxes), math.log(seen.scores.shape[1])
+    weights, boxes = (seen.scores * areas[:, None].sqrt()).max(0)
+    if seen.fits is None:
+        name = int((seen.scores * areas[:, None] ** 0.25).amax(0).argmax())
+        box = int(boxes[name])
+        bar = max(_SEEN / 2 * (1 + chance / 2), float(seen.class_scores[box].max()))
+        size = (areas[box] / _USUAL_AREA).clamp(max=1).sqrt()
+        return Thing(name, box, float(_odds(seen.scores[box, name] * size / bar)), True)
+    logits = seen.fits + 0.5 * (weights / (_USUAL_SCORE * _USUAL_AREA**0.5)).log()
+    name = int(logits.argmax())
+    margin = logits[name] - max(seen.class_fit + 0.3 * chance, _SUBJECT_FIT)
+    return Thing(name, int(boxes[name]), float(margin.sigmoid()), True)
+
+
+def _with_its_kind(seen: Evidence, subject: Thing) -> list[Thing]:
+    """The subject, and its like elsewhere in the photo."""
+    scores, box = seen.scores[:, subject.name], seen.boxes[subject.box, None]
+    likely = scores >= max(_SEEN, 0.6 * float(scores[subject.box]))
+    likely &= ~_within(seen.boxes, box) & (box_iou(seen.boxes, box)[:, 0] < 0.3)
+    likely &= box_area(seen.boxes) > 0.2 * box_area(box)
+    likely &= pairwise_ioa(Boxes(seen.boxes), Boxes(box))[:, 0] < _INSIDE
+    return [subject, *(subject._replace(box=i) for i in _distinct(seen, scores, likely))]
+
+
+def _distinct(seen: Evidence, scores: Tensor, likely: Tensor) -> list[int]:
+    rows = likely.nonzero()[:, 0]
+    return rows[nms(seen.boxes[rows], scores[rows], 0.3)].tolist()
+
+
+def _within(boxes: Tensor, others: Tensor) -> Tensor:
+    """Which boxes lie mostly inside one of the others."""
+    return (pairwise_ioa(Boxes(others), Boxes(boxes)) > _INSIDE).any(0)
+
+
+def _odds(ratio: Tensor) -> Tensor:
+    """A ratio to its bar as a score, which is 0.5 at the bar."""
+    return torch.sigmoid(2 * ratio.log())

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ....batching.plurals import follows_count
 from ....batching.scene import Located, Scene, compose, follows_article
 from ....structures import Caption
 from ....text.inflection import plural_of
@@ -38,6 +39,10 @@ def decode_template(ids: FilledTemplates, k: int, scene: Scene, language: Langua
             thing = inserted[len(words)] = scene.regions[slot]
             assert thing is not None
             plural = bool(plurals[t]) and not follows_article(words, len(words))
+            if thing.label >= len(language.class_names):
+                # The head chose the number for the stand-in, as in "two zebra" or "on skis".
+                count = sum(x is not None and x.label == thing.label for x in scene.regions)
+                plural = (plural and count > 1) or follows_count(words)
             word, read = _fill(language, thing, scene, names[t], plural)
             word = str(phrase) if phrase else word
             substitutions |= {word: read} if read else {}

@@ -190,7 +190,8 @@ class NBT(CaptionHead):
             nouns = torch.where(words >= 0, words, nouns)
         own = self.decoder.start(memory, 1, options.max_length + 1)
         state = (memory.regions[:, :1], ~regions.mask[:, None], *own)
-        step, state = self.penalties(self._step(memory, read.labels, words), state, options, nouns)
+        step = self._step(memory, read.labels, words, requests.banned)
+        step, state = self.penalties(step, state, options, nouns)
         rest: dict[str, Any] = {"early_stop": early_stop, "keep_outputs": True}
         rest["reorder"] = reorder_part(self.decoder.reorder, 2, len(own))
         if self.constraints or requests.required.mask.shape[1]:
@@ -245,17 +246,25 @@ class NBT(CaptionHead):
         log_probs = scores.masked_fill(~mask, MASKED).log_softmax(-1)
         return log_probs.unflatten(1, decoded.output.shape[1:-1])
 
-    def _step(self, memory: Memory, classes: Tensor, nouns: Tensor | None = None) -> Step:
+    def _step(
+        self,
+        memory: Memory,
+        classes: Tensor,
+        nouns: Tensor | None = None,
+        banned: Tensor | None = None,
+    ) -> Step:
         """Its state is the last output, the regions that are used up, and the decoder's own.
 
         A region that has one of the (B, R) `nouns` takes that word's place: its slot gains the
-        word's probability, and the decoder then reads the word.
+        word's probability, and the decoder then reads the word. The (B, V) `banned` words
+        are never written.
         """
 
         read = self.num_words + classes
         if nouns is not None:
             read = torch.where(nouns >= 0, nouns, read)
-            is_noun = one_hot(nouns, self.num_words).any(1, keepdim=True)
+            is_noun = one_hot(nouns, self.num_words).any(1)
+            banned = is_noun if banned is None else banned | is_noun
 
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             slot = last - self.num_words
@@ -270,7 +279,8 @@ class NBT(CaptionHead):
                 each = nouns[:, None].expand_as(slots)
                 own = words.gather(2, each.clamp(min=0))
                 slots = torch.where(each >= 0, slots.logaddexp(own), slots)
-                words = words.masked_fill(is_noun, -torch.inf)
+            if banned is not None:
+                words = words.masked_fill(banned[:, None], -torch.inf)
             # Banned after the softmax, so that scores stay the model's own probabilities.
             slots = slots.masked_fill(used, -torch.inf)
             return torch.cat([words, slots], -1), (decoded.output, used, *after)
