@@ -1,6 +1,7 @@
 """Runs before tests/conftest.py imports anything that imports Triton."""
 
 import os
+import tempfile
 
 import torch
 
@@ -9,3 +10,7 @@ if not torch.cuda.is_available():
 
 # Tests of the built-in data sets lay out their own files.
 os.environ.pop("DETECTRON2_DATASETS", None)
+
+# Never the user's own. Processes that tests start inherit it.
+_cache = tempfile.TemporaryDirectory(prefix="detcap-cache-")
+os.environ["DETCAP_CACHE"] = _cache.name
