@@ -1,6 +1,5 @@
 """Nothing that commit a38ffc1 released may break. Its record is in fixtures/a38ffc1/."""
 
-
 import pytest
 from detectron2.config import CfgNode
 from safetensors.torch import load_file

@@ -62,6 +62,8 @@ class Inference:
             fixed, reason, groups = False, "detections come with the inputs", together
         elif inputs and self._needs_no_detector(requests):
             fixed, reason, groups = False, "boxes are given, and the heads see no pixels", together
+        elif self.detector.on_demand and any(r.given is not None for r in requests):
+            fixed, reason = False, "boxes are given, so the detector is left out"
         if not self.path_counts:
             path = "fixed-shape" if fixed else "stock"
             logger.info("Inference takes the %s path: %s", path, reason)

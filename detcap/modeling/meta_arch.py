@@ -16,7 +16,7 @@ from .backbone.folding import feature_shapes
 from .base import CaptionModel
 from .branch import CaptionBranch
 from .detectors import DETECTOR_REGISTRY, Detector, FunctionDetector
-from .detectors.detr import HubDetr, names_detr
+from .detectors.detr import Detr, HubDetr, names_detr
 from .detectors.dinov2 import Dinov2, WithDinov2
 from .detectors.rcnn.detector import RCNN, Normaliser
 from .detectors.wrapped import Wrapped
@@ -115,7 +115,7 @@ class CaptionedDetector(CaptionModel):
         if name in DETECTOR_REGISTRY:
             return _around(cfg, DETECTOR_REGISTRY.get(name)(cfg, language.class_names), language)
         if names_detr(name):
-            return _around(cfg, HubDetr(cfg, language.class_names), language)
+            return _around(cfg, Detr(HubDetr(cfg, language.class_names)), language)
         ours = cls.__name__, CaptionRCNN.__name__
         known = [key for key, _ in (*META_ARCH_REGISTRY, *DETECTOR_REGISTRY) if key not in ours]
         one_of("MODEL.CAPTION.DETECTOR", name, [*known, "hf://owner/name"])

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.helpers import ROOT, run
+from tests.helpers import ROOT, hub_file, run
 
 CONFIGS = "nbt_R101", "cgo_R101", "nbt_cgo_R101", "nbt_transformer_R101"
 
@@ -34,3 +34,18 @@ def test_nothing_in_a_graph_waits_for_the_device_and_a_planted_read_is_caught():
         assert (status, report["problems"]) == (0, 0), f"{case}\n{output}"
         last = {"backward", "update"} if report["work"] == "training" else {"search"}
         assert {"backbone", "proposals", "box head", "regions", *last} <= set(report["stages"])
+
+
+@pytest.mark.quality
+@pytest.mark.skipif(
+    torch.backends.cuda.is_built() or not shutil.which("g++"),
+    reason="needs g++ and a CPU build of PyTorch",
+)
+@pytest.mark.parametrize("weights", ["starter", "layout"])
+def test_the_shipped_models_are_one_graph_with_their_detr(weights):
+    pytest.importorskip("triton")
+    hub_file("facebook/detr-resnet-50"), hub_file("facebook/dinov2-small")
+    command = [sys.executable, "tools/count_cuda_ops.py", "--weights", weights]
+    output = run([*command, "--size", "128", "192"], TRITON_INTERPRET="0", PYTHONPATH=str(ROOT))
+    report = json.loads(output.splitlines()[-1])
+    assert report["problems"] == 0 and {"backbone", "DETR", "search"} <= set(report["stages"])

@@ -34,6 +34,8 @@ class Detector(nn.Module):
     """What the sides of a training batch must be multiples of, on the stock path."""
     needs_boxes = False
     """Whether it finds nothing itself, so that every input must bring its "detections"."""
+    on_demand = False
+    """Whether `detect` passes over the inputs that bring boxes, which `detect_fixed` cannot."""
     frozen = False
     """Set by the model: whether only the heads train."""
 

@@ -9,17 +9,22 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_resnet_backbone
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.ops import box_convert
 
-from ...batching.detections import make_instances
-from ...batching.images import Input
+from ...batching.detections import to_instances
+from ...batching.images import Input, image_sizes
+from ...layers.boxes import extents, take
+from ...structures import Detections, Maps
 from ...text.tokenizer import tokenize
 from ...utils import hub
 from ..backbone.timm_layout import resnet_weights
 from .hub_model import HubModel
+from .wrapped import Wrapped
 
 logger = logging.getLogger(__name__)
+
+FROZEN = "DETR is frozen, and in training sees each image alone"
 
 
 def names_detr(name: str) -> bool:
@@ -49,7 +54,7 @@ class HubDetr(HubModel):
         with torch.random.fork_rng([]):  # so that the heads' start does not depend on DETR's code
             self.backbone = build_resnet_backbone(cfg, ShapeSpec(channels=3))
         self.detr = self.load_pretrained("DetrForObjectDetection")
-        self.detr.model.backbone.model = _AsGiven()
+        del self.detr.model.backbone
         if "res5" not in self.backbone.output_shape():
             raise ValueError(f"{self.reference} needs res5 in MODEL.RESNETS.OUT_FEATURES")
         state = resnet_weights(self.weights, self)
@@ -59,20 +64,49 @@ class HubDetr(HubModel):
     def forward(self, inputs: Sequence[Input]) -> list[dict[str, Any]]:
         """All images must have one size, since DETR attends to whatever pads them."""
         images = torch.stack([item["image"] for item in inputs]).to(self.pixel_mean.device)
-        res5 = self.backbone((images - self.pixel_mean) / self.pixel_std)["res5"]
+        sizes = image_sizes(inputs)
+        res5 = self.backbone(self.normalise(images))["res5"]
+        found = self.find(res5, torch.tensor(sizes, device=images.device))
+        return [{"instances": instances} for instances in to_instances(found, sizes)]
+
+    def normalise(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) pixels as the ResNet takes them."""
+        return (images - self.pixel_mean) / self.pixel_std
+
+    def find(self, res5: Tensor, sizes: Tensor) -> Detections:
+        """A detection for each query, best first, in images of (B, 2) heights and widths."""
         # The transformer is a small part of the work, and half precision would round its boxes.
         with torch.autocast(res5.device.type, enabled=False):
-            output = self.detr(pixel_values=res5.float())
-        probs = output.logits.softmax(-1)[..., self.columns] * (self.columns >= 0)
-        size = images.shape[2], images.shape[3]
-        boxes = box_convert(output.pred_boxes, "cxcywh", "xyxy").clamp(0, 1)
-        boxes = boxes * boxes.new_tensor(size[::-1] * 2)
-        results = []
-        for corners, scores, labels in zip(boxes, *probs.max(-1), strict=True):
-            found = make_instances(size, corners, scores, labels)
-            found = found[scores.argsort(descending=True, stable=True)]
-            results.append({"instances": found[found.scores > self.score_thresh]})
-        return results
+            logits, boxes = self.transformer(res5.float())
+        scores, labels = (logits.softmax(-1)[..., self.columns] * (self.columns >= 0)).max(-1)
+        boxes = box_convert(boxes, "cxcywh", "xyxy").clamp(0, 1) * extents(sizes)
+        scores, order = scores.sort(dim=1, descending=True, stable=True)
+        return Detections(
+            take(boxes, order), scores, labels.gather(1, order), scores > self.score_thresh
+        )
+
+    def transformer(self, res5: Tensor) -> tuple[Tensor, Tensor]:
+        """Each query's logits, and its box's centre and size as fractions of the image.
+
+        The layers are called one by one, because the whole model builds a mask for padding, and
+        reads it back to the host.
+        """
+        model = self.detr.model
+        # A new mask, since without one the positions come from a cache that a graph would outlive.
+        seen = torch.ones_like(res5[:, 0])
+        places = model.position_embedding(res5.shape, res5.device, res5.dtype, seen)
+        if places.ndim == 4:  # transformers 5.2 gives them flat already
+            places = places.flatten(2).mT
+        cells = model.input_projection(res5).flatten(2).mT
+        for layer in model.encoder.layers:
+            cells = layer(cells, None, spatial_position_embeddings=places)
+        queries = model.query_position_embeddings.weight.expand(res5.shape[0], -1, -1)
+        objects = torch.zeros_like(queries)
+        for layer in model.decoder.layers:
+            objects = layer(objects, None, places, queries, cells)
+        objects = model.decoder.layernorm(objects)
+        logits = self.detr.class_labels_classifier(objects)
+        return logits, self.detr.bbox_predictor(objects).sigmoid()
 
     def _columns(self, class_names: Sequence[str]) -> Tensor:
         """DETR's label for each of our classes, or -1."""
@@ -86,8 +120,15 @@ class HubDetr(HubModel):
         return torch.tensor(columns)
 
 
-class _AsGiven(nn.Module):
-    """In the place of DETR's own ResNet, since what it is handed is res5 already."""
+class Detr(Wrapped):
+    """A `HubDetr` as a `Detector`. Its shapes are fixed, since it has a box for every query."""
 
-    def forward(self, res5: Tensor) -> list[Tensor]:
-        return [res5]
+    def needs_stock(self, training: bool, min_score: float) -> str | None:
+        return FROZEN if training else None
+
+    def detect_fixed(
+        self, images: Tensor, sizes: Tensor, candidates: int
+    ) -> tuple[Maps, Detections, Tensor]:
+        maps = self.run_backbone(self.detector.normalise(images))
+        found = self.detector.find(maps["res5"], sizes)
+        return maps, found, torch.zeros_like(found.mask[:, 0])

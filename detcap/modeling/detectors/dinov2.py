@@ -9,8 +9,8 @@ from detectron2.structures import Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...batching.images import Input, Size
-from ...structures import Maps
+from ...batching.images import Input, Size, normalise, pad_images
+from ...structures import Detections, Maps
 from .base import Detector
 from .hub_model import HubModel
 
@@ -23,30 +23,35 @@ _MEAN, _STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 class Dinov2(HubModel):
     """A frozen DINOv2. Each cell of its map is a patch's token beside the whole image's."""
 
+    mean: Tensor
+    std: Tensor
+
     def __init__(self, reference: str, input_format: str) -> None:
         super().__init__(reference, _KEY)
         if self.config.get("model_type") != "dinov2":
             raise ValueError(f"{_KEY}: {self.folder} must hold a DINOv2")
         self.channels = 2 * self.config["hidden_size"]
         self._reversed = input_format == "BGR"
+        for key, values in ("mean", _MEAN), ("std", _STD):
+            self.register_buffer(key, torch.tensor(values).view(-1, 1, 1), persistent=False)
         # With a CPU's fused attention, a photo takes five times as long in bf16.
         self.model = self.load_pretrained("Dinov2Model", attn_implementation="eager")
 
-    def forward(self, image: Tensor, shape: Size) -> Tensor:
-        """The (channels, h, w) map of a (3, H, W) image that is padded to `shape`."""
-        image = image.to(self.model.device).float()
-        image = image.flip(0) if self._reversed else image
-        image = (image - image.new_tensor(_MEAN)[:, None, None]) / image.new_tensor(_STD)[
-            :, None, None
-        ]
-        rows, columns = (-(-side // STRIDE) for side in shape)
-        spare = 0, columns * STRIDE - image.shape[2], 0, rows * STRIDE - image.shape[1]
+    def forward(self, images: Tensor, sizes: Tensor) -> Tensor:
+        """The (B, channels, h, w) map of a padded batch with (B, 2) heights and widths."""
+        images = normalise(images.flip(1) if self._reversed else images, sizes, self.mean, self.std)
+        height, width = images.shape[2:]
+        rows, columns = (height + STRIDE - 1) // STRIDE, (width + STRIDE - 1) // STRIDE
+        images = F.pad(images, (0, columns * STRIDE - width, 0, rows * STRIDE - height))
         # Scaled so that one patch covers one cell.
         size = rows * self.config["patch_size"], columns * self.config["patch_size"]
-        pixels = F.interpolate(F.pad(image[None], spare), size, mode="bilinear", antialias=True)
-        tokens = self.model(pixel_values=pixels).last_hidden_state[0]
-        cells = torch.cat([tokens[1:], tokens[:1].expand(rows * columns, -1)], 1)
-        return cells.view(rows, columns, -1).permute(2, 0, 1)
+        tokens = self.tokens(F.interpolate(images, size, mode="bilinear", antialias=True))
+        cells = torch.cat([tokens[:, 1:], tokens[:, :1].expand(-1, rows * columns, -1)], 2)
+        return cells.unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
+
+    def tokens(self, pixels: Tensor) -> Tensor:
+        """(B, 1 + patches, channels / 2): the whole image's token, and then the patches'."""
+        return self.model(pixel_values=pixels).last_hidden_state
 
 
 class WithDinov2(Detector):
@@ -56,7 +61,7 @@ class WithDinov2(Detector):
         super().__init__()
         self.inner, self.encoder = inner, encoder
         self.padding, self.stride = inner.padding, inner.stride
-        self.needs_boxes = inner.needs_boxes
+        self.needs_boxes, self.on_demand = inner.needs_boxes, inner.on_demand
 
     @property
     def backbone(self) -> Any:
@@ -68,11 +73,19 @@ class WithDinov2(Detector):
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
         maps, instances = self.inner.detect(inputs, self.padding.shape(shape))
-        cells = torch.stack([self.encoder(item["image"], shape) for item in inputs])
+        cells = self.encoder(*pad_images(inputs, shape, self.encoder.mean.device))
         return maps | {MAP: cells}, instances
 
-    def needs_stock(self, training: bool, min_score: float) -> str:
-        return f"{_KEY} runs its own code"
+    def needs_stock(self, training: bool, min_score: float) -> str | None:
+        if training:
+            return f"{_KEY} is frozen, and in training sees each image alone"
+        return self.inner.needs_stock(training, min_score)
+
+    def detect_fixed(
+        self, images: Tensor, sizes: Tensor, candidates: int
+    ) -> tuple[Maps, Detections, Tensor]:
+        maps, found, crowded = self.inner.detect_fixed(images, sizes, candidates)
+        return maps | {MAP: self.encoder(images, sizes)}, found, crowded
 
     def refresh(self, device: torch.device) -> bool:
         return self.inner.refresh(device)

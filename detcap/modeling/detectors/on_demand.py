@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from detectron2.config import CfgNode, get_cfg
 from detectron2.structures import Instances
+from torch import Tensor
 
 from ...batching.detections import no_detections
 from ...batching.images import Input, Size, image_sizes
 from ...config import add_detcap_config
-from ...structures import Maps
+from ...structures import Detections, Maps
 from .base import DETECTOR_REGISTRY, Detector
-from .detr import HubDetr
-from .wrapped import Wrapped
+from .detr import FROZEN, Detr, HubDetr
 
 
 @DETECTOR_REGISTRY.register()
@@ -22,19 +22,21 @@ class DetrOnDemand(Detector):
     It has no maps and nothing in the state dict, so it suits heads trained with `GivenBoxes`.
     """
 
+    on_demand = True
+
     def __init__(self, cfg: CfgNode, class_names: Sequence[str]) -> None:
         super().__init__()
         self._reference, self._class_names = cfg.MODEL.CAPTION.DETR, list(class_names)
         self._reversed = cfg.INPUT.FORMAT == "BGR"
         self._device = torch.device(cfg.MODEL.DEVICE)
-        self._loaded: list[Wrapped] = []  # in a list, so that it is no child module
+        self._loaded: list[Detr] = []  # in a list, so that it is no child module
 
-    def load(self) -> Wrapped:
+    def load(self) -> Detr:
         """The DETR. The first call downloads and builds it."""
         if not self._loaded:
             with torch.inference_mode(False), torch.autocast(self._device.type, enabled=False):
                 detr = HubDetr(_detr_config(self._reference), self._class_names)
-                self._loaded.append(Wrapped(detr).requires_grad_(False).eval().to(self._device))
+                self._loaded.append(Detr(detr).requires_grad_(False).eval().to(self._device))
         return self._loaded[0]
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
@@ -43,17 +45,30 @@ class DetrOnDemand(Detector):
             images = [
                 inputs[i]["image"].flip(0) if self._reversed else inputs[i]["image"] for i in rows
             ]
-            detr = self.load()
-            detr.refresh(self._device)
-            _, detected = detr.detect([{"image": image} for image in images], shape)
+            _, detected = self._ready().detect([{"image": image} for image in images], shape)
             for i, instances in zip(rows, detected, strict=True):
                 found[i] = instances
         return {}, [instances.to(self._device) for instances in found]
 
+    def needs_stock(self, training: bool, min_score: float) -> str | None:
+        return FROZEN if training else None
+
+    def detect_fixed(
+        self, images: Tensor, sizes: Tensor, candidates: int
+    ) -> tuple[Maps, Detections, Tensor]:
+        images = images.flip(1) if self._reversed else images
+        _, found, crowded = self._ready().detect_fixed(images, sizes, candidates)
+        return {}, found, crowded
+
     def refresh(self, device: torch.device) -> bool:
         if device != self._device:
             self._device, self._loaded = device, [detr.to(device) for detr in self._loaded]
-        return False
+        return any(detr.refresh(device) for detr in self._loaded)
+
+    def _ready(self) -> Detr:
+        if not self._loaded:  # so the refresh before this batch has missed it
+            self.load().refresh(self._device)
+        return self.load()
 
 
 def _detr_config(reference: str) -> CfgNode:

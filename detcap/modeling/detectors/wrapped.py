@@ -62,7 +62,7 @@ class Wrapped(FoldedDetector):
         found = from_instances(self._detect(shared, inputs))
         return losses, shared.maps, found
 
-    def needs_stock(self, training: bool, min_score: float) -> str:
+    def needs_stock(self, training: bool, min_score: float) -> str | None:
         return f"{type(self.detector).__name__} runs its own code"
 
     def parts(self) -> dict[str, nn.Module]:

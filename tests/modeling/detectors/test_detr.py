@@ -1,0 +1,66 @@
+"""DETR and DINOv2 on the fixed-shape path."""
+
+import os
+
+import pytest
+import torch
+import transformers
+from detectron2.modeling import build_model
+from torchvision.ops import box_convert
+
+from detcap.batching.images import pad_images
+from tests.helpers import (
+    HEADS,
+    SHORT,
+    TRANSFORMER,
+    assert_same_captions,
+    hub_file,
+    picture,
+    tiny_config,
+)
+
+
+def seeing_config(folder, *options):
+    """The starter's kind of model, with tiny heads and a tiny DINOv2."""
+    hub_file("facebook/detr-resnet-50")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(folder)
+    return tiny_config(
+        *("MODEL.META_ARCHITECTURE", "CaptionedDetector", HEADS, ["NBT"], *SHORT, *TRANSFORMER),
+        *("MODEL.CAPTION.DETECTOR", "DetrOnDemand", "MODEL.CAPTION.FREEZE_DETECTOR", True),
+        *("MODEL.CAPTION.FEATURES", folder, "MODEL.CAPTION.REGIONS.IN_FEATURE", "dinov2"),
+        *("MODEL.CAPTION.REGIONS.SCORE_THRESH", 0.0, "INPUT.FORMAT", "BGR", *options),
+    )
+
+
+def test_detr_and_dinov2_share_the_heads_graph(graph_device, tmp_path):
+    model = build_model(seeing_config(tmp_path, *graph_device)).eval()
+    for weight in model.caption_heads["NBT"].decoder.features.parameters():
+        torch.nn.init.normal_(weight)
+    detector = model.detection.inner
+    given = picture(detections=[{"label": "dog", "box": (5, 5, 40, 40)}])
+    model([given])
+    assert model.path_counts == {"stock": 1} and not detector._loaded
+
+    detr = detector.load().detector
+    detr.score_thresh = 0.0  # or it would find nothing among random pixels
+    inputs = [picture(seed, (45, 70)) for seed in range(2)]
+    replays = model.graphs.replays
+    ours = [model([item])[0] for item in inputs]
+    assert model.path_counts["fixed"] == 2 == model.graphs.replays - replays
+    model.execution.detector_path, model.execution.cuda_graph = "stock", False
+    for a, b in zip(ours, model(inputs), strict=True):
+        assert len(a["instances"]) == len(b["instances"]) > 0
+        assert_same_captions(a["captions"], b["captions"])
+
+    folder = os.path.dirname(hub_file("facebook/detr-resnet-50"))
+    theirs = transformers.DetrForObjectDetection.from_pretrained(folder).to(model.device)
+    pixels = detr.normalise(pad_images(inputs[1:], (45, 70), model.device)[0].flip(1))
+    with torch.no_grad():
+        output = theirs(pixel_values=pixels)
+    scores, query = output.logits[0].softmax(-1)[:, detr.columns].amax(-1).max(0)
+    box = box_convert(output.pred_boxes[0, query], "cxcywh", "xyxy").clamp(0, 1).cpu()
+    found = ours[1]["instances"].to("cpu")
+    assert float(found.scores[0]) == pytest.approx(float(scores), rel=1e-2)
+    expected = box * torch.tensor([70, 45, 70, 45])
+    torch.testing.assert_close(found.pred_boxes.tensor[0], expected, atol=0.05, rtol=0)
