@@ -26,6 +26,7 @@ class DetectedBatch(NamedTuple):
 
     maps: Tensor | None  # (B, channels, h, w); None without pixels
     found: Detections
+    simulated: Tensor | None = None  # (B, channels) layouts' whole-image features; 0 for photos
 
 
 class TrainingBatch(NamedTuple):
@@ -55,7 +56,9 @@ def make_batch(
         maps, instances = zip(*(item["detected"] for item in inputs), strict=True)
         width = given.capacity(instances) if padded else None
         stacked = given.stack_maps(maps) if any(x is not None for x in maps) else None
-        detected = DetectedBatch(stacked, given.from_instances(instances, width))
+        detected = DetectedBatch(
+            stacked, given.from_instances(instances, width), _simulated(inputs)
+        )
     else:
         images = pad_images(inputs, shape, "cpu", pin)[0]
     return TrainingBatch(
@@ -66,6 +69,12 @@ def make_batch(
         None if fixed else StockInputs(inputs),
         detected,
     )
+
+
+def _simulated(inputs: Sequence[Input]) -> Tensor | None:
+    rows = [item.get("simulated_features") for item in inputs]
+    blank = next((torch.zeros_like(row) for row in rows if row is not None), None)
+    return None if blank is None else torch.stack([blank if x is None else x for x in rows])
 
 
 def given_boxes(

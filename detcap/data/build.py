@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from .photos import UnreadablePhoto
 from .readers.bottom_up import RegionFiles, open_region_files
 from .readers.results import load_detections
 from .regions import RegionMapper
+from .simulated_features import FeatureSimulator
 
 logger = logging.getLogger(__name__)
 
@@ -53,9 +55,14 @@ def build_train_loader(cfg: CfgNode, cache: FeatureCache | None = None) -> Itera
     count = within("SOLVER.LAYOUTS_PER_BATCH", cfg.SOLVER.LAYOUTS_PER_BATCH, 1, total - 1)
     layouts = ["SOLVER.IMS_PER_BATCH", count, "DATASETS.TRAIN", tuple(names), *_NO_PIXELS]
     layouts += ["DATASETS.DETECTION_FILES_TRAIN", ()]
-    return _Joined(
+    simulator = None
+    if cache is not None:
+        photos = [record for name in cfg.DATASETS.TRAIN for record in load_records(cfg, name)]
+        simulator = FeatureSimulator.from_cache(photos, cache)
+    return _WithLayouts(
         _train_loader(overridden(cfg, ["SOLVER.IMS_PER_BATCH", total - count]), cache),
         _train_loader(overridden(cfg, layouts), None),
+        simulator,
     )
 
 
@@ -71,15 +78,20 @@ def reads_regions(cfg: CfgNode) -> bool:
     return cfg.MODEL.CAPTION.DETECTOR == "GivenRegions"
 
 
-class _Joined:
-    """Batches that are one of each loader's, end to end."""
+@dataclass
+class _WithLayouts:
+    """Batches of photos followed by layouts, which get "simulated_features"."""
 
-    def __init__(self, *loaders: Iterable[list[Record]]) -> None:
-        self._loaders = loaders
+    photos: Iterable[list[Record]]
+    layouts: Iterable[list[Record]]
+    simulator: FeatureSimulator | None
 
     def __iter__(self) -> Iterator[list[Record]]:
-        for parts in zip(*self._loaders, strict=False):
-            yield [item for part in parts for item in part]
+        for photos, layouts in zip(self.photos, self.layouts, strict=False):
+            if self.simulator is not None:
+                for item in layouts:
+                    item["simulated_features"] = self.simulator(item.get("captions", ()))
+            yield [*photos, *layouts]
 
 
 def _train_loader(cfg: CfgNode, cache: FeatureCache | None) -> Iterable[list[Record]]:

@@ -122,16 +122,18 @@ class CaptionModel(nn.Module):
 
     def training_regions(self, batch: TrainingBatch) -> tuple[Losses, Regions]:
         """The first half of `losses`: the detector's, and the regions that the heads train on."""
-        pooler = self.region_pooler
+        pooler, simulated = self.region_pooler, None
         with self.execution.autocast(self.device, training=True):
             if batch.detected is None:
                 needs = pooler.in_feature, pooler.score_thresh
                 losses, features, found = self.detection.losses(batch, *needs)
             else:
-                losses, (maps, found) = {}, batch.detected
+                losses, (maps, found, simulated) = {}, batch.detected
                 features = {} if maps is None else {pooler.in_feature: maps.float()}
             trim = batch.stock is not None and not self.trains_in_graphs
             regions = pooler(features, self._source_for_training(found, batch), batch.sizes, trim)
+            if simulated is not None:
+                regions = regions._replace(grid=regions.grid + simulated[:, None])
         self.caption_steps += 1
         self._as_built = None  # fused optimisers leave no trace in the stamp
         return losses, regions

@@ -106,6 +106,11 @@ def test_a_layout_head_starts_one_that_sees(make_cfg, layout_weights, tmp_path):
     with mock.patch.object(trainer.model, "make_batch", wraps=trainer.model.make_batch) as spy:
         trainer.train()
     assert [item["detected"].feature is None for item in spy.call_args.args[0]] == [False, True]
+    batch = trainer.model.make_batch(*spy.call_args.args)
+    regions = trainer.model.training_regions(batch)[1]
+    simulated = spy.call_args.args[0][1]["simulated_features"]
+    assert simulated.any() and (regions.grid[1] == simulated).all()
+    assert not regions.features[1].any()
     first, second = (x["captions"][0].score for x in trainer.model.eval()(inputs))
     assert abs(first - second) > 1e-4
 
