@@ -28,7 +28,7 @@ DATASETS:
     - {<<: *train, NAME: layouts_held_out_test, PART: test}
   TRAIN: ("layouts_held_out_train",)
 SOLVER:
-  MAX_ITER: 2565
+  MAX_ITER: 1400
 TEST:
   ROWS_DATASET: layouts_held_out_test
   ROWS:

@@ -12,7 +12,7 @@ DATASETS:
     - {<<: *train, NAME: layouts_karpathy_test, PART: test}
   TRAIN: ("layouts_karpathy_train",)
 SOLVER:
-  MAX_ITER: 1700
+  MAX_ITER: 1000
 TEST:
   ROWS_DATASET: layouts_karpathy_test
   ROWS:

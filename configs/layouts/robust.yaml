@@ -12,7 +12,7 @@ DATASETS:
     - {<<: *train, NAME: layouts_robust_test, PART: test}
   TRAIN: ("layouts_robust_train",)
 SOLVER:
-  MAX_ITER: 1700
+  MAX_ITER: 1000
 TEST:
   ROWS_DATASET: layouts_robust_test
   ROWS:

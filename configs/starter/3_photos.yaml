@@ -18,8 +18,8 @@ DATASETS:
 SOLVER:
   LAYOUTS_PER_BATCH: 28
   WARMUP_ITERS: 60
-  MAX_ITER: 2600
-  CHECKPOINT_PERIOD: 650
+  MAX_ITER: 2100
+  CHECKPOINT_PERIOD: 700
   CAPTION:
     BASE_LR: 0.0009
     # These start at zero, and have the most to learn.
@@ -29,6 +29,6 @@ SOLVER:
       - {NAME: CGO.right.features.scene, BASE_LR: 0.004}
       - {NAME: CGO.classifier.features, BASE_LR: 0.004}
 TEST:
-  EVAL_PERIOD: 650
+  EVAL_PERIOD: 700
 SEED: 2
 OUTPUT_DIR: output/starter/3_photos
