@@ -1,12 +1,22 @@
 #!/usr/bin/env python
-"""Generate annotations of COCO's size, and measure the time and memory of reading them."""
+"""Generate annotations of COCO's size, and measure the time and memory of two starts."""
 
 import argparse
 import multiprocessing
+import os
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.annotations import measure, write_annotations
+
+
+def report(folder: Path, workers: int, images: int) -> None:
+    """Print one start's figures."""
+    multiprocessing.set_start_method("fork", force=True)  # for the loader's workers
+    for label, value in measure(folder, workers, images).items():
+        print(f"  {label}: {value:.2f}", flush=True)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -21,5 +31,9 @@ if __name__ == "__main__":
         writer.start()
         writer.join()
         print(f"MB of JSON: {sum(x.stat().st_size for x in folder.glob('*.json')) / 1e6:.0f}")
-        for label, value in measure(folder, args.workers, args.images).items():
-            print(f"{label}: {value:.2f}")
+        os.environ["DETCAP_CACHE"] = str(folder / "cache")
+        for start in "First", "Second":
+            print(f"{start} start", flush=True)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                fresh.submit(report, folder, args.workers, args.images).result()
+        print(f"MB kept: {sum(x.stat().st_size for x in folder.glob('cache/*/*')) / 1e6:.0f}")

@@ -195,6 +195,8 @@ def _defaults() -> CN:
     cfg.SOLVER.MAX_SKIPPED_STEPS = 10
     # Training ends once this many evaluations in a row bring no better CIDEr. 0: never.
     cfg.SOLVER.PATIENCE = 0
+    # Of the numbered checkpoints, one every CHECKPOINT_PERIOD, only the last so many stay. 0: all.
+    cfg.SOLVER.CHECKPOINTS_KEPT = 2
     solver = cfg.SOLVER.CAPTION = CN()
     # The heads use AdamW, which is the papers' Adam while WEIGHT_DECAY is 0.
     solver.BASE_LR = 5e-4

@@ -1,15 +1,18 @@
 """What is wrong with a data set, found before any time is spent training on it."""
 
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 from detectron2.structures import BoxMode
 
 from ..structures import Record
 from ..text.lexicon import Lexicon
 from .photos import UnreadablePhoto, read_photo
+from .prepared import content_of
+from .records import Records, lexicon_key, summary
 
 # Below this share of captions that name a class, grounding cannot be learned.
 MIN_GROUNDABLE = 0.02
@@ -30,7 +33,7 @@ class Audit:
 
 
 def audit_captions(
-    records: Sequence[Record],
+    records: Iterable[Record],
     classes: Sequence[str],
     lexicon: Lexicon,
     min_count: int,
@@ -43,21 +46,24 @@ def audit_captions(
     """
     words: Counter[str] = Counter()
     named: set[int] = set()
-    captions = cut = groundable = 0
-    for text in (text for record in records for text in record.get("captions", ())):
-        sentence = lexicon.tokenize(text)
-        found = {mention.category for mention in lexicon.mentions(sentence)}
-        words.update(sentence)
-        named |= found
-        captions, cut = captions + 1, cut + (len(sentence) > max_length)
-        groundable += bool(found)
+    images = uncaptioned = unlabelled = boxes = captions = cut = groundable = 0
+    for record in records:
+        images, boxes = images + 1, boxes + len(record.get("annotations", ()))
+        uncaptioned += not record.get("captions")
+        unlabelled += "annotations" not in record
+        for sentence in map(lexicon.tokenize, record.get("captions", ())):
+            found = {mention.category for mention in lexicon.mentions(sentence)}
+            words.update(sentence)
+            named |= found
+            captions, cut = captions + 1, cut + (len(sentence) > max_length)
+            groundable += bool(found)
     kept = [count for count in words.values() if count >= min_count]
     audit = Audit()
     audit.counts = {
-        "images": len(records),
-        "images without captions": sum(not record.get("captions") for record in records),
-        "images without box labels": sum("annotations" not in record for record in records),
-        "boxes": sum(len(record.get("annotations", ())) for record in records),
+        "images": images,
+        "images without captions": uncaptioned,
+        "images without box labels": unlabelled,
+        "boxes": boxes,
         "classes": len(classes),
         "captions": captions,
         "captions cut at MAX_LENGTH": cut,
@@ -110,6 +116,38 @@ def audit_photos(records: Iterable[Record], audit: Audit, decode: bool = True) -
     only_empty = all(fault.endswith("is empty") for fault in boxes)
     if 0 < len(boxes) <= (0.5 if only_empty else _SLIPS) * total:
         audit.notes["odd boxes, dropped or clipped"], audit.faults["bad boxes"] = boxes, []
+
+
+def caption_audit(
+    sets: Sequence[Records], classes: list[str], lexicon: Lexicon, min_count: int, max_length: int
+) -> Audit:
+    """`audit_captions` of whole data sets, kept between runs."""
+
+    def count() -> tuple[dict, ...]:
+        records = itertools.chain(*sets)
+        return astuple(audit_captions(records, classes, lexicon, min_count, max_length))
+
+    options = "captions", classes, lexicon_key(lexicon), min_count, max_length
+    return Audit(*summary(sets, options, count))
+
+
+def bad_photos(records: Records) -> list[str]:
+    """Why photos are unreadable or of another size. It is kept until a photo's bytes change."""
+
+    def decode() -> list[str]:
+        audit, outlines = Audit(), records.outlines()
+        for record in outlines:
+            content_of(record["file_name"])
+        audit_photos(outlines, audit)
+        return [*audit.faults["unreadable images"], *audit.faults["sizes that disagree"]]
+
+    return summary([records], ["photos"], decode)
+
+
+def boxes_without(records: Records, key: str) -> int:
+    """The number of boxes, crowds apart, that lack a key such as "segmentation"."""
+    boxes = (x for record in records for x in record.get("annotations", ()) if not x.get("iscrowd"))
+    return summary([records], ["boxes without", key], lambda: sum(key not in x for x in boxes))
 
 
 def _fault_of(annotation: Record, width: int | None, height: int | None) -> str | None:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import detectron2
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import (
-    DatasetCatalog,
     DatasetFromList,
     MapDataset,
     MetadataCatalog,
@@ -19,20 +19,25 @@ from detectron2.data import (
 from detectron2.data.build import trivial_batch_collator
 from detectron2.data.samplers import InferenceSampler, RepeatFactorTrainingSampler
 from detectron2.utils.file_io import PathManager
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import ConcatDataset, DataLoader, get_worker_info
 
 from ..config import overridden, within
 from ..structures import Record
 from ..utils.reading import id_key
 from .cache import FeatureCache
-from .catalog import check_registered, has_photos, register_declared
+from .catalog import check_registered, has_photos, records_of, register_declared
+from .folders import fingerprint
 from .layouts import LayoutMapper
 from .mapper import CachedMapper, CaptionMapper
 from .photos import UnreadablePhoto
+from .prepared import prepared
+from .readers import ultralytics
 from .readers.bottom_up import RegionFiles, open_region_files
 from .readers.results import load_detections
+from .records import Records, summary
 from .regions import RegionMapper
 from .simulated_features import FeatureSimulator
+from .splits import boxed
 
 logger = logging.getLogger(__name__)
 
@@ -97,38 +102,61 @@ class _WithLayouts:
 def _train_loader(cfg: CfgNode, cache: FeatureCache | None) -> Iterable[list[Record]]:
     # Detectron2's own gathering of records drops images without boxes, and in release 0.6 it
     # fails under NumPy 2.
-    records = [record for name in cfg.DATASETS.TRAIN for record in _with_boxes(cfg, name, "TRAIN")]
-    keep_empty, count = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS, len(records)
-    records = [r for r in records if keep_empty or r.get("captions") or _has_object(r)]
-    if len(records) < count:
-        logger.info("Skipping %d images with neither captions nor boxes", count - len(records))
-    if not any(record.get("captions") for record in records):
-        raise ValueError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no captions")
-    if reads_regions(cfg):
-        records = [record for record in records if record.get("captions")]
-    elif not reads_photos(cfg):
-        records = [record for record in records if "annotations" in record] or records
+    sets = _trainable(cfg, [_with_boxes(cfg, name, "TRAIN") for name in cfg.DATASETS.TRAIN])
     sampler = None
     if cfg.DATALOADER.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
-        boxes = [{"annotations": record.get("annotations", [])} for record in records]
-        factors = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(
-            boxes, cfg.DATALOADER.REPEAT_THRESHOLD
-        )
-        sampler = RepeatFactorTrainingSampler(factors)
+        factors = _repeat_factors(sets, cfg.DATALOADER.REPEAT_THRESHOLD)
+        sampler = RepeatFactorTrainingSampler(torch.tensor(factors))
     mapper = build_mapper(cfg, cfg.DATASETS.TRAIN[0], True, cache)
-    photos = _TrainingPhotos(records, mapper, cfg.DATALOADER.MAX_UNREADABLE)
+    photos = _TrainingPhotos(sets, mapper, cfg.DATALOADER.MAX_UNREADABLE)
     return build_detection_train_loader(cfg, dataset=photos, mapper=_as_it_is, sampler=sampler)
+
+
+def _trainable(cfg: CfgNode, sets: list[Records]) -> list[Records]:
+    """The records that have something for this model to learn."""
+    outlines = [records.outlines() for records in sets]
+    if not any(x["captioned"] for part in outlines for x in part):
+        raise ValueError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no captions")
+    keep_empty = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
+
+    def has_content(x: Record) -> bool:
+        return keep_empty or x["captioned"] or x["has_object"]
+
+    kept = [x for part in outlines for x in part if has_content(x)]
+    if skipped := sum(map(len, sets)) - len(kept):
+        logger.info("Skipping %d images with neither captions nor boxes", skipped)
+    needed = None
+    if reads_regions(cfg):
+        needed = "captioned"
+    elif not reads_photos(cfg) and any(x["labelled"] for x in kept):
+        needed = "labelled"
+    return [
+        records.where(has_content(x) and (needed is None or x[needed]) for x in part)
+        for records, part in zip(sets, outlines, strict=True)
+    ]
+
+
+def _repeat_factors(sets: list[Records], threshold: float) -> list[float]:
+    def count() -> list[float]:
+        classes = [boxed(record) for records in sets for record in records]
+        boxes = [{"annotations": [{"category_id": c} for c in found]} for found in classes]
+        factors = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency
+        return factors(boxes, threshold).tolist()
+
+    return summary(sets, ["repeat factors", threshold, detectron2.__version__], count)
 
 
 class _TrainingPhotos(torch.utils.data.Dataset[Record]):
     """Gives the next readable image in place of one that cannot be read, up to a limit."""
 
-    def __init__(self, records: list[Record], mapper: Callable[[Record], Record], limit: int):
-        # One buffer, not Python objects, which each worker would come to copy.
-        self._records = DatasetFromList(records, copy=False)
+    def __init__(self, sets: list[Records], mapper: Callable[[Record], Record], limit: int):
+        # Buffers, not Python objects, which each worker would come to copy.
+        self._records = ConcatDataset[Record](
+            [x if x.digest else DatasetFromList(x.unpacked(), copy=False) for x in sets if x]
+        )
         self._mapper = mapper
-        self._limit = min(limit, len(records) - 1)
-        self._unreadable = torch.zeros(len(records), dtype=torch.bool).share_memory_()
+        self._limit = min(limit, len(self) - 1)
+        self._unreadable = torch.zeros(len(self), dtype=torch.bool).share_memory_()
 
     def __len__(self) -> int:
         return len(self._records)
@@ -214,14 +242,19 @@ def build_test_loader(
 
 
 def load_records(cfg: CfgNode, name: str) -> list[Record]:
+    """`open_records`, unpacked."""
+    return open_records(cfg, name).unpacked()
+
+
+def open_records(cfg: CfgNode, name: str) -> Records:
     """A data set's records whose photos exist. Only one that is not scored may lack some."""
     register_declared(cfg)
     check_registered(name)
-    records = DatasetCatalog.get(name)
+    records = records_of(name)
     if not records:
         raise ValueError(f"data set {name!r} has no images")
     if reads_regions(cfg):
-        return _region_files(cfg).locate(records, name)
+        return records.with_key("regions", _region_files(cfg).locate(records.outlines(), name))
     if not reads_photos(cfg):
         return records
     if not has_photos(name):
@@ -229,7 +262,8 @@ def load_records(cfg: CfgNode, name: str) -> list[Record]:
             f"data set {name!r} has no IMAGES; give it a folder, or train without pixels by "
             'MODEL.CAPTION.DETECTOR "GivenBoxes"'
         )
-    missing = [r["file_name"] for r in records if not PathManager.isfile(r["file_name"])]
+    paths = [x["file_name"] for x in records.outlines()]
+    missing = [x for x in paths if not (os.path.isfile(x) or PathManager.isfile(x))]
     if not missing:
         return records
     message = (
@@ -242,25 +276,35 @@ def load_records(cfg: CfgNode, name: str) -> list[Record]:
         raise FileNotFoundError(f"{message}; check its image folder")
     logger.warning("%s; training on the others", message)
     absent = set(missing)
-    return [record for record in records if record["file_name"] not in absent]
+    return records.where(path not in absent for path in paths)
 
 
 def load_test_records(cfg: CfgNode, name: str) -> list[Record]:
     """`load_records`, with the boxes of the data set's DETECTION_FILES_TEST entry."""
-    return _with_boxes(cfg, name, "TEST")
+    return _with_boxes(cfg, name, "TEST").unpacked()
 
 
-def _with_boxes(cfg: CfgNode, name: str, part: str) -> list[Record]:
-    records, path = load_records(cfg, name), detection_file(cfg, name, part)
+def _with_boxes(cfg: CfgNode, name: str, part: str) -> Records:
+    records, path = open_records(cfg, name), detection_file(cfg, name, part)
     if not path:
         return records
     metadata = MetadataCatalog.get(name)
     labels = metadata.get("thing_dataset_id_to_contiguous_id", {})
     names = {i: metadata.thing_classes[c] for i, c in labels.items()}
-    found = load_detections(path, names, records)
-    if found and not any(id_key(record["image_id"]) in found for record in records):
-        raise ValueError(f"{path} names no image of data set {name!r}")
-    return [{**r, "detections": found.get(id_key(r["image_id"]), [])} for r in records]
+
+    def read() -> list[list[Record]]:
+        outlines = records.outlines()
+        found = load_detections(path, names, outlines)
+        if found and not any(id_key(x["image_id"]) in found for x in outlines):
+            raise ValueError(f"{path} names no image of data set {name!r}")
+        return [found.get(id_key(x["image_id"]), []) for x in outlines]
+
+    def key() -> list[Any]:
+        # Ultralytics' results also depend on the photos, and on files around them.
+        content = None if ultralytics.holds_results(path) else fingerprint(path)
+        return ["detections", records.digest, names, path, content]
+
+    return records.with_key("detections", prepared(key, read))
 
 
 def detection_file(cfg: CfgNode, name: str, part: str = "TEST") -> str:
@@ -271,7 +315,3 @@ def detection_file(cfg: CfgNode, name: str, part: str = "TEST") -> str:
             f"DATASETS.DETECTION_FILES_{part} needs one file per entry of DATASETS.{part}"
         )
     return dict(zip(cfg.DATASETS[part], files, strict=False)).get(name, "")
-
-
-def _has_object(record: Record) -> bool:
-    return any(not box.get("iscrowd") for box in record.get("annotations", ()))

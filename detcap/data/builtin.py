@@ -7,6 +7,7 @@ import re
 from ..structures import Record
 from ..utils.reading import read_json, without_collector
 from .catalog import Source, register_coco_captions, register_source
+from .prepared import watched
 from .readers import coco, sources
 from .readers.coco import CocoSet
 from .readers.karpathy import read_karpathy
@@ -51,6 +52,12 @@ def _annotation_files(root: str, kind: str) -> list[str]:
     )
 
 
+def _files(root: str, karpathy: str | None) -> list[str]:
+    instances = _annotation_files(root, "instances")
+    return [*instances, *([karpathy] if karpathy else _annotation_files(root, "captions"))]
+
+
+@watched
 def _photos_by_id(root: str) -> dict[int, str]:
     folders = [os.path.join(root, f"{x}{year}") for year in (2014, 2017) for x in PARTS[:2]]
     return {
@@ -73,9 +80,11 @@ def _register(datasets: str) -> None:
             )
     for kind, name in SPLIT_FILES.items():
         split = os.path.join(root, name)
-        load = functools.partial(load_all_of_coco, root, split if kind == "karpathy" else None)
+        arguments = root, split if kind == "karpathy" else None
+        load, files = (functools.partial(x, *arguments) for x in (load_all_of_coco, _files))
+        source = Source(load, (root, split), split, files=files)
         for part in PARTS:
-            register_source(f"coco_{kind}_{part}", Source(load, (root, split), split), part)
+            register_source(f"coco_{kind}_{part}", source, part)
 
     root = os.path.join(datasets, "flickr30k")
     images, split = (os.path.join(root, x) for x in ("flickr30k-images", "dataset_flickr30k.json"))

@@ -26,6 +26,7 @@ from detectron2.structures import Boxes, Instances
 from ..structures import Detected
 from ..utils.files import check_version, write_whole
 from ..utils.reading import local_path
+from .prepared import remembered, stamp_of
 
 FORMAT_VERSION = 2
 _SHIFTS = np.arange(0, 8, 2, dtype=np.uint8)
@@ -93,6 +94,14 @@ class FeatureCache:
 
     def __contains__(self, photo: str) -> bool:
         return self._find(photo) is not None
+
+    def lacking(self, photos: list[str]) -> list[str]:
+        """Those that are not in the cache. Only the first start reads all their bytes."""
+        keys = remembered(
+            lambda: ["photo keys", photos, *map(stamp_of, photos)], lambda: list(map(_key, photos))
+        )
+        known = set(self._keys.tolist())
+        return [photo for photo, key in zip(photos, keys, strict=True) if key not in known]
 
     def read(self, photo: str) -> tuple[Detected, Size]:
         """What was detected in a photo, and the photo's own height and width."""

@@ -2,23 +2,25 @@
 
 import functools
 import os
-import pickle
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..config import one_of
 from ..structures import Record
 from ..utils.files import StrPath
-from ..utils.reading import without_collector
+from .folders import fingerprint
 from .photos import is_readable
+from .prepared import Items, content_of, prepared, stamp_of
 from .readers import flickr
 from .readers.coco import CocoSet
 from .readers.sources import load_dataset
+from .records import Records, outline
 from .splits import PARTS, Split, own_split, read_split
 
 _PATHS = ("IMAGES", "CAPTIONS", "INSTANCES", "ENTITIES", "SPLIT")
@@ -37,6 +39,8 @@ class Source:
     has_photos: bool = True
     root: str = ""
     """The image folder, which a split's file names leave out."""
+    files: Callable[[], Sequence[str]] | None = field(default=None, compare=False)
+    """Gives the annotation files and folders that `load` reads. Without it, nothing is kept."""
 
     @classmethod
     def of_files(
@@ -50,7 +54,8 @@ class Source:
         """Captions of any format, with COCO's instances if given."""
         load = functools.partial(load_dataset, captions, images, instances, classes)
         key = captions, images, instances, split, tuple(classes)
-        return cls(load, key, split, images is not None, images or "")
+        files = functools.partial(list, [captions] if instances is None else [captions, instances])
+        return cls(load, key, split, images is not None, images or "", files)
 
     @classmethod
     def of_entities(
@@ -65,44 +70,43 @@ class Source:
                 train = read_split(split).among(records, warn=False).select(records, "train")
             return flickr.label(records, flickr.mine_classes(train, min_count))
 
-        key = os.path.join(folder, "Sentences"), images, split, min_count
-        return cls(load, key, split, bool(images), images)
+        files = [os.path.join(folder, name) for name in ("Sentences", "Annotations")]
+        key = files[0], images, split, min_count
+        return cls(load, key, split, bool(images), images, files.copy)
 
 
-class _Packed:
-    """A source in little memory, so that each evaluation need not parse its files again."""
+@dataclass(frozen=True)
+class _Loader:
+    """What `DatasetCatalog` calls for a data set of ours."""
 
-    def __init__(self, source: Source) -> None:
-        self._split = read_split(source.split) if source.split else None
-        dataset = source.load()
-        # The first selection gets the records as they were read, which saves unpacking them.
-        root = os.path.join(source.root, "")
-        self.records = [
-            {
-                "image_id": x["image_id"],
-                "file_name": x["file_name"].removeprefix(root),
-                "packed": pickle.dumps(x),
-                "as_read": x,
-            }
-            for x in dataset.records
-        ]
-        self.categories = dataset.categories
-        self._has_photos = source.has_photos
+    name: str
+    source: Source
+    part: str | None
 
-    @functools.cached_property
-    def split(self) -> Split:
-        if self._split:
-            return self._split.among(self.records)
-        # Training can skip an unreadable image, and evaluation must not.
-        return own_split(_unpack(self.records), is_readable if self._has_photos else bool)
+    def __call__(self) -> list[Record]:
+        return self.records().unpacked()
+
+    def records(self) -> Records:
+        records, about = _select(self.source, self.part)
+        metadata = MetadataCatalog.get(self.name)
+        if categories := about["categories"]:
+            metadata.set(
+                thing_classes=[c["name"] for c in categories],
+                thing_supercategories=[c.get("supercategory") or "" for c in categories],
+                thing_category_ids=[None if "unlisted" in c else c["id"] for c in categories],
+                thing_dataset_id_to_contiguous_id={c["id"]: i for i, c in enumerate(categories)},
+            )
+        if points := next(filter(None, (c.get("keypoints") for c in categories)), None):
+            pairs = [(x, re.sub("[Ll]eft|LEFT", lambda m: _RIGHT[m[0]], x)) for x in points]
+            mirrored = [(left, right) for left, right in pairs if left != right in points]
+            metadata.set(keypoint_names=points, keypoint_flip_map=mirrored)
+        return records
 
 
-def _unpack(stubs: list[Record]) -> list[Record]:
-    records = [x.get("as_read") or pickle.loads(x["packed"]) for x in stubs]  # our own bytes
-    return [
-        x | {"held_out": True} if "held_out" in stub else x
-        for x, stub in zip(records, stubs, strict=True)
-    ]
+def records_of(name: str) -> Records:
+    """`DatasetCatalog.get`, but the records of a data set of ours stay packed."""
+    load = DatasetCatalog.data.get(name)
+    return load.records() if isinstance(load, _Loader) else Records.of(DatasetCatalog.get(name))
 
 
 def register_coco_captions(
@@ -134,23 +138,7 @@ def register_source(name: str, source: Source, part: str | None = None) -> None:
         if metadata.get("caption_sources") == (source, part):
             return
         raise ValueError(f"data set {name!r} is already registered with other files; rename it")
-
-    def load() -> list[Record]:
-        records, packed = _select(source, part), _read(source)
-        if categories := packed.categories:
-            metadata.set(
-                thing_classes=[c["name"] for c in categories],
-                thing_supercategories=[c.get("supercategory") or "" for c in categories],
-                thing_category_ids=[None if "unlisted" in c else c["id"] for c in categories],
-                thing_dataset_id_to_contiguous_id={c["id"]: i for i, c in enumerate(categories)},
-            )
-        if points := next(filter(None, (c.get("keypoints") for c in categories)), None):
-            pairs = [(x, re.sub("[Ll]eft|LEFT", lambda m: _RIGHT[m[0]], x)) for x in points]
-            mirrored = [(left, right) for left, right in pairs if left != right in points]
-            metadata.set(keypoint_names=points, keypoint_flip_map=mirrored)
-        return records
-
-    DatasetCatalog.register(name, load)
+    DatasetCatalog.register(name, _Loader(name, source, part))
     metadata.set(caption_sources=(source, part))
 
 
@@ -160,11 +148,11 @@ def has_photos(name: str) -> bool:
     return source is None or source.has_photos
 
 
-def robust_training_part(name: str) -> list[Record] | None:
+def robust_training_part(name: str) -> Records | None:
     """The training images that go with the val or test part of a robust split."""
     source, part = MetadataCatalog.get(name).get("caption_sources", (None, None))
-    if part in ("val", "test") and _read(source).split.kind == "robust":
-        return _select(source, "train")
+    if part in ("val", "test") and _select(source, part)[1]["kind"] == "robust":
+        return _select(source, "train")[0]
     return None
 
 
@@ -210,23 +198,56 @@ def _declare(entry: Any, root: str) -> None:
     register_source(name, source, part)
 
 
-@without_collector()
-def _select(source: Source, part: str | None) -> list[Record]:
-    packed = _read(source)
-    chosen = packed.records if part is None else packed.split.select(packed.records, part)
-    if part == "test" and not chosen and not source.split:
+def _select(source: Source, part: str | None) -> tuple[Records, dict[str, Any]]:
+    """A part's records, and the source's "categories" and "kind" of split."""
+    stamps = tuple(stamp_of(x) for x in source.key if isinstance(x, str))
+    items = _read_once(source, part is not None, stamps)
+    about = items[-1]
+    positions = np.array(about["parts"][part], int)
+    if part == "test" and not len(positions) and not source.split:
         raise ValueError(f"{source.key[0]} marks no image as test, so PART: test needs a SPLIT")
-    records = _unpack(chosen)
-    for stub in packed.records:
-        stub.pop("as_read", None)
-    return records
+    return Records(items, functools.partial(items.__getitem__, -2), positions, items.digest), about
 
 
-def _read(source: Source) -> _Packed:
-    paths = [x for x in source.key if isinstance(x, str) and os.path.exists(x)]
-    return _read_once(source, tuple((x.st_mtime_ns, x.st_size) for x in map(os.stat, paths)))
+@functools.lru_cache(maxsize=16)
+def _read_once(source: Source, in_parts: bool, stamps: tuple[Any, ...]) -> Items:
+    def key() -> list[Any]:
+        if source.files is None:
+            return [None]
+        files = [*source.files(), *([source.split] if source.split else [])]
+        return ["records", source.key, in_parts, *map(fingerprint, files)]
+
+    return prepared(key, functools.partial(_read, source, in_parts))
 
 
-@functools.lru_cache(maxsize=8)
-def _read_once(source: Source, stamps: tuple[Any, ...]) -> _Packed:
-    return _Packed(source)
+def _read(source: Source, in_parts: bool) -> Iterator[Any]:
+    """Each record, then all their outlines, and then what `_select` needs."""
+    split = read_split(source.split) if source.split else None
+    dataset = source.load()
+    records, about = dataset.records, dict[str, Any](categories=dataset.categories)
+    if in_parts:
+        split = _split_of(source, split, records)
+        numbered = [{"image_id": x["image_id"], "at": i} for i, x in enumerate(records)]
+        chosen = {part: split.select(numbered, part) for part in PARTS}
+        for stub in (x for x in chosen["train"] if "held_out" in x):
+            records[stub["at"]] = records[stub["at"]] | {"held_out": True}
+        about |= {"kind": split.kind, "parts": {p: [x["at"] for x in chosen[p]] for p in PARTS}}
+    else:
+        about["parts"] = {None: list(range(len(records)))}
+    yield from records
+    yield list(map(outline, records))
+    yield about
+
+
+def _split_of(source: Source, given: Split | None, records: list[Record]) -> Split:
+    if given:
+        root = os.path.join(source.root, "")
+        names = [x["file_name"].removeprefix(root) for x in records]
+        pairs = zip(records, names, strict=True)
+        return given.among([{"image_id": x["image_id"], "file_name": name} for x, name in pairs])
+    # Training can skip an unreadable image, and evaluation must not.
+    return own_split(records, _is_readable if source.has_photos else bool)
+
+
+def _is_readable(path: str) -> bool:
+    return content_of(path) is not None and is_readable(path)

@@ -2,14 +2,20 @@
 
 import functools
 import glob
+import hashlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
 
+from ..utils.reading import local_file
 from .matching import PhotoIndex
 from .photos import EXTENSIONS, looks_like_photo
+from .prepared import content_of, is_file, is_folder, watched
 
 logger = logging.getLogger(__name__)
+
+# All that the readers of a folder of captions, lists or entities open.
+_TEXTS = ".txt", ".txt.gz", ".caption", ".xml"
 
 
 class PhotoFolder:
@@ -23,20 +29,39 @@ class PhotoFolder:
         if self.root is None:
             return name
         path = os.path.join(self.root, name)
-        if os.path.isfile(path) or not os.path.isdir(self.root):
+        if is_file(path) or not is_folder(self.root):
             return path
         found = self._index.find(name, where)
         return path if found is None else os.path.join(self.root, self._index.paths[found])
 
     def has(self, path: str) -> bool:
         """Whether there is a photo at a path that `locate` gave."""
-        return self.root is not None and os.path.isfile(path)
+        return self.root is not None and is_file(path)
 
     @functools.cached_property
     def _index(self) -> PhotoIndex:
         assert self.root is not None
-        photos = (x for x in walk(self.root) if is_photo(x) or looks_like_photo(x))
-        return PhotoIndex(os.path.relpath(path, self.root) for path in photos)
+        return PhotoIndex(_photos_under(self.root))
+
+
+@watched
+def _photos_under(root: str) -> list[str]:
+    return [os.path.relpath(x, root) for x in walk(root) if is_photo(x) or looks_like_photo(x)]
+
+
+def fingerprint(path: str) -> str | None:
+    """A hash of an annotation file, or of a folder's texts and its photos' names.
+
+    None if it cannot be read, which its reader will explain.
+    """
+    if os.path.isdir(path):
+        names = [x for x in walk(path) if is_photo(x) or x.lower().endswith(_TEXTS)]
+        listing = [x if is_photo(x) else (x, content_of(x)) for x in names]
+        return hashlib.sha256(ascii(listing).encode()).hexdigest()
+    try:
+        return content_of(local_file(path))
+    except (OSError, ValueError):
+        return None
 
 
 def is_photo(path: str) -> bool:

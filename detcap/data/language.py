@@ -1,30 +1,41 @@
 """Building a `Language` from the training captions."""
 
 import logging
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data import MetadataCatalog
 
 from ..config import within
 from ..text.language import Language
 from ..text.lexicon import Lexicon, build_lexicon
 from ..text.vectors import read_phrase_vectors
-from .catalog import register_declared
+from ..text.vocabulary import Vocabulary
+from .catalog import records_of, register_declared
+from .prepared import content_of, remembered
+from .records import Records, lexicon_key, summary
 
 logger = logging.getLogger(__name__)
 
 
 def training_captions(cfg: CfgNode) -> list[list[str]]:
     """The captions of each training image that the caption losses may see."""
+    return list(_captions(_training_sets(cfg)))
+
+
+def _training_sets(cfg: CfgNode) -> list[Records]:
     register_declared(cfg)
-    names = dict.fromkeys([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TRAIN_LAYOUTS])
-    records = (record for name in names for record in DatasetCatalog.get(name))
-    return [record.get("captions", []) for record in records if not record.get("held_out")]
+    return list(map(records_of, dict.fromkeys([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TRAIN_LAYOUTS])))
+
+
+def _captions(sets: Sequence[Records]) -> Iterator[list[str]]:
+    return (x.get("captions", []) for records in sets for x in records if not x.get("held_out"))
 
 
 def extended_language(cfg: CfgNode, stored: Language) -> Language:
     """A stored language with the words of the training set added, for fine-tuning."""
-    found = _count(cfg, training_captions(cfg), stored.class_names, stored.lexicon)
+    found = _count(cfg, _training_sets(cfg), stored.class_names, stored.lexicon)
     language = stored.extended(found)
     if added := len(language.vocabulary) - len(stored.vocabulary):
         logger.info("Adding %d words to the %d stored", added, len(stored.vocabulary))
@@ -38,7 +49,7 @@ def new_language(cfg: CfgNode) -> Language:
         raise ValueError(
             "no vocabulary: set MODEL.WEIGHTS to a detcap checkpoint, or DATASETS.TRAIN"
         )
-    images = training_captions(cfg)
+    sets = _training_sets(cfg)
     # Class names are known only once a data set has been read.
     labelled = [m for m in map(MetadataCatalog.get, names) if m.get("thing_classes")]
     if not labelled and options.DETECTOR == "GivenRegions":
@@ -50,10 +61,10 @@ def new_language(cfg: CfgNode) -> Language:
         )
     classes = list(labelled[0].get("thing_classes"))
     lexicon = build_lexicon(classes, options.LEXICON, options.TOKENIZER)
-    language = _count(cfg, images, classes, lexicon)
+    language = _count(cfg, sets, classes, lexicon)
     if len(language.vocabulary) <= 2:
         raise ValueError(
-            f"the {sum(map(len, images))} captions of DATASETS.TRAIN {names} use no word "
+            f"the {sum(map(len, _captions(sets)))} captions of DATASETS.TRAIN {names} use no word "
             f"{options.MIN_WORD_COUNT} times; add captions or lower MODEL.CAPTION.MIN_WORD_COUNT"
         )
     language.supercategories = list(labelled[0].get("thing_supercategories", []))
@@ -61,7 +72,7 @@ def new_language(cfg: CfgNode) -> Language:
     logger.info("Vocabulary of %d words from %s", len(language.vocabulary), ", ".join(names))
     if options.WORD_VECTORS:
         wanted = [name.singular for name in language.lexicon.names]
-        language.name_vectors = read_phrase_vectors(options.WORD_VECTORS, wanted, options.WORD_DIM)
+        language.name_vectors = _vectors(options.WORD_VECTORS, wanted, options.WORD_DIM)
         logger.info(
             "%s has vectors for %d of %d names; the rest are learned",
             *(options.WORD_VECTORS, len(language.name_vectors), len(wanted)),
@@ -69,16 +80,28 @@ def new_language(cfg: CfgNode) -> Language:
     return language
 
 
-def _count(cfg: CfgNode, images: list[list[str]], classes: list[str], lexicon: Lexicon) -> Language:
+def _vectors(path: str, names: list[str], dim: int) -> dict[str, np.ndarray]:
+    found = remembered(
+        lambda: ["vectors", content_of(path), names, dim],
+        lambda: {name: x.tolist() for name, x in read_phrase_vectors(path, names, dim).items()},
+    )
+    return {name: np.array(vector, np.float32) for name, vector in found.items()}
+
+
+def _count(cfg: CfgNode, sets: list[Records], classes: list[str], lexicon: Lexicon) -> Language:
     options = cfg.MODEL.CAPTION
     if unknown := set(options.HELD_OUT) - set(classes):
         raise ValueError(
             f"MODEL.CAPTION.HELD_OUT: {sorted(unknown)} not among the classes {classes}"
         )
-    return Language.from_captions(
-        images,
-        classes,
-        lexicon,
-        min_count=within("MODEL.CAPTION.MIN_WORD_COUNT", options.MIN_WORD_COUNT, 1),
-        held_out=[classes.index(name) for name in options.HELD_OUT],
-    )
+    least = within("MODEL.CAPTION.MIN_WORD_COUNT", options.MIN_WORD_COUNT, 1)
+    held_out = [classes.index(name) for name in options.HELD_OUT]
+
+    def count() -> tuple[list[str], dict[str, int]]:
+        found = Language.from_captions(
+            _captions(sets), classes, lexicon, min_count=least, held_out=held_out
+        )
+        return found.vocabulary.words, found.trained_names
+
+    words, names = summary(sets, ["words", lexicon_key(lexicon), least, held_out], count)
+    return Language(list(classes), Vocabulary(words), lexicon, names)

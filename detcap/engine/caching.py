@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from ..batching.images import original_size
-from ..data.build import load_records
+from ..data.build import open_records
 from ..data.cache import FeatureCache
 from ..data.mapper import CaptionMapper, resized_size
 from ..data.photos import UnreadablePhoto
@@ -32,7 +32,8 @@ def prepare_cache(cfg: CfgNode, model: CaptionModel, names: Sequence[str]) -> Fe
     """The config's cache, if it has one, holding every readable photo of these data sets."""
     if not cfg.MODEL.CAPTION.FEATURE_CACHE:
         return None
-    return cache_photos(cfg, model, [x for name in names for x in load_records(cfg, name)])
+    records = [x for name in names for x in open_records(cfg, name).outlines()]
+    return cache_photos(cfg, model, records)
 
 
 def cache_photos(
@@ -46,7 +47,7 @@ def cache_photos(
     cache = FeatureCache(folder, settings, cfg.MODEL.CAPTION.COMPACT_CACHE)
     photos = {record["file_name"]: record for record in records}
     # Processes must agree on what is missing, or their shares would not cover it.
-    absent = [path for path in photos if path not in cache] if comm.is_main_process() else None
+    absent = cache.lacking(list(photos)) if comm.is_main_process() else None
     missing = [photos[path] for path in comm.all_gather(absent)[0]]
     if missing:
         _check_room(cfg, model, cache, missing)

@@ -5,12 +5,13 @@ import shutil
 from operator import attrgetter
 
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data import MetadataCatalog
 from detectron2.utils import comm
 
 from ..config import within
-from ..data.audit import Audit, audit_captions, audit_photos
+from ..data.audit import bad_photos, boxes_without, caption_audit
 from ..data.build import build_mapper, load_test_records, reads_regions
+from ..data.catalog import records_of
 from ..modeling.base import CaptionModel
 
 logger = logging.getLogger(__name__)
@@ -60,9 +61,9 @@ def check_classes(model: CaptionModel, name: str) -> None:
 def check_captions(cfg: CfgNode, model: CaptionModel) -> None:
     """Count the training captions that are cut, and stop if almost none of them names a class."""
     language, options = model.language, cfg.MODEL.CAPTION
-    records = [record for name in cfg.DATASETS.TRAIN for record in DatasetCatalog.get(name)]
-    audit = audit_captions(
-        records, language.class_names, language.lexicon, options.MIN_WORD_COUNT, options.MAX_LENGTH
+    sets = list(map(records_of, cfg.DATASETS.TRAIN))
+    audit = caption_audit(
+        sets, language.class_names, language.lexicon, options.MIN_WORD_COUNT, options.MAX_LENGTH
     )
     logger.info("Training data: %s", ", ".join(f"{n:,} {what}" for what, n in audit.counts.items()))
     if any(head.grounds for head in model.caption_heads.values()):
@@ -82,10 +83,8 @@ def check_labels(cfg: CfgNode, model: CaptionModel) -> None:
             )
     wanted = {"MASK_ON": "segmentation", "KEYPOINT_ON": "keypoints"}
     for name in () if model.freeze_detector else cfg.DATASETS.TRAIN:
-        records = DatasetCatalog.get(name)
-        boxes = [x for r in records for x in r.get("annotations", ()) if not x.get("iscrowd")]
         for key, field in wanted.items():
-            if cfg.MODEL[key] and (count := sum(field not in x for x in boxes)):
+            if cfg.MODEL[key] and (count := boxes_without(records_of(name), field)):
                 raise ValueError(
                     f"MODEL.{key} is set, but {count} boxes of data set {name!r} have no "
                     f'"{field}"; turn it off, or set MODEL.CAPTION.FREEZE_DETECTOR True'
@@ -116,7 +115,5 @@ def check_test_set(
 
 def check_readable(name: str) -> None:
     """A test image is never skipped, so a bad one would end the run at its first evaluation."""
-    audit = Audit()
-    audit_photos(DatasetCatalog.get(name), audit)
-    if faults := [*audit.faults["unreadable images"], *audit.faults["sizes that disagree"]]:
+    if faults := bad_photos(records_of(name)):
         raise ValueError(f"data set {name!r} has {len(faults)} bad images; the first: {faults[0]}")

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -107,6 +108,20 @@ def move_aside(cfg: CfgNode) -> None:
     if (metrics := folder / "metrics.json").exists():  # its writer has it open already
         shutil.copy(metrics, aside)
         os.truncate(metrics, 0)
+
+
+def remove_older(cfg: CfgNode, iteration: int, count: int) -> None:
+    """Delete numbered checkpoints up to `iteration`, apart from the last `count`.
+
+    An input stays, and so does one that was saved without such a limit.
+    """
+    paths = _checkpoints(Path(cfg.OUTPUT_DIR)) if cfg.OUTPUT_DIR else []
+    numbered = [(int(m[1]), x) for x in paths if (m := re.fullmatch(r"model_(\d{7,})", x.stem))]
+    read = {identity(path) for path in _inputs(cfg) if os.path.isfile(path)}
+    for path in [x for number, x in sorted(numbered) if number <= iteration][:-count]:
+        if identity(path) not in read and _stored(path).get("expendable"):
+            logger.info("Removing %s; SOLVER.CHECKPOINTS_KEPT is %d", path, count)
+            path.unlink()
 
 
 def save_config(cfg: CfgNode) -> None:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from detectron2.engine import HookBase
+from detectron2.engine import HookBase, PeriodicCheckpointer
 from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 from torch import distributed
 from tqdm import tqdm
 
-from .folder import move_aside, save_config
+from .folder import move_aside, remove_older, save_config
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +79,22 @@ class KeepBest(HookBase):
             if comm.all_gather(waited >= self._patience)[0]:
                 logger.info("Stopping: %d evaluations brought no better %s", waited, self._metric)
                 raise StopEarly
+
+
+class KeepLatest(PeriodicCheckpointer):
+    """Saves numbered checkpoints, and keeps the last `count`, or with 0 all.
+
+    Detectron2's own limit forgets those from before a resume.
+    """
+
+    def __init__(self, checkpointer: Any, period: int, count: int) -> None:
+        super().__init__(checkpointer, period)
+        self._count = count
+
+    def after_step(self) -> None:
+        self.step(self.trainer.iter, **({"expendable": True} if self._count else {}))
+        if self._count and (self.trainer.iter + 1) % self.period == 0:
+            remove_older(self.trainer.cfg, self.trainer.iter, self._count)
 
 
 class SaveOnSigterm(HookBase):

@@ -1,15 +1,16 @@
 """Counting the evaluation images that a model has seen before."""
 
+import functools
 import logging
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog
 
 from ..checkpoint.origin import origin_of
+from ..data.catalog import records_of
+from ..data.records import Records
 from ..structures import Record
 from ..utils.reading import id_key, read_json
 
@@ -21,10 +22,9 @@ _SAW_TRAIN2017 = re.compile(r"(COCO|LVISv[\d.]+)-\w+/|model_final_[0-9a-f]{6}\.p
 
 def count_leaks(cfg: CfgNode, name: str) -> dict[str, int]:
     """Counts by kind, each with a warning unless it is zero."""
-    records, counts = DatasetCatalog.get(name), {}
+    records, counts = records_of(name), {}
     try:
-        train = {key for x in cfg.DATASETS.TRAIN for r in DatasetCatalog.get(x) for key in _keys(r)}
-        counts["in the training set"] = sum(not train.isdisjoint(_keys(x)) for x in records)
+        counts["in the training set"] = _shared(records, list(map(records_of, cfg.DATASETS.TRAIN)))
     except FileNotFoundError:
         logger.info("DATASETS.TRAIN is not on this disk, so its overlap with %s is unknown", name)
     if counts.get("in the training set"):
@@ -33,7 +33,7 @@ def count_leaks(cfg: CfgNode, name: str) -> dict[str, int]:
             *(counts["in the training set"], len(records), name),
         )
     if _SAW_TRAIN2017.search(origin := origin_of(cfg, cfg.MODEL.WEIGHTS)):
-        seen, unknown = _in_train2017(records)
+        seen, unknown = _in_train2017(records.outlines())
         counts["in the detector's train2017"] = seen
         if unknown:
             counts["perhaps in the detector's train2017"] = unknown
@@ -47,12 +47,29 @@ def count_leaks(cfg: CfgNode, name: str) -> dict[str, int]:
     return counts
 
 
-def _keys(record: Record) -> list[Any]:
+def _shared(test: Records, train: Sequence[Records]) -> int:
     """A photo is the same if its file is, or if its id and captions are."""
-    keys: list[Any] = [os.path.realpath(record["file_name"])] if "file_name" in record else []
-    if record.get("captions") and "image_id" in record:
-        keys.append((id_key(record["image_id"]), hash(frozenset(record["captions"]))))
-    return keys
+    real_folder = functools.cache(os.path.realpath)
+
+    def file_of(record: Record) -> tuple[str, str] | None:
+        if (path := record.get("file_name")) is None:
+            return None
+        folder, name = os.path.split(os.path.realpath(path) if os.path.islink(path) else path)
+        return real_folder(folder), name
+
+    def words_of(record: Record) -> tuple[object, frozenset[str]] | None:
+        if not record.get("captions") or "image_id" not in record:
+            return None
+        return id_key(record["image_id"]), frozenset(record["captions"])
+
+    ids, seen = {id_key(x.get("image_id")) for x in test.outlines()}, set[object]()
+    for records in train:
+        outlines = records.outlines()
+        seen.update(map(file_of, outlines))
+        same_id = records.where(id_key(x.get("image_id")) in ids for x in outlines)
+        seen.update(map(words_of, same_id))
+    seen.discard(None)
+    return sum(file_of(x) in seen or words_of(x) in seen for x in test)
 
 
 def _in_train2017(records: Sequence[Record]) -> tuple[int, int]:

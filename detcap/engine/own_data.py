@@ -6,12 +6,12 @@ import os
 from collections.abc import Sequence
 
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data import MetadataCatalog
 from detectron2.modeling import build_backbone
 
 from ..config import find_config, merge_file, overridden
 from ..config.detector import around_detector, class_count, find_detector
-from ..data.catalog import register_declared
+from ..data.catalog import records_of, register_declared
 from ..data.readers.classes import read_class_names, unused_name
 from ..data.readers.coco import read_categories
 from ..modeling.backbone.folding import feature_shapes, trunk_of
@@ -77,8 +77,8 @@ def own_data_config(
 
     sized = overridden(cfg, overrides)
     register_declared(sized)
-    count = len(DatasetCatalog.get(sized.DATASETS.TRAIN[0]))
-    if not DatasetCatalog.get(sized.DATASETS.TEST[0]):
+    count = len(records_of(sized.DATASETS.TRAIN[0]))
+    if not records_of(sized.DATASETS.TEST[0]):
         raise ValueError(f"{captions} has captions for too few photos to hold any out")
     # With few photos an epoch is too short to tell one evaluation from the next.
     period = max(math.ceil(count / max(sized.SOLVER.IMS_PER_BATCH, 1)), 50)

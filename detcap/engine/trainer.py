@@ -56,7 +56,7 @@ from .checks import (
     warn_of_unused_keys,
 )
 from .folder import hold_folder
-from .hooks import LATEST, ClearFolder, KeepBest, SaveOnSigterm, StopEarly
+from .hooks import LATEST, ClearFolder, KeepBest, KeepLatest, SaveOnSigterm, StopEarly
 from .leaks import count_leaks
 from .loop import LOG_PERIOD, TrainingLoop, share
 from .reports import inference_folder, report
@@ -168,9 +168,8 @@ class CaptionTrainer(DefaultTrainer):
         result += [hooks.IterationTimer(), hooks.LRScheduler(), self._sigterm]
         result.append(KeepBest(cfg.TEST.EVAL_PERIOD, self._validate, metric, cfg.SOLVER.PATIENCE))
         if comm.is_main_process():
-            result.append(
-                hooks.PeriodicCheckpointer(self.checkpointer, cfg.SOLVER.CHECKPOINT_PERIOD)
-            )
+            kept = within("SOLVER.CHECKPOINTS_KEPT", cfg.SOLVER.CHECKPOINTS_KEPT, 0)
+            result.append(KeepLatest(self.checkpointer, cfg.SOLVER.CHECKPOINT_PERIOD, kept))
             result.append(hooks.PeriodicWriter(self.build_writers(), LOG_PERIOD))
         return result
 

@@ -10,7 +10,7 @@ from statistics import fmean
 from detectron2.data import MetadataCatalog
 
 from ..data.catalog import robust_training_part
-from ..data.splits import Pair, pairs_of
+from ..data.splits import Pair, count_pairs, pairs_of
 from ..text.lexicon import Lexicon, build_lexicon
 from .objects import Captioned, named
 
@@ -42,7 +42,7 @@ class TrainingPairs:
         if not chosen and os.path.isfile(path):
             logger.info("Robust accuracy uses the words of %s", path)
             lexicon = build_lexicon(metadata.thing_classes, path)
-        return cls(Counter(pair for x in train for pair in pairs_of(x, lexicon)), lexicon)
+        return cls(count_pairs(train, lexicon), lexicon)
 
 
 def robust_accuracy(images: Sequence[Captioned], training: TrainingPairs) -> dict[str, float]:

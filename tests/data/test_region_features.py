@@ -31,7 +31,8 @@ def test_every_form_gives_the_same_input(tmp_path):
     np.savez(tmp_path / "npz/COCO_val2014_000000000001.npz", x=features(1).T, bbox=BOXES)
     records = [{"image_id": 1, "file_name": "val2014/COCO_val2014_000000000001.jpg"}]
     for path in write_tsv(tmp_path / "f.tsv", 3), str(tmp_path / "npz"):
-        (record,) = RegionFiles([path]).locate(records, "set")
+        (place,) = RegionFiles([path]).locate(records, "set")
+        record = records[0] | {"regions": place}
         listed, found = RegionMapper(8)(record)["detected"]
         assert listed[:8, :, 0].T.tolist() == features(1).tolist() and found.image_size == (60, 80)
         assert found.pred_boxes.tensor.tolist() == BOXES.tolist()

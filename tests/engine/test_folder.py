@@ -51,6 +51,16 @@ def test_a_second_run_is_refused_until_the_first_is_killed(train, make_cfg, tmp_
     assert not list(tmp_path.glob(".*"))
 
 
+def test_numbered_checkpoints_are_bounded_but_none_that_was_to_stay_is_lost(train, tmp_path):
+    def numbers(steps, *options):
+        train("--resume", "SOLVER.CHECKPOINT_PERIOD", 1, "SOLVER.MAX_ITER", steps, *options)
+        return [int(path.stem[6:]) for path in sorted(tmp_path.glob("model_0*.pth"))]
+
+    assert numbers(1, "SOLVER.CHECKPOINTS_KEPT", 0) == [0]
+    assert numbers(4) == [0, 2, 3]
+    assert numbers(6, "MODEL.WEIGHTS", tmp_path / "model_0000002.pth") == [0, 2, 4, 5]
+
+
 def test_no_config_is_lost(train, tmp_path):
     config = tmp_path / "config.yaml"
     train("SEED", 1)

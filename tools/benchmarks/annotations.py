@@ -8,13 +8,11 @@ import resource
 import time
 from pathlib import Path
 
-from detectron2.config import get_cfg
-from detectron2.data import DatasetCatalog
 from PIL import Image
 
-from detcap.config import add_detcap_config
-from detcap.data.build import build_train_loader
-from detcap.data.catalog import register_coco_captions
+from detcap.engine.leaks import count_leaks
+from detcap.engine.setup import load_config
+from detcap.engine.trainer import CaptionTrainer
 
 IMAGES, CAPTIONS, BOXES = 123_287, 617_000, 900_000
 # As in COCO, whose polygons are most of its instances file.
@@ -54,19 +52,27 @@ def write_annotations(folder: Path, share: float) -> None:
 
 
 def measure(folder: Path, workers: int, images: int) -> dict[str, float]:
-    """Call it in a fresh process. It reads the files, and then draws `images` from the loader."""
-    files = folder / "captions.json", folder / "images", folder / "instances.json"
-    register_coco_captions("generated", *files)
-    started = time.process_time()
-    DatasetCatalog.get("generated")
-    result = {"CPU seconds to read": time.process_time() - started}
-
-    cfg = get_cfg()
-    add_detcap_config(cfg)
-    cfg.DATASETS.TRAIN, cfg.INPUT.MIN_SIZE_TRAIN = ("generated",), (48,)
-    cfg.DATALOADER.NUM_WORKERS = workers
-    batches = iter(build_train_loader(cfg))
-    result["CPU seconds until the loader is built"] = time.process_time() - started
+    """In a fresh process, build the R101's trainer and draw `images` from its loader."""
+    files = {"IMAGES": "images", "CAPTIONS": "captions.json", "INSTANCES": "instances.json"}
+    options = {
+        "DATASETS.ROOT": str(folder),
+        "DATASETS.DECLARE": [files | {"NAME": part, "PART": part} for part in ("train", "val")],
+        "DATASETS.TRAIN": ("train",),
+        "DATASETS.TEST": ("val",),
+        "DATALOADER.NUM_WORKERS": workers,
+        "INPUT.MIN_SIZE_TRAIN": (48,),
+        "MODEL.WEIGHTS": "",
+        "MODEL.DEVICE": "cpu",
+        "MODEL.CAPTION.WORD_VECTORS": "",
+        "OUTPUT_DIR": str(folder / "output"),
+    }
+    result = {"CPU seconds of imports": time.process_time()}
+    cfg = load_config("nbt_R101.yaml", [x for pair in options.items() for x in map(str, pair)])
+    trainer = CaptionTrainer(cfg)
+    batches = iter(trainer._trainer.data_loader)
+    result["CPU seconds in all, until the first step"] = started = time.process_time()
+    count_leaks(cfg, "val")
+    result["CPU seconds to count an evaluation's leaks"] = time.process_time() - started
     for _ in range(images // cfg.SOLVER.IMS_PER_BATCH):
         next(batches)
     result["peak GB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

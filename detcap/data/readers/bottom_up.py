@@ -13,6 +13,7 @@ import numpy as np
 from ...structures import Record
 from ...utils.reading import id_key
 from ..matching import Reference, match_photos
+from ..prepared import remembered, stamp_of
 
 _FEATURES = "features", "feat", "x"
 _BOXES = "boxes", "bbox"
@@ -44,10 +45,10 @@ class RegionFiles:
                 files = sorted(Path(path).rglob("*.npz"))
                 self._places |= {Reference(id_key(x.stem)): Place(str(x)) for x in files}
             else:
-                self._index_lines(path)
+                self._places |= {Reference(x): Place(path, at) for x, at in _line_starts(path)}
 
-    def locate(self, records: Sequence[Record], name: str) -> list[Record]:
-        """A data set's records with their `Place` as "regions"."""
+    def locate(self, records: Sequence[Record], name: str) -> list[Place]:
+        """The place of each of a data set's records."""
         positions = match_photos(self._places, records, self._where)
         places = {position: self._places[reference] for reference, position in positions.items()}
         if missing := [x["image_id"] for i, x in enumerate(records) if i not in places]:
@@ -55,23 +56,29 @@ class RegionFiles:
                 f"{self._where} has no features of {len(missing)} of the {len(records)} images of "
                 f"data set {name!r}, such as {missing[0]!r}; add to DATASETS.REGION_FEATURES"
             )
-        return [{**record, "regions": places[i]} for i, record in enumerate(records)]
+        return [places[i] for i in range(len(records))]
 
-    def _index_lines(self, path: str) -> None:
+
+def _line_starts(path: str) -> list[tuple[Any, int]]:
+    """Each image's id and offset. They are kept between runs, since the file is read through."""
+
+    def read() -> list[tuple[Any, int]]:
+        starts, offset = [], 0
         with open(path, "rb", buffering=2**20) as file:
-            offset = 0
             for line in file:
                 key, tab, _ = line[:300].partition(b"\t")
                 if line.strip() and not tab:
                     raise ValueError(f"{path} is not an unpacked TSV file of region features")
                 if tab and key not in (b"image_id", b"img_id"):
-                    name = id_key(key.decode("utf-8-sig", "replace"))
-                    self._places[Reference(name)] = Place(path, offset)
+                    starts.append((id_key(key.decode("utf-8-sig", "replace")), offset))
                 offset += len(line)
+        return starts
+
+    return remembered(lambda: ["lines", stamp_of(path)], read)
 
 
 def open_region_files(paths: Sequence[str]) -> RegionFiles:
-    """`RegionFiles`, indexed once in a process, since that reads each TSV through."""
+    """`RegionFiles`, indexed once in a process."""
     for path in paths:
         if not os.path.exists(path):
             raise FileNotFoundError(f"DATASETS.REGION_FEATURES: {path} does not exist")
