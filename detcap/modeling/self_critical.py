@@ -93,7 +93,9 @@ class SelfCritical:
         requests: Requests,
     ) -> Tensor:
         """Draw, reward and score one head's samples. This reads from the device."""
-        with torch.no_grad():
+        # Forked, so that `log_probs` drops out the same features as the search.
+        device = regions.mask.device
+        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             ids = head.search(regions, requests, True)
         torch.clear_autocast_cache()  # its copies of the weights have no gradients
         usable = targets.mask.flatten(1).any(1)

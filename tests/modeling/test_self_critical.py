@@ -94,6 +94,17 @@ def test_a_sample_is_scored_by_how_often_it_is_drawn(head, decoder):
     assert storage.history("reward").latest() == pytest.approx(rewards.mean(), abs=1e-4)
 
 
+def test_samples_are_scored_on_the_features_that_they_were_drawn_from():
+    model = critical("NBT", *TRANSFORMER, "MODEL.CAPTION.DECODER.FEATURE_DROPOUT", 0.5)
+    seen = []
+    scene = model.caption_heads["NBT"].decoder.features["scene"]
+    scene.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    for _ in range(2):
+        model([ITEM])
+    assert (seen[0] == 0).any() and torch.equal(seen[0], seen[1])
+    assert not torch.equal(seen[1], seen[2])
+
+
 @pytest.mark.parametrize(
     "head, options",
     [("NBT", ()), ("NBT", (*TRANSFORMER, "MODEL.CAPTION.PRECISION", "bf16")), ("UpDown", ())],
