@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
+from detectron2.data import DatasetCatalog, MetadataCatalog
 
 import detcap_cli
 from detcap import CaptionCheckpointer, Captioner
@@ -42,6 +43,17 @@ def own_logs():
     yield
     for logger in map(logging.getLogger, ("detcap", "detectron2", "fvcore")):
         logger.handlers, logger.propagate, logger.level = [], True, logging.NOTSET
+
+
+@pytest.fixture(autouse=True)
+def own_toy_sets():
+    """The toy configs declare the same names for whichever folder a test gives them."""
+    before = set(DatasetCatalog)
+    yield
+    for name in set(DatasetCatalog) - before:
+        if name.startswith("toy_"):
+            DatasetCatalog.remove(name)
+            MetadataCatalog.pop(name, None)
 
 
 @pytest.fixture(autouse=True)

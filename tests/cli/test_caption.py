@@ -53,6 +53,7 @@ def test_records_are_the_captioners_and_bad_files_do_not_stop_the_rest(
     for name, record in found.items():
         assert list(record) == ["file", "width", "height", "captions", "detections", "supported"]
         (written,) = record["captions"]
+        assert written.pop("supported", True) == record["supported"]
         assert list(written) == ["text", "score", "head", "groundings"]
         assert written["text"] == captioner(photos / name).text
         for word in written["groundings"]:
