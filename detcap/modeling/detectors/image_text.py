@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 from ...utils import hub
-from ...utils.files import write_whole
+from ...utils.files import cache_folder, write_whole
 from .hub_model import HubModel
 
 logger = logging.getLogger(__name__)
@@ -78,15 +78,13 @@ class ImageTextModel(HubModel):
             with write_whole(self._path(prompts)) as file:
                 file.write(safetensors.torch.save({"embeddings": rows}))
         except OSError as error:
-            logger.warning("The names' embeddings are not cached (%s); set HF_HOME", error)
+            logger.warning("The names' embeddings are not cached (%s); set DETCAP_CACHE", error)
         return rows
 
     def _path(self, prompts: Sequence[str]) -> str:
-        from huggingface_hub import cached_assets_path
-
         key = hashlib.sha256(json.dumps([self.sha256, str(self.dtype), prompts]).encode())
         name = f"v{CACHE_VERSION}-{key.hexdigest()[:32]}.safetensors"
-        return os.path.join(cached_assets_path("detcap", "names"), name)
+        return os.path.join(cache_folder("names"), name)
 
 
 def resized(image: Tensor, size: tuple[int, int]) -> Tensor:

@@ -10,6 +10,8 @@ from ...text.names import Names
 from ...text.nouns import learned_names
 from .rules import Evidence
 
+_COMMON = 64
+
 
 class Catalog:
     """The listed things, and the names of the model's own classes as their rivals.
@@ -39,7 +41,11 @@ class Catalog:
         self._columns = torch.tensor(columns + [column_of[name] for name in rivals])
         self._detector = OpenVocabulary(listed, owl, rivals=rivals)
         if classifier is not None:
-            self._vectors = torch.cat([classifier.embed(listed), classifier.embed(rivals)])
+            # A name takes it twenty times as long to embed, so it gets no synonyms or rare rivals.
+            usual = list(dict.fromkeys([*rivals[:_COMMON], *_one_of_each_class(rivals, language)]))
+            self._vectors = torch.cat([classifier.embed(x) for x in (self.things, usual) if x])
+            own_columns = range(self._classes, self._classes + len(self.things))
+            self._fit_columns = torch.tensor([*own_columns, *(column_of[x] for x in usual)])
         self.vectors = dict(zip(listed, self._detector.queries, strict=False))
         """The detector's embedding of each listed name."""
 
@@ -47,14 +53,21 @@ class Catalog:
         """What the models make of a (3, H, W) RGB image."""
         boxes, scores = (x.cpu() for x in self._detector.scores(image))
         boxes, count = boxes / torch.tensor(image.shape[:0:-1] * 2), self._classes
-        scores = self._best(scores, 0)
+        scores = self._best(scores, self._columns, 0)
         seen = Evidence(boxes, scores[:, count:], scores[:, :count])
         if self._classifier is None:
             return seen
-        fits = self._best(self._classifier(image, self._vectors).cpu()[None], -torch.inf)[0]
+        logits = self._classifier(image, self._vectors).cpu()
+        fits = self._best(logits[None], self._fit_columns, -torch.inf)[0]
         return seen._replace(fits=fits[count:], class_fit=float(fits[:count].max()))
 
-    def _best(self, values: Tensor, empty: float) -> Tensor:
+    def _best(self, values: Tensor, columns: Tensor, empty: float) -> Tensor:
         """From a column for each name to one for each class and thing."""
         best = values.new_full((len(values), self._classes + len(self.things)), empty)
-        return best.scatter_reduce(1, self._columns.expand_as(values), values, "amax")
+        return best.scatter_reduce(1, columns.expand_as(values), values, "amax")
+
+
+def _one_of_each_class(names: list[str], language: Language) -> list[str]:
+    """The first of each class's names."""
+    categories = {name.singular: name.category for name in language.lexicon.names}
+    return list({categories[name]: name for name in reversed(names)}.values())
