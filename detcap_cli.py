@@ -99,7 +99,7 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add("--detector-config", metavar="FILE", help="another detector: its YAML or model zoo name")
     add("--detector-weights", metavar="FILE", help="its weights (default: the model zoo's)")
     add("--object-detector", metavar="MODEL", help="for --objects: another OWL-ViT or OWLv2")
-    add("--object-classifier", metavar="MODEL", help="for --objects: another SigLIP")
+    add("--object-classifier", metavar="MODEL", help="for --objects: another SigLIP, or none")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
     add("--batch-size", type=int, metavar="N", help="default: 8 on a GPU, 1 on a CPU")

@@ -57,6 +57,12 @@ def own_toy_sets():
 
 
 @pytest.fixture(autouse=True)
+def no_downloaded_stand_ins(monkeypatch):
+    """An unknown word is refused alike, whether or not this machine has downloaded OWL-ViT."""
+    monkeypatch.setattr("detcap.utils.hub.is_local", lambda name, _: not name.startswith("hf://"))
+
+
+@pytest.fixture(autouse=True)
 def no_survey(monkeypatch):
     """Detectron2 describes the machine at the start of each run, which takes a while."""
     monkeypatch.setattr("detectron2.engine.defaults.collect_env_info", str)

@@ -44,8 +44,3 @@ def save_siglip(folder):
     letters = tokenizers.models.BPE({x: i for i, x in enumerate(tokens)}, [], unk_token="?")
     tokenizers.Tokenizer(letters).save(str(folder / "tokenizer.json"))
     return folder
-
-
-def cache_in(folder, monkeypatch):
-    """Keep the names' embeddings out of the user's cache."""
-    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_: folder)

@@ -10,7 +10,7 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ..structures import Box, Caption, Grounding
-from ..text.inflection import is_plural
+from ..text.inflection import article_of, is_plural
 from ..text.language import Language
 from ..text.tokenizer import article, detokenize
 from .requests import Request
@@ -66,13 +66,15 @@ class Scene:
 
 
 def compose(
-    words: Sequence[str], inserted: dict[int, Located | None]
+    words: Sequence[str], inserted: dict[int, Located | None], language: Language | None = None
 ) -> tuple[str, list[Grounding]]:
     """Join words, given which of them were put in rather than written by the decoder."""
     words = list(words)
     for position in inserted:
         if follows_article(words, position):
-            words[position - 1] = article(words[position])
+            # The model's own names are plain, and spare the import of the library.
+            is_known = language is None or language.lexicon.lookup(words[position]) is not None
+            words[position - 1] = (article if is_known else article_of)(words[position])
     dropped = {_wrong_article(words, position) for position in inserted} - set(inserted)
     kept = [position for position in range(len(words)) if position not in dropped]
     text, found = detokenize([words[position] for position in kept])

@@ -103,7 +103,7 @@ class Captioner:
                 or its name in the model zoo.
             detector_weights: that detector's. Default: the model zoo's.
             object_detector: for `objects`, another OWL-ViT or OWLv2: its hub name, or a folder.
-            object_classifier: likewise another SigLIP.
+            object_classifier: likewise another SigLIP, or "none" to do without.
             precision: "fp32", "bf16", "fp16" or "auto".
         """
         weights = os.fspath(SHIPPED["starter"] if path is None else path)

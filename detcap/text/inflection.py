@@ -1,12 +1,16 @@
-"""The singular and plural of English names."""
+"""The singular, plural and article of English names."""
 
 import functools
 import re
 from typing import Any
 
+from .tokenizer import article
+
 _IRREGULAR = re.compile(
     r"(?:people|children|\b(?:feet|teeth|mice|geese|oxen)|(?<!speci)(?<!abdo)(?<!\bra)men)$"
 )
+# Beginnings whose sound their first letter does not tell: "a ewer", "an heirloom", "an MRI".
+_UNCLEAR = re.compile(r"(?i:[ehouxy])|[A-Z]{2}")
 
 
 @functools.lru_cache(2**16)
@@ -36,6 +40,11 @@ def plural_of(name: str) -> str:
         (i for i, (a, b) in enumerate(zip(name.lower(), plural, strict=False)) if a != b), len(name)
     )
     return name[:same] + plural[same:]
+
+
+def article_of(name: str) -> str:
+    """The indefinite article that goes before any name."""
+    return _engine().a(name).split()[0] if _UNCLEAR.match(name) else article(name)
 
 
 def _may_be_plural(name: str) -> bool:

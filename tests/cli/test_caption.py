@@ -202,8 +202,7 @@ def test_a_killed_run_resumes_and_prints_no_strangers_warnings(caption, tiny_wei
     )
 
 
-def test_options(caption, photos, monkeypatch):
-    monkeypatch.setattr("detcap.utils.hub.is_local", lambda *_: False)  # so no stand-ins
+def test_options(caption, photos):
 
     def captions(*options):
         return records(caption(photos / NAMES[0], "--jsonl", "-", *options).out)[0]["captions"]

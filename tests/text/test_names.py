@@ -1,6 +1,6 @@
 import pytest
 
-from detcap.text.inflection import both_numbers, is_plural, plural_of
+from detcap.text.inflection import article_of, both_numbers, is_plural, plural_of
 from detcap.text.language import Language
 from detcap.text.lexicon import build_lexicon
 from detcap.text.names import MAX_NAMES, read_names
@@ -73,6 +73,13 @@ def test_plurals_keep_capitals():
     assert list(map(plural_of, names)) == ["SUVs", "Forklifts", "bottles of wine", "R2"]
     assert all(map(is_plural, ["bananas", "jeans", "blue scissors", "geese"]))
     assert not any(map(is_plural, ["sheep", "Lucas", "bus", "canvas", "pair of shoes"]))
+
+
+def test_articles_go_by_sound():
+    phrases = "an accordion, a ewer, an hourglass, a hamster, a ukulele, an urn, an MRI scanner, "
+    phrases += "a UFO, an x-ray, a xylophone, an 8 ball, a one-piece, an Otter, an éclair"
+    for phrase in phrases.split(", "):
+        assert article_of(phrase.partition(" ")[2]) == phrase.split()[0], phrase
 
 
 def test_a_class_whose_name_is_a_plural_in_as():

@@ -50,10 +50,8 @@ class ImageTextModel(HubModel):
         chunks = [prompts[i : i + _CHUNK] for i in range(0, len(prompts), _CHUNK)]
         found = [self._read(chunk) for chunk in chunks]
         total = sum(len(chunk) for chunk, x in zip(chunks, found, strict=True) if x is None)
-        with tqdm(
-            desc="Embedding names (once)", total=total, unit="name", leave=False, delay=1,
-            disable=None,
-        ) as bar:  # fmt: skip
+        # Also without a terminal, since minutes of silence look like a hang.
+        with tqdm(desc="Embedding names (once)", total=total, leave=False, delay=3) as bar:
             rows = [
                 self._compute(chunk, bar) if x is None else x
                 for chunk, x in zip(chunks, found, strict=True)

@@ -21,17 +21,11 @@ _MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27
 
 
 class Owl(ImageTextModel):
-    """A frozen OWL-ViT or OWLv2.
-
-    Args:
-        scale: the share of the checkpoint's own image side at which it runs.
-    """
+    """A frozen OWL-ViT or OWLv2."""
 
     tokenizer_files = "vocab.json", "merges.txt"
 
-    def __init__(
-        self, reference: str = DEFAULT, dtype: torch.dtype = torch.float32, scale: float = 2 / 3
-    ) -> None:
+    def __init__(self, reference: str = DEFAULT, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(reference, _KEY, dtype)
         self._kind = self.config.get("model_type", "")
         if self._kind not in _CLASSES:
@@ -39,19 +33,22 @@ class Owl(ImageTextModel):
         # With a CPU's fused attention, bf16 is several times slower.
         self.model = self.load_pretrained(_CLASSES[self._kind], attn_implementation="eager")
         getattr(self.model, self._kind).vision_model.to(dtype)  # boxes and scores stay in fp32
-        vision = self.model.config.vision_config
-        self._side = vision.patch_size * round(scale * vision.image_size / vision.patch_size)
         self._tokenizer = None
 
-    def forward(self, image: Tensor, names: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, 4) boxes in pixels of a (3, H, W) RGB image, and their (N, names) scores."""
+    def forward(self, image: Tensor, names: Tensor, scale: float = 1) -> tuple[Tensor, Tensor]:
+        """(N, 4) boxes in pixels of a (3, H, W) RGB image, and their (N, names) scores.
+
+        `scale` is the share of the checkpoint's own image side at which it runs.
+        """
         model, (height, width) = self.model, image.shape[1:]
         image = image.to(model.device).float()
         if self._kind == "owlv2":  # it expects a grey margin where OWL-ViT expects stretching
             side = max(height, width)
             image = F.pad(image, (0, side - width, 0, side - height), value=127.5)
         mean, std = (image.new_tensor(x)[:, None, None] for x in (_MEAN, _STD))
-        pixels = (resized(image, (self._side, self._side)) - mean) / std
+        sizes = model.config.vision_config
+        side = sizes.patch_size * round(scale * sizes.image_size / sizes.patch_size)
+        pixels = (resized(image, (side, side)) - mean) / std
         vision = getattr(model, self._kind).vision_model
         tokens = vision(pixels.to(self.dtype), interpolate_pos_encoding=True).last_hidden_state
         tokens = vision.post_layernorm(tokens).float()
@@ -85,6 +82,7 @@ class OpenVocabulary(Detector):
 
     Args:
         rivals: names of other things. A box that one of them fits best is no detection.
+        scale: the share of the checkpoint's own image side at which it runs.
     """
 
     queries: Tensor
@@ -97,10 +95,11 @@ class OpenVocabulary(Detector):
         rivals: Sequence[str] = (),
         input_format: str = "RGB",
         score_thresh: float = 0.05,
+        scale: float = 1,
     ) -> None:
         super().__init__()
         self.owl = Owl() if owl is None else owl
-        self.score_thresh = score_thresh
+        self.score_thresh, self.scale = score_thresh, scale
         self._reversed = input_format == "BGR"
         self._count = len(names)
         queries = torch.cat([self.owl.embed(x) for x in (names, rivals) if x])
@@ -108,7 +107,7 @@ class OpenVocabulary(Detector):
 
     def scores(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """Every box of a (3, H, W) image, and its (N, names + rivals) scores."""
-        return self.owl(image.flip(0) if self._reversed else image, self.queries)
+        return self.owl(image.flip(0) if self._reversed else image, self.queries, self.scale)
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
         found = []

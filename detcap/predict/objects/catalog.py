@@ -11,6 +11,8 @@ from ...text.nouns import learned_names
 from .rules import Evidence
 
 _COMMON = 64
+# The detector's share of its own image side. Either way the models take less time than the starter.
+_SCALE_ALONE, _SCALE_WITH_CLASSIFIER = 2 / 3, 1 / 2
 
 
 class Catalog:
@@ -39,7 +41,8 @@ class Catalog:
             if mention := lexicon.lookup(name):
                 column_of[lexicon.names[mention.name].singular] = column
         self._columns = torch.tensor(columns + [column_of[name] for name in rivals])
-        self._detector = OpenVocabulary(listed, owl, rivals=rivals)
+        scale = _SCALE_ALONE if classifier is None else _SCALE_WITH_CLASSIFIER
+        self._detector = OpenVocabulary(listed, owl, rivals=rivals, scale=scale)
         if classifier is not None:
             # A name takes it twenty times as long to embed, so it gets no synonyms or rare rivals.
             usual = list(dict.fromkeys([*rivals[:_COMMON], *_one_of_each_class(rivals, language)]))

@@ -39,6 +39,7 @@ class ObjectFinder:
 
     Args:
         detector, classifier: a name on the hub or a folder, in place of the usual model.
+            The classifier may be "none".
     """
 
     def __init__(
@@ -210,12 +211,15 @@ class ObjectFinder:
 
     @functools.cached_property
     def _siglip(self) -> siglip.Siglip | None:
+        if self._classifier == "none":
+            return None
         try:
             return siglip.Siglip(self._classifier, self._dtype).to(self._model.device)
         except OSError as error:
             if self._classifier != siglip.DEFAULT:  # one that the user named must be there
                 raise
-            logger.warning("Fewer things will be named rightly without the classifier: %s", error)
+            message = "Going on with the detector alone, which names fewer things rightly: %s"
+            logger.warning(message, error)
             return None
 
     @property

@@ -9,15 +9,15 @@ from detcap.modeling.detectors import image_text
 from detcap.modeling.detectors.owl import OpenVocabulary, Owl
 from detcap.modeling.detectors.siglip import Siglip
 from tests.helpers import FIXTURES, picture
-from tests.open_models import cache_in, save_owl, save_siglip
+from tests.open_models import save_owl, save_siglip
 
 NAMES = ["yak", "steel drum", "harp"]
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    cache_in(tmp_path / "cache", monkeypatch)
-    return tmp_path / "cache"
+    monkeypatch.setenv("DETCAP_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "names"
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def test_boxes_and_scores_are_those_of_transformers(kind, size, tmp_path):
     from transformers import CLIPTokenizer
     from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-    owl, image = Owl(str(save_owl(tmp_path, kind)), scale=1), picture(size=size)["image"]
+    owl, image = Owl(str(save_owl(tmp_path, kind))), picture(size=size)["image"]
     boxes, scores = owl(image, owl.embed(NAMES))
 
     square = torch.full((48, 48, 3), 0.5)
@@ -86,7 +86,7 @@ def test_a_stored_cache_file_is_read(owl, cache, monkeypatch):
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(owl, cache, caplog):
-    cache.write_text("a file in the folder's place")
+    cache.parent.write_text("a file in the folder's place")
     assert owl.embed(NAMES).shape == (3, 16) and "not cached" in caplog.text
 
 

@@ -1,0 +1,193 @@
+import json
+import logging
+import pickle
+
+import pytest
+import torch
+from torchvision.ops import box_iou
+
+from detcap import Captioner
+from detcap.modeling.detectors.image_text import ImageTextModel
+from detcap.predict.objects import rules
+from detcap.predict.objects.catalog import Catalog
+from detcap.predict.objects.stand_ins import StandIns
+from detcap.text.language import Language
+from detcap.text.substitutes import StandIn
+from detcap.utils import hub
+from tests.helpers import photo, write_json
+from tests.open_models import save_owl, save_siglip
+
+BIG, PART, RIDER = (0.1, 0.3, 0.7, 1.0), (0.1, 0.4, 0.2, 0.5), (0.3, 0.0, 0.6, 0.7)
+ASIDE = 0.8, 0.1, 0.9, 0.2
+
+
+def evidence(rows, fits=None, class_fit=-9.0):
+    """Each box has its scores for two things, and then for two classes."""
+    scores = torch.tensor(list(rows.values()))
+    seen = rules.Evidence(torch.tensor(list(rows)), scores[:, :2], scores[:, 2:])
+    return seen if fits is None else seen._replace(fits=torch.tensor(fits), class_fit=class_fit)
+
+
+def found(seen, threshold=rules.THRESHOLD):
+    return [(x.name, x.box) for x in rules.find_things(seen, threshold)]
+
+
+def test_a_large_box_is_the_subject_and_its_surer_part_is_left_out():
+    assert found(evidence({PART: (0, 0.5, 0, 0), BIG: (0.4, 0, 0, 0)})) == [(0, 1)]
+    assert found(evidence({ASIDE: (0, 0.5, 0, 0), BIG: (0.4, 0, 0, 0)})) == [(0, 1), (1, 0)]
+
+
+def test_the_classifier_mends_a_near_miss_and_refuses_what_is_absent():
+    rows = {BIG: (0.4, 0.2, 0, 0)}
+    assert found(evidence(rows, [-8.0, -2.0])) == [(1, 0)]
+    assert not found(evidence(rows, [-15.0, -14.0]))
+
+
+def test_a_class_that_fits_better_keeps_its_box():
+    assert not found(evidence({BIG: (0.3, 0, 0.6, 0)}))
+    assert not found(evidence({BIG: (0.3, 0, 0.6, 0)}, [-4.0, -12.0], class_fit=-1.0))
+
+
+def test_the_threshold_decides_for_faint_things():
+    seen = evidence({BIG: (0.01, 0, 0, 0)})
+    assert not found(seen) and found(seen, 0.001) == [(0, 0)]
+
+
+def test_a_camel_displaces_the_horse_and_not_its_rider():
+    seen = evidence({BIG: (0.5, 0, 0.3, 0), RIDER: (0, 0, 0, 0.4)})
+    boxes, classes = torch.tensor([BIG, RIDER, ASIDE]), torch.tensor([0, 1, 0])
+    gone = rules.displaced(seen, rules.find_things(seen, 0.5), boxes, classes)
+    assert gone.tolist() == [True, False, False]
+
+
+def test_a_stand_in_is_the_nearest_of_all_learned_nouns():
+    language = Language.from_captions(["a dog by a guitar", "a car near a drum"], ["dog", "car"])
+    axes = dict(zip(["dog", "car", "guitar", "drum"], torch.eye(4), strict=True))
+    stand_ins = StandIns(language, lambda names: torch.stack([axes[x] for x in names]))
+    assert stand_ins.nearest("wolf", axes["dog"], True) == StandIn("dog")
+    assert stand_ins.nearest("banjo", axes["guitar"], True).noun == "guitar"
+    assert stand_ins.nearest("racing car", axes["dog"], True) == StandIn("car")
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    owl, siglip = map(tmp_path_factory.mktemp, ("owl", "siglip"))
+    return {"object_detector": save_owl(owl), "object_classifier": save_siglip(siglip)}
+
+
+@pytest.fixture(scope="module")
+def captioner(tiny_weights, models):
+    return Captioner.from_pretrained(tiny_weights, "cpu", precision="fp32", **models)
+
+
+@pytest.fixture
+def sees(monkeypatch):
+    """Random models see nothing, so a test says what the first listed thing scores in `BIG`."""
+
+    def set_score(score):
+        def look(catalog, image):
+            seen = usual(catalog, image)
+            scores = torch.zeros_like(seen.scores[:1])
+            scores[0, 0] = score
+            return rules.Evidence(torch.tensor([BIG]), scores, 0 * seen.class_scores[:1])
+
+        monkeypatch.setattr(Catalog, "look", look)
+
+    usual = Catalog.look
+    return set_score
+
+
+@pytest.mark.parametrize("head", ["nbt", "cgo"])
+def test_the_subject_is_named_in_its_box_beside_the_other_detections(head, captioner, sees):
+    sees(0.9)
+    whole = 9.6, 19.2, 67.2, 64
+    boxes = [{"box": whole, "label": "dog"}, {"box": (80, 2, 94, 12), "label": "car"}]
+    result = captioner(photo(), objects=["okapi", "harp"], head=head, detections=boxes)
+    assert [x.category for x in result.detections] == ["okapi", "car"]
+    (word,) = [x for x in result.captions[0].groundings if x.category == "okapi"]
+    assert result.text[slice(*word.span)].startswith("okapi") and result.supported
+    assert word.box == pytest.approx(whole, abs=0.01)
+
+
+def test_absent_things_and_known_classes_change_nothing(captioner, sees):
+    sees(0.001)
+    photos = [photo(0), photo(1)]
+    plain = [x.text for x in captioner(photos)]
+    for objects in "okapi, harp", ["dog"]:
+        assert [x.text for x in captioner(photos, objects=objects, batch_size=2)] == plain
+
+
+def test_unknown_words_need_no_like(captioner, caplog):
+    box = 8.0, 8.0, 40.0, 40.0
+    boxes = [{"box": box, "label": "okapi"}]
+    for option in "guide", "require":
+        assert "zither" in captioner(photo(), **{option: "zither"}).text.split()
+        (caption,) = captioner(photo(), detections=boxes, **{option: "okapi"}).captions
+        assert ("okapi", box) in [(x.word, x.box) for x in caption.groundings]
+    assert caplog.text.count("does not know 'zither'") == 1
+
+
+def test_an_unknown_word_starts_no_download(tiny_weights, monkeypatch):
+    monkeypatch.setattr(hub, "download", lambda *_: pytest.fail("a download"))
+    with pytest.raises(ValueError, match="list it in `objects`"):
+        Captioner.from_pretrained(tiny_weights, "cpu")(photo(), guide="zither")
+
+
+def test_a_copy_reads_the_names_from_the_cache(captioner, monkeypatch):
+    first = captioner(photo(), objects="okapi, harp", threshold=0)
+    monkeypatch.setattr(ImageTextModel, "_compute", lambda *_: pytest.fail("embedded again"))
+    assert (
+        pickle.loads(pickle.dumps(captioner))(photo(), objects="okapi, harp", threshold=0) == first
+    )
+
+
+def test_a_head_without_boxes_is_refused(captioner):
+    with pytest.raises(ValueError, match="grounds its words, not UpDown"):
+        captioner(photo(), objects="okapi", head="updown")
+
+
+def test_without_the_classifier_there_is_one_warning(tiny_weights, models, monkeypatch, caplog):
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    def captions(**options):
+        detector = models["object_detector"]
+        captioner = Captioner.from_pretrained(tiny_weights, object_detector=detector, **options)
+        return [captioner(photo(), objects=name, threshold=0) for name in ("okapi", "harp")]
+
+    monkeypatch.setattr(hub, "_fetch", offline)
+    results = captions()
+    assert "okapi" in results[0].text and results == captions(object_classifier="none")
+    (warning,) = [x.getMessage() for x in caplog.records if x.levelno >= logging.WARNING]
+    assert "detector alone" in warning and "--object-classifier" in warning
+    with pytest.raises(OSError, match="cannot download my/siglip"):
+        captions(object_classifier="my/siglip")
+
+
+def test_the_command_with_a_file_of_names_and_an_owlv2(cli, tiny_weights, tmp_path):
+    photo().save(tmp_path / "a.png")
+    (tmp_path / "names.txt").write_text("# instruments\nsteel drum\n")
+    output = cli(
+        *("caption", tmp_path / "a.png", "--weights", tiny_weights, "--jsonl", "-"),
+        *("--objects", tmp_path / "names.txt", "--threshold", 0, "--object-classifier", "none"),
+        *("--object-detector", save_owl(tmp_path / "owl", "Owlv2")),
+    )
+    record = json.loads(output.out)
+    assert "steel drum" in record["captions"][0]["text"] and record["supported"]
+    named = [x["box"] for x in record["captions"][0]["groundings"] if x["category"] == "steel drum"]
+    first = torch.tensor([record["detections"][0]["box"]])
+    assert box_iou(first, torch.tensor(named)).max() > 0.99
+
+
+def test_a_caption_without_support_is_marked_everywhere(cli, tiny_weights, tmp_path, caplog):
+    for name in "a.png", "b.png":
+        photo().save(tmp_path / name)
+    output = cli(
+        *("caption", tmp_path, "--weights", tiny_weights, "--jsonl", "-"),
+        *("--detections", write_json(tmp_path / "none.json", []), "--html", tmp_path / "g.html"),
+    )
+    for record in map(json.loads, output.out.splitlines()):
+        assert record["supported"] is record["captions"][0]["supported"] is False
+    assert (tmp_path / "g.html").read_text().count("no detection supports") == 2
+    (line,) = [x for x in caplog.messages if "--objects" in x]
+    assert "2 of 2" in line
