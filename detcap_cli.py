@@ -164,19 +164,20 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
 
 
 def _export(parser: argparse.ArgumentParser) -> None:
-    """Make a small file for inference from a checkpoint."""
-    parser.add_argument("checkpoint")
-    parser.add_argument("out", nargs="?", help="default: the checkpoint's name with .safetensors")
-    parser.add_argument("--fp32", action="store_true", help="do not round the weights to fp16")
-    parser.add_argument(
-        "--set",
-        nargs=2,
-        action="extend",
-        default=[],
-        metavar=("KEY", "VALUE"),
-        help="in its config",
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace OUT")
+    """Make a small file for inference from a checkpoint, or a graph that runs without detcap."""
+    add = parser.add_argument
+    add("checkpoint", help="a checkpoint, an export, starter or layout")
+    add("out", nargs="?", help="a folder for onnx, else a file (default: after the checkpoint)")
+    add("--format", choices=["safetensors", "onnx", "pt2"], default="safetensors")
+    add("--fp32", action="store_true", help="do not round the weights to fp16; graphs never do")
+    pairs: dict[str, Any] = {"nargs": 2, "action": "extend", "metavar": ("KEY", "VALUE")}
+    add("--set", default=[], help="in its config", **pairs)
+    add("--overwrite", action="store_true", help="replace OUT")
+    add = parser.add_argument_group("for onnx and pt2").add_argument
+    add("--head", help="nbt or cgo (default: the model's first)")
+    add("--detector", metavar="DIR", help="the hub detector's files, for use without a network")
+    add("--detector-config", metavar="FILE", help="another detector: its YAML or model zoo name")
+    add("--detector-weights", metavar="FILE", help="its weights (default: the model zoo's)")
 
 
 def _split(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from ..text.language import Language
 from ..text.tokenizer import article, detokenize
 from .requests import Request
 
-_QUANTITIES = "couple", "few", "dozen", "hundred"
+QUANTITIES = "couple", "few", "dozen", "hundred"
 
 
 class Located(NamedTuple):
@@ -90,7 +90,7 @@ def _wrong_article(words: Sequence[str], position: int) -> int | None:
     """The position of the "a" in "a binoculars" and "a black binoculars"."""
     for start in position, position - 1:
         if follows_article(words, start):
-            counts = start < position and words[start] in _QUANTITIES
+            counts = start < position and words[start] in QUANTITIES
             return start - 1 if not counts and is_plural(words[position]) else None
     return None
 

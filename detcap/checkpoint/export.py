@@ -52,7 +52,7 @@ def export(weights: str, target: StrPath, half: bool = True, overrides: Sequence
         overrides: `KEY VALUE ...` for the stored config, such as a search chosen on val.
     """
     if not os.fspath(target).endswith(".safetensors"):
-        raise ValueError(f"{os.fspath(target)} must end in .safetensors")
+        raise ValueError(f"{os.fspath(target)} must end in .safetensors; or pass another --format")
     cfg = overridden(stored_config(weights), overrides)
     origin = origin_of(cfg, weights)
     # What only training needs would tell strangers of the author's folders.

@@ -18,6 +18,9 @@ def dense_roi_align(feature: Tensor, boxes: Tensor, size: int, scale: float) -> 
 
     A (B, C, H, W) map and (B, N, 4) boxes inside it give (B, N, size * size, C).
     """
+    if torch.compiler.is_exporting():  # one operator, which serves maps of any size
+        pooled = torchvision.ops.roi_align(feature, list(boxes), size, scale, 0, aligned=True)
+        return pooled.flatten(2).mT.unflatten(0, boxes.shape[:2])
     height, width = feature.shape[2:]
     corners = boxes * scale - 0.5
     rows = _axis_weights(corners[..., 1], corners[..., 3], size, height)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 
 import torch
 from detectron2.config import CfgNode
@@ -9,6 +10,7 @@ from detectron2.data import MetadataCatalog
 
 from ..checkpoint.export import stored_config
 from ..checkpoint.loading import load_trained, load_with_detector
+from ..config import overridden
 from ..config.detector import around_detector, class_count, find_detector
 from ..modeling.base import CaptionModel
 from ..modeling.detectors import DetrOnDemand, GivenBoxes
@@ -30,6 +32,7 @@ def load_pretrained(
     folder: str | None,
     detector_config: str | None,
     detector_weights: str | None,
+    overrides: Sequence[str] = (),
 ) -> tuple[CaptionModel, CfgNode]:
     """The model and config behind `Captioner.from_pretrained`; `folder` is its `detector`."""
     if detector_weights and not detector_config:
@@ -50,6 +53,8 @@ def load_pretrained(
         if not options.DETECTOR:
             raise ValueError(f"{cfg.MODEL.WEIGHTS} holds its own detector; name no other")
         options.DETECTOR = os.path.abspath(folder)
+    cfg = overridden(cfg, overrides)
+    options = cfg.MODEL.CAPTION
     cfg.MODEL.DEVICE, options.PRECISION = device, precision
     # Photos come without the labels that some experiments read.
     if options.SOURCE == "ground_truth":

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import tempfile
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
@@ -152,6 +153,13 @@ def _is_export(file: IO[bytes]) -> bool:
     return size <= _MAX_BYTES and "detcap" in json.loads(file.read(size))["__metadata__"]
 
 
+def _is_archived_graph(file: IO[bytes]) -> bool:
+    try:
+        return any(x.endswith("/extra/vocabulary.json") for x in zipfile.ZipFile(file).namelist())
+    except zipfile.BadZipFile:
+        return False
+
+
 def _is_dumped_config(file: IO[bytes]) -> bool:
     cfg = yaml.load(file.read(_MAX_BYTES), yaml.BaseLoader)
     return "CAPTION" in cfg["MODEL"] and {"CUDNN_BENCHMARK", "GLOBAL", "VERSION"} <= set(cfg)
@@ -164,6 +172,9 @@ TABLE = Kind("a table of TEST.ROWS", _has({"version", "weights", "rows"}))
 METRICS = Kind("a training's metrics", lambda file: "iteration" in json.loads(file.readline(2**20)))
 RECORDS = Kind("a record file of `detcap caption`", _is_records)
 EXPORT = Kind("a model that detcap exported", _is_export)
+ONNX_GRAPH = Kind("a graph that detcap exported", _starts(rb"\x08.\x12\x06detcap"))
+PT2_GRAPH = Kind(ONNX_GRAPH.name, _is_archived_graph)
+GRAPH_WORDS = Kind("the words of an exported graph", _has({"version", "head", "padding", "words"}))
 RUN_CONFIG = Kind("the saved config of a detcap run", _is_dumped_config)
 GALLERY = Kind("a gallery of detcap's", _starts(rb"<!doctype html>.*<title>Grounded captions<"))
 SIGNED_DRAWING = Kind("a drawing of detcap's", _starts(rb"\x89PNG.{33}tEXtSoftware\0detcap"))

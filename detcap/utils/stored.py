@@ -18,6 +18,7 @@ from .reading import local_path
 
 CHECKPOINT_VERSION = 1
 EXPORT_VERSION = 1
+GRAPH_VERSION = 1
 _FOLDER = Path(__file__).parents[1] / "starter"
 SHIPPED = {"starter": _FOLDER / "model.safetensors", "layout": _FOLDER / "layout.safetensors"}
 

@@ -79,10 +79,14 @@ def select_proposals(
     rpn: RPN, anchors: list[Tensor], logits: list[Tensor], deltas: list[Tensor], sizes: Tensor
 ) -> tuple[Tensor, Tensor]:
     """(B, N, 4) proposals, best first and zero at padding, and their (B, N) mask."""
-    width = min(rpn.pre_nms_topk[rpn.training], max(map(len, anchors)))
+    width = rpn.pre_nms_topk[rpn.training]
+    if torch.compiler.is_exporting():  # for images of any size, so any level may be too short
+        anchors, deltas = ([F.pad(x, (0, 0, 0, width)) for x in xs] for xs in (anchors, deltas))
+        logits = [F.pad(x, (0, width), value=-torch.inf) for x in logits]
+    width = max(min(width, x.shape[0]) for x in anchors)
     levels = []
     for level_anchors, level_logits, level_deltas in zip(anchors, logits, deltas, strict=True):
-        scores, index = level_logits.float().topk(min(width, len(level_anchors)))
+        scores, index = level_logits.float().topk(min(width, level_anchors.shape[0]))
         parts = [scores[..., None], take(level_deltas, index).float(), level_anchors[index]]
         # Padding has an empty anchor, so the size check below drops it.
         levels.append(F.pad(torch.cat(parts, -1), (0, 0, 0, width - index.shape[1])))

@@ -40,7 +40,7 @@ def decode_guided(ids: GuidedSentences, g: int, scene: Scene, language: Language
 
     category = request.label_names[label] if label >= 0 else str(asked)
     read = " ".join(words[start : start + width])
-    word = asked.word or _printed(language, label, category, read)
+    word = asked.word or printed_name(language, label, category, read)
     guide = Phrase(word, None, read)
     words[start : start + width] = [word]
     thing = scene.regions[region] if region >= 0 else None
@@ -51,7 +51,7 @@ def decode_guided(ids: GuidedSentences, g: int, scene: Scene, language: Language
     return Caption(text, score, "CGO", groundings, word, guide.substitutions())
 
 
-def _printed(language: Language, label: int, name: str, read: str) -> str:
+def printed_name(language: Language, label: int, name: str, read: str) -> str:
     """A class's own name, in the number in which the decoder reads it."""
     mention = language.lexicon.lookup(read)
     plural = mention is not None and mention.plural

@@ -1,0 +1,1 @@
+"""A whole model, search included, as one graph that runs without detcap."""

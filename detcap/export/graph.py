@@ -1,0 +1,106 @@
+"""Tracing a model, from pixels to words, with `torch.export`."""
+
+import sys
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.utils._pytree import tree_map_only
+
+from ..config import one_of
+from ..layers.boxes import extents, take
+from ..modeling.base import CaptionModel
+from ..predict.pretrained import load_detector
+from ..text.tokenizer import DEFAULT_TOKENIZER, POSSESSIVE, UNSPACED
+from ..utils.stored import GRAPH_VERSION
+from .operators import StandardOperators
+from .spelling import Speller
+
+INPUTS = "image", "size"
+OUTPUTS = "words", "word_regions", "log_probability", "boxes", "scores", "labels"
+
+
+class CaptionGraph(nn.Module):
+    """A model's detector, one of its heads and that head's search, as a function of one photo.
+
+    Args:
+        model: in fp32, on the CPU. It is changed to suit the export.
+        head: its name, in any case. Default: the first.
+    """
+
+    def __init__(self, model: CaptionModel, cfg: CfgNode, head: str | None = None) -> None:
+        super().__init__()
+        if reason := model.detection.needs_stock(False, model.region_pooler.score_thresh):
+            raise ValueError(
+                f"{cfg.MODEL.WEIGHTS} cannot be one graph, because {reason}; that takes a Faster "
+                "R-CNN or DETR. --format safetensors takes any model"
+            )
+        names = {name.lower(): name for name in model.caption_heads}
+        self._head = names[one_of("head", (head or next(iter(names))).lower(), names)]
+        self._reversed = one_of("INPUT.FORMAT", cfg.INPUT.FORMAT, ["RGB", "BGR"]) == "BGR"
+        self._limits = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
+        # Not a child, so that the graph holds only the weights that it reads.
+        vars(self)["model"] = model.eval().requires_grad_(False)
+        # A graph has no stock path to fall back on, so the final NMS must see every box.
+        model.execution.nms_candidates = sys.maxsize
+        load_detector(model)
+        model.inference.refresh(model.device)
+
+        branch = model.branch
+        ((_, options),) = branch.searches(heads=[self._head])
+        request = branch.request_encoder.read({"image": torch.empty(3, 1, 1)})
+        self._requests = branch.encode([request], ((self._head, replace(options, n_best=1)),))
+        self._speller = Speller(model.caption_heads[self._head], model.language, request.read_as)
+
+    def forward(self, image: Tensor, size: Tensor) -> tuple[Tensor, ...]:
+        """`OUTPUTS` for padded (H, W, 3) RGB bytes, and their height and width before padding."""
+        images, sizes = image.permute(2, 0, 1)[None], size[None]
+        with StandardOperators():
+            found, ids, _ = self.model.inference.forward_fixed(
+                images.flip(1) if self._reversed else images, sizes, self._requests
+            )
+        missing = ids.regions[0] < 0
+        boxes, scores, labels = (take(x, ids.regions.clamp(min=0))[0] for x in found[:3])
+        return (
+            *self._speller(tree_map_only(Tensor, itemgetter(0), ids.heads[self._head]), labels),
+            (boxes / extents(sizes)[0]).masked_fill(missing[:, None], 0),
+            scores.masked_fill(missing, 0),
+            labels.masked_fill(missing, -1),
+        )
+
+    def trace(self) -> ExportedProgram:
+        """The graph, for images of every padded shape."""
+        stride = self.model.detection.stride
+        height, width = self.model.padding.shape((200, 280))
+        example = torch.zeros(height, width, 3, dtype=torch.uint8), torch.tensor([height, width])
+        sides = {0: stride * Dim("rows", min=1), 1: stride * Dim("columns", min=1)}
+        # Or the graph would hold only for maps of at least two cells a side.
+        with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
+            program = torch.export.export(self, example, dynamic_shapes=(sides, None), strict=False)
+        for node in list(program.graph.nodes):
+            node.meta.pop("stack_trace", None)  # it has the paths of the author's files
+            if node.target is torch.ops.aten._assert_tensor_metadata.default:
+                program.graph.erase_node(node)  # or it would keep unused work alive
+        program.graph.eliminate_dead_code()
+        program.graph_module.recompile()
+        return program
+
+    def description(self) -> dict[str, Any]:
+        """What the graph's user needs besides: how to prepare a photo, and the words."""
+        language, padding = self.model.language, self.model.padding
+        gaps = [f" (?={POSSESSIVE}(?: |$))"]
+        if language.lexicon.tokenizer != DEFAULT_TOKENIZER:
+            gaps.append(f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])")
+        return {
+            "version": GRAPH_VERSION,
+            "head": self._head,
+            "resize": {"shorter": self._limits[0], "longest": self._limits[1]},
+            "padding": {"base": padding.base, "step": padding.step},
+            "close_up": "|".join(gaps),
+            "classes": list(language.class_names),
+            "words": self._speller.words,
+        }
