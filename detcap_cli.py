@@ -101,7 +101,8 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add("--object-detector", metavar="MODEL", help="for --objects: another OWL-ViT or OWLv2")
     add("--object-classifier", metavar="MODEL", help="for --objects: another SigLIP, or none")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
-    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
+    add("--precision", choices=["auto", "fp32", "bf16", "fp16", "int8"], default="auto")
+    add("--calibration", metavar="PHOTOS", help="for int8: a folder of photos like those to come")
     add("--batch-size", type=int, metavar="N", help="default: 8 on a GPU, 1 on a CPU")
 
 

@@ -61,7 +61,7 @@ def export(weights: str, target: StrPath, half: bool = True, overrides: Sequence
     cfg.DATASETS.DECLARE, cfg.DATASETS.DETECTION_FILES_TEST, cfg.TEST.ROWS = [], (), []
     cfg.DATASETS.DETECTION_FILES_TRAIN, cfg.TEST.DOCUMENT_FREQUENCIES = (), ""
     cfg.MODEL.CAPTION.SELF_CRITICAL.HEADS, cfg.DATASETS.TRAIN_LAYOUTS = [], ()
-    cfg.SOLVER.LAYOUTS_PER_BATCH = 0
+    cfg.SOLVER.LAYOUTS_PER_BATCH, cfg.MODEL.CAPTION.CALIBRATION = 0, ""
     origin = origin if "://" in origin else os.path.basename(origin)
     about = {"version": EXPORT_VERSION, "config": cfg.dump(), "origin": origin}
 

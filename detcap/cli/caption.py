@@ -69,6 +69,7 @@ def run(args: argparse.Namespace) -> int:
         object_detector=args.object_detector,
         object_classifier=args.object_classifier,
         precision=args.precision,
+        calibration=args.calibration,
     )
     keep_freed_memory()
     options = {name: getattr(args, name) for name in (*_OPTIONS, "batch_size")}

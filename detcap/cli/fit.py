@@ -101,6 +101,8 @@ def _fine_tune(args: argparse.Namespace, resume: bool) -> Outcome:
     device = asked.get("MODEL.DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
     detector = args.detector, args.detector_config, args.detector_weights
     precision = asked.get("MODEL.CAPTION.PRECISION", "auto")
+    if precision == "int8":
+        raise ValueError("int8 cannot train; fit without it, and caption with --precision int8")
     start, cfg = load_pretrained(args.weights or "starter", device, precision, *detector)
     cfg = tuning_config(cfg, os.path.abspath(args.output), args.opts)
     files = args.images, args.captions, args.instances, args.detections

@@ -86,7 +86,11 @@ def _defaults() -> CN:
     caption.CUDA_GRAPH = True
     # "fp32", "bf16", "fp16" (inference only) or "auto". With "auto", a GPU trains in bf16 and
     # infers in fp16; a CPU trains in fp32, and infers in bf16 if it has instructions for that.
+    # "int8" is for inference on a CPU; a training run takes "auto" in its place.
     caption.PRECISION = "auto"
+    # For "int8": a folder or glob of photos like those to come, of which 16 are used. Empty: the
+    # ranges that detcap has for its DETR, and for any other backbone a stock photo.
+    caption.CALIBRATION = ""
     # Boxes that enter the fixed-shape final NMS. A batch that needs more reruns on "stock".
     caption.NMS_CANDIDATES = 2048
 

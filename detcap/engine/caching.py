@@ -67,9 +67,11 @@ def _settings(cfg: CfgNode, model: CaptionModel) -> dict[str, Any]:
         "MODEL.CAPTION.DETECTOR": _detector_name(cfg),
         "classes": model.language.class_names,
         "MODEL.CAPTION.REGIONS.IN_FEATURE": model.region_pooler.in_feature,
-        "MODEL.CAPTION.PRECISION": str(model.execution.dtype(model.device, training=False)),
+        "MODEL.CAPTION.PRECISION": model.execution.inference_type(model.device),
         "TEST.DETECTIONS_PER_IMAGE": cfg.TEST.DETECTIONS_PER_IMAGE,
     }
+    if model.execution.uses_int8(model.device):
+        settings["MODEL.CAPTION.CALIBRATION"] = model.execution.calibration.digest()
     for key in "FORMAT", "MIN_SIZE_TEST", "MAX_SIZE_TEST", "PAD_STEP":
         settings[f"INPUT.{key}"] = cfg.INPUT[key]
     detector = {k: v for k, v in cfg.MODEL.items() if k not in ("CAPTION", "DEVICE", "WEIGHTS")}

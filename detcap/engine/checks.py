@@ -8,7 +8,7 @@ from detectron2.config import CfgNode
 from detectron2.data import MetadataCatalog
 from detectron2.utils import comm
 
-from ..config import within
+from ..config import overridden, within
 from ..data.audit import bad_photos, boxes_without, caption_audit
 from ..data.build import build_mapper, load_test_records, reads_regions
 from ..data.catalog import records_of
@@ -31,6 +31,14 @@ def check_batch_size(cfg: CfgNode) -> int:
     if cfg.SOLVER.AMP.ENABLED:
         logger.warning("SOLVER.AMP.ENABLED has no effect; MODEL.CAPTION.PRECISION decides.")
     return passes
+
+
+def for_training(cfg: CfgNode) -> CfgNode:
+    """The config without int8, for which each evaluation would convert the new weights."""
+    if cfg.MODEL.CAPTION.PRECISION != "int8":
+        return cfg
+    logger.warning("Training and its evaluations take PRECISION auto; int8 is for --eval-only.")
+    return overridden(cfg, ["MODEL.CAPTION.PRECISION", "auto"])
 
 
 def warn_of_unused_keys(cfg: CfgNode) -> None:

@@ -46,7 +46,7 @@ def report(
             "file": cfg.MODEL.WEIGHTS,
             "steps": int(model.caption_steps),
             "detector from": origin_of(cfg, cfg.MODEL.WEIGHTS),
-            "precision": str(model.execution.dtype(model.device, training=False)),
+            "precision": model.execution.inference_type(model.device),
         },
         **facts,
         "leaks": count_leaks(cfg, name),

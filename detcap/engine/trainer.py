@@ -53,6 +53,7 @@ from .checks import (
     check_labels,
     check_readable,
     check_test_set,
+    for_training,
     warn_of_unused_keys,
 )
 from .folder import hold_folder
@@ -76,7 +77,7 @@ class CaptionTrainer(DefaultTrainer):
         """Pass `resume` here too, so that the vocabulary comes from the checkpoint."""
         # DefaultTrainer's constructor offers no way to choose the checkpointer.
         TrainerBase.__init__(self)
-        self.cfg = cfg = self.auto_scale_workers(cfg, comm.get_world_size())
+        self.cfg = cfg = for_training(self.auto_scale_workers(cfg, comm.get_world_size()))
         self.start_iter, self.max_iter = 0, cfg.SOLVER.MAX_ITER
 
         with hold_folder(cfg, fresh=False):  # fails early; `train` holds it for the run

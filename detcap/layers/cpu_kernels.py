@@ -1,5 +1,6 @@
 """Faster fp32 kernels for two cases in which PyTorch's choice on a CPU is slow."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,29 +16,44 @@ MIN_CHANNELS, MIN_PIXELS = 256, 10_000
 
 
 class CpuKernels(TorchFunctionMode):
-    """For inference in this thread, without autocast. Modules need not know of it."""
+    """For inference in this thread, without autocast. Modules need not know of it.
+
+    Args:
+        linear: gets the large linear layers first, and may pass them on by returning None.
+    """
+
+    def __init__(self, linear: Callable[..., Tensor | None] = lambda *_: None) -> None:
+        super().__init__()
+        self._first = linear
+        self._kernels: dict[Any, Any] = {
+            F.conv2d: _conv2d,
+            F.linear: self._linear,
+            torch.lstm_cell: self._lstm_cell,
+        }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _KERNELS and not kwargs and args[0].dtype == torch.float32:
-            return _KERNELS[func](*args)
+        if func in self._kernels and not kwargs and args[0].dtype == torch.float32:
+            return self._kernels[func](*args)
         return func(*args, **(kwargs or {}))
 
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """BLAS repacks all the weights at each call, which is most of the work for a few beams."""
-    if weight.numel() < MIN_WEIGHTS or x.ndim < 2 or not x.numel():
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """BLAS repacks all the weights at each call, which is most of the work for a few beams."""
+        if weight.numel() >= MIN_WEIGHTS and x.ndim >= 2 and x.numel():
+            if (result := self._first(x, weight, bias)) is not None:
+                return result
+            if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+                onednn = torch.ops.mkldnn._linear_pointwise
+                return onednn(x.contiguous(), weight, bias, "none", [], "")
         return F.linear(x, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
-
-def _lstm_cell(x: Tensor, state: Any, *parameters: Any) -> tuple[Tensor, Tensor]:
-    """In terms of `_linear`."""
-    if parameters[0].numel() < MIN_WEIGHTS:
-        return torch.lstm_cell(x, state, *parameters)
-    gates = _linear(x, *parameters[::2]) + _linear(state[0], *parameters[1::2])
-    admit, keep, update, show = gates.chunk(4, -1)
-    cell = keep.sigmoid() * state[1] + admit.sigmoid() * update.tanh()
-    return show.sigmoid() * cell.tanh(), cell
+    def _lstm_cell(self, x: Tensor, state: Any, *parameters: Any) -> tuple[Tensor, Tensor]:
+        """In terms of `_linear`."""
+        if parameters[0].numel() < MIN_WEIGHTS:
+            return torch.lstm_cell(x, state, *parameters)
+        gates = self._linear(x, *parameters[::2]) + self._linear(state[0], *parameters[1::2])
+        admit, keep, update, show = gates.chunk(4, -1)
+        cell = keep.sigmoid() * state[1] + admit.sigmoid() * update.tanh()
+        return show.sigmoid() * cell.tanh(), cell
 
 
 def _conv2d(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -45,8 +61,3 @@ def _conv2d(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     if plain and min(weight.shape[:2]) >= MIN_CHANNELS and x.shape[-2:].numel() >= MIN_PIXELS:
         return winograd_conv(x, weight, rest[0])
     return F.conv2d(x, weight, *rest)
-
-
-_KERNELS: dict[Any, Any] = {F.conv2d: _conv2d}
-if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-    _KERNELS |= {F.linear: _linear, torch.lstm_cell: _lstm_cell}

@@ -6,7 +6,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +21,7 @@ from ..batching.scene import Scene
 from ..batching.searches import Searches
 from ..runtime.execution import Execution
 from ..runtime.graphs import GraphCache, to_device
+from ..runtime.int8.engine import Int8
 from ..runtime.memory import FOR_INFERENCE, explain_out_of_memory
 from ..runtime.overflow import Overflow, refuse_nan, watching
 from ..structures import Detected, Detections, Maps, Regions, Requests
@@ -34,6 +35,10 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+def _detect_one(detector: Detector, item: Input) -> None:
+    detector.detect([item], detector.padding.batch_shape([item]))
+
+
 class Inference:
     """The host's side of inference, and the CUDA graphs that it replays."""
 
@@ -45,6 +50,7 @@ class Inference:
         # Batches by path: "fixed", "stock", or "fallback" from the one to the other.
         self.path_counts: Counter[str] = Counter()
         self.overflows = 0  # batches that were redone in fp32
+        self.int8 = Int8(functools.partial(_detect_one, detector), execution.calibration)
 
     @torch.no_grad()
     def __call__(
@@ -88,6 +94,11 @@ class Inference:
         if self.detector.refresh(device):
             self.graphs.clear()
 
+    def kernels(self, device: torch.device) -> AbstractContextManager:
+        """A context with the fastest kernels for eager work in the model's precision."""
+        int8 = self.execution.uses_int8(device)
+        return self.int8.kernels() if int8 else self.execution.kernels(device)
+
     def forward_fixed(
         self, images: Tensor, sizes: Tensor, requests: Requests, eager: bool = False
     ) -> tuple[Detections, CaptionIds, Tensor]:
@@ -115,7 +126,7 @@ class Inference:
 
         def eager() -> tuple[Detections, CaptionIds, Tensor]:
             needed = tree_map_only(Tensor, lambda x: x[:count], (images, sizes, requests))
-            with self.execution.kernels(images.device):
+            with self.kernels(images.device):
                 return self.forward_fixed(needed[0], needed[1], needed[2], eager=True)
 
         if self.execution.uses_graphs(images.device):
@@ -128,7 +139,7 @@ class Inference:
         shape = self.detector.padding.batch_shape([item])
 
         def detect() -> tuple[Maps, list[Instances]]:
-            with self.execution.kernels(device):
+            with self.kernels(device):
                 return self._detect_stock([item], shape, device)
 
         features, (found,) = self._safely(detect, 1, shape, device)
@@ -162,7 +173,11 @@ class Inference:
                 output["captions"] += scorer.explain(own) if texts is None else scorer.score(texts)
             return output
 
-        return self._safely(work, 1, shape, device)
+        def with_kernels() -> dict[str, Any]:
+            with self.kernels(device):
+                return work()
+
+        return self._safely(with_kernels, 1, shape, device)
 
     def _safely(self, work: Callable[[], T], count: int, shape: Size, device: torch.device) -> T:
         """Do a batch's work in the model's precision, and again in fp32 if that overflows."""
@@ -220,7 +235,7 @@ class Inference:
         device: torch.device,
     ) -> tuple[list[Instances], CaptionIds]:
         graphs = self.execution.uses_graphs(device)
-        with self.execution.kernels(device):
+        with self.kernels(device):
             batch = inputs, requests, searches, shape, device
             instances, regions, encoded = self._regions(*batch, eager=not graphs)
             seen = regions, encoded

@@ -91,6 +91,7 @@ class Captioner:
         object_detector: StrPath | None = None,
         object_classifier: StrPath | None = None,
         precision: str = "auto",
+        calibration: StrPath | None = None,
     ) -> "Captioner":
         """Load a trained model.
 
@@ -104,15 +105,20 @@ class Captioner:
             detector_weights: that detector's. Default: the model zoo's.
             object_detector: for `objects`, another OWL-ViT or OWLv2: its hub name, or a folder.
             object_classifier: likewise another SigLIP, or "none" to do without.
-            precision: "fp32", "bf16", "fp16" or "auto".
+            precision: "fp32", "bf16", "fp16" or "auto"; or "int8", which runs on the CPU.
+            calibration: for int8, a folder of photos like those to come.
         """
         weights = os.fspath(SHIPPED["starter"] if path is None else path)
         function, folder = (detector, None) if callable(detector) else (None, detector)
         if function is not None and detector_config is not None:
             raise ValueError("`detector` and `detector_config` each name a detector; pass one")
+        if calibration is not None and precision != "int8":
+            raise ValueError("--calibration needs --precision int8")
+        device = "cpu" if device is None and precision == "int8" else device
         named = folder, detector_config, detector_weights
         paths = [None if x is None else os.fspath(x) for x in named]
-        captioner = cls(*load_pretrained(weights, _checked_device(device), precision, *paths))
+        device, photos = _checked_device(device), os.fspath(calibration or "")
+        captioner = cls(*load_pretrained(weights, device, precision, *paths, calibration=photos))
         captioner._finder = ObjectFinder(captioner.model, object_detector, object_classifier)
         captioner._detector = function
         return captioner

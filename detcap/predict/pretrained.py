@@ -33,6 +33,8 @@ def load_pretrained(
     detector_config: str | None,
     detector_weights: str | None,
     overrides: Sequence[str] = (),
+    *,
+    calibration: str = "",
 ) -> tuple[CaptionModel, CfgNode]:
     """The model and config behind `Captioner.from_pretrained`; `folder` is its `detector`."""
     if detector_weights and not detector_config:
@@ -55,7 +57,7 @@ def load_pretrained(
         options.DETECTOR = os.path.abspath(folder)
     cfg = overridden(cfg, overrides)
     options = cfg.MODEL.CAPTION
-    cfg.MODEL.DEVICE, options.PRECISION = device, precision
+    cfg.MODEL.DEVICE, options.PRECISION, options.CALIBRATION = device, precision, calibration
     # Photos come without the labels that some experiments read.
     if options.SOURCE == "ground_truth":
         options.SOURCE = "detector"

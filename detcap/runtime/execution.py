@@ -1,13 +1,14 @@
 """How a model runs: which detector code, in which precision, and whether as a CUDA graph."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from detectron2.config import CfgNode
 
 from ..config import one_of, within
 from ..layers.cpu_kernels import CpuKernels
+from .int8.calibration import Calibration
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -20,17 +21,31 @@ class Execution:
     cuda_graph: bool = True
     precision: str = "auto"
     nms_candidates: int = 2048
+    calibration: Calibration = field(default_factory=Calibration)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> "Execution":
         """Read and check the keys under MODEL.CAPTION."""
         options, key = cfg.MODEL.CAPTION, "MODEL.CAPTION"
-        return cls(
+        int8 = options.PRECISION == "int8"
+        execution = cls(
             one_of(f"{key}.DETECTOR_PATH", options.DETECTOR_PATH, ["auto", "fixed", "stock"]),
             options.CUDA_GRAPH,
-            one_of(f"{key}.PRECISION", options.PRECISION, ["auto", *_DTYPES]),
+            one_of(f"{key}.PRECISION", options.PRECISION, ["auto", *_DTYPES, "int8"]),
             within(f"{key}.NMS_CANDIDATES", options.NMS_CANDIDATES, 1),
+            Calibration.from_config(cfg) if int8 else Calibration(),
         )
+        execution.uses_int8(torch.device(cfg.MODEL.DEVICE))  # fails early
+        return execution
+
+    def uses_int8(self, device: torch.device) -> bool:
+        """Whether inference runs the dense layers in int8. The caller's own autocast forbids it."""
+        if self.precision == "int8" and device.type != "cpu":
+            raise ValueError(
+                f"int8 runs on a CPU, not on {device}; choose the CPU (--device, or MODEL.DEVICE) "
+                "or another precision"
+            )
+        return self.precision == "int8" and not torch.is_autocast_enabled("cpu")
 
     def uses_graphs(self, device: torch.device) -> bool:
         """Whether work on this device is captured as CUDA graphs."""
@@ -59,6 +74,8 @@ class Execution:
 
     def dtype(self, device: torch.device, training: bool) -> torch.dtype:
         """The type to compute in. Training never takes fp16, which would need loss scaling."""
+        if self.precision == "int8":  # what lies between the dense layers
+            return torch.float32
         if self.precision != "auto" and not (training and self.precision == "fp16"):
             return _DTYPES[self.precision]
         if device.type == "cuda":
@@ -66,6 +83,10 @@ class Execution:
             return (torch.bfloat16 if has_bf16 else torch.float32) if training else torch.float16
         has_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
         return torch.bfloat16 if has_bf16 and not training else torch.float32
+
+    def inference_type(self, device: torch.device) -> str:
+        """The name of what inference computes in, for reports and for the keys of caches."""
+        return str(torch.int8 if self.uses_int8(device) else self.dtype(device, training=False))
 
     def autocast(self, device: torch.device, training: bool) -> contextlib.AbstractContextManager:
         """A context that computes in `dtype`, unless the caller's own autocast is active."""

@@ -80,7 +80,7 @@ class Tuned:
 
         with (
             model.execution.autocast(model.device, training=False),
-            model.execution.kernels(model.device),
+            model.inference.kernels(model.device),
         ):
             maps = stage("backbone", lambda: model.detection.features(images, sizes))
             boxes, valid = stage("proposals", lambda: fixed.propose(rpn, maps, sizes))

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d, ShapeSpec
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...layers.conv import Geometry, conv_relu
+from ...runtime.int8.engine import run_in_int8
 from ...runtime.precision import compute_dtype
 
 
@@ -23,6 +25,13 @@ def trunk_of(backbone: Backbone) -> Backbone:
 def feature_shapes(backbone: Backbone) -> dict[str, ShapeSpec]:
     """The shapes of a backbone's maps, and of those under its FPN."""
     return {**trunk_of(backbone).output_shape(), **backbone.output_shape()}
+
+
+class Head(NamedTuple):
+    """A module that makes more maps out of a backbone's, and a function that calls it so."""
+
+    module: nn.Module
+    run: Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
 class BackboneRunner:
@@ -55,7 +64,16 @@ class BackboneRunner:
             # The other types' copies may have missed updates that leave no trace.
             self._fresh_for = dtype, stamp
 
-    def __call__(self, images: Tensor) -> dict[str, Tensor]:
+    def __call__(self, images: Tensor, head: Head | None = None) -> dict[str, Tensor]:
+        """In int8, and only then, the result has the maps of `head` too."""
+
+        def unfolded(x: Tensor) -> dict[str, Tensor]:
+            maps = self._with_pyramid(self._trunk(x), x)
+            return maps | head.run(maps) if head else maps
+
+        modules = [self.backbone, head.module] if head else [self.backbone]
+        if (maps := run_in_int8(modules, unfolded, images)) is not None:
+            return maps
         if isinstance(self._trunk, ResNet):
             images = images.contiguous(memory_format=torch.channels_last)
         dtype = compute_dtype(images.device)
@@ -66,6 +84,9 @@ class BackboneRunner:
             maps = _replaced(self._trunk, stem=stem, stages=stages)(images)
         else:
             maps = self._trunk(images)
+        return self._with_pyramid(maps, images)
+
+    def _with_pyramid(self, maps: dict[str, Tensor], images: Tensor) -> dict[str, Tensor]:
         if self._trunk is self.backbone:
             return maps
         return {**maps, **_replaced(self.backbone, bottom_up=lambda _: maps)(images)}

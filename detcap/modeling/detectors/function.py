@@ -11,6 +11,7 @@ from PIL import Image
 
 from ...batching.detections import make_instances
 from ...batching.images import Input, Size, image_sizes
+from ...runtime.int8.engine import without_int8
 from ...structures import Maps
 from ...text.lexicon import build_lexicon
 from .base import Detector
@@ -31,6 +32,7 @@ def call_detector(function: DetectorFunction, photo: Image.Image) -> list[dict[s
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False),
+        without_int8(),
     ):
         output = function(photo)
     try:

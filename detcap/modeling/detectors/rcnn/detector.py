@@ -15,6 +15,7 @@ from ....structures import Detections, Losses, Maps
 from ...backbone.folding import feature_shapes
 from ..folded import FoldedDetector
 from . import fixed, fixed_losses, stock
+from .rpn_maps import rpn_head
 
 
 class Normaliser(nn.Module):
@@ -56,7 +57,7 @@ class RCNN(FoldedDetector):
 
     def features(self, images: Tensor, sizes: Tensor) -> Maps:
         """All feature maps of a padded batch."""
-        return self.run_backbone(self.normaliser(images, sizes))
+        return self.run_backbone(self.normaliser(images, sizes), rpn_head(self.proposal_generator))
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
         images, sizes = pad_images(inputs, shape, self.normaliser.mean.device)

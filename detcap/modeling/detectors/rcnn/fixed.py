@@ -18,6 +18,7 @@ from ....layers.masks import front
 from ....layers.nms import nms_mask
 from ....layers.roi_align import multilevel_roi_align
 from ....structures import Detections
+from .rpn_maps import reading
 
 
 def unsupported(rpn: Any, heads: Any) -> str | None:
@@ -50,7 +51,7 @@ def detect(
 
 def propose(rpn: RPN, features: dict[str, Tensor], sizes: Tensor) -> tuple[Tensor, Tensor]:
     """The RPN's (B, N, 4) proposals and their (B, N) mask."""
-    maps = [features[name] for name in rpn.in_features]
+    rpn, maps = reading(rpn, features), [features[name] for name in rpn.in_features]
     return select_proposals(rpn, grid_anchors(rpn, maps), *rpn_outputs(rpn, maps), sizes)
 
 

@@ -8,13 +8,15 @@ import torch
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 
+from .rpn_maps import reading
+
 
 def detect(
     rpn: nn.Module, heads: nn.Module, images: ImageList, features: dict[str, Tensor]
 ) -> list[Instances]:
     """Each image's detections, whatever mode the modules are in."""
     with torch.no_grad(), evaluating(rpn, heads):
-        proposals, _ = rpn(images, features)
+        proposals, _ = reading(rpn, features)(images, features)
         return _roi_heads(heads, images, features, proposals)[0]
 
 
