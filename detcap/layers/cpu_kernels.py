@@ -13,6 +13,10 @@ from .winograd import winograd_conv
 # Below these sizes, measured on an AVX-512 Xeon, the usual kernels are as fast.
 MIN_WEIGHTS = 2**17
 MIN_CHANNELS, MIN_PIXELS = 256, 10_000
+# With AVX2, multiplications cost twice as much beside the copies, so saving them pays sooner.
+MIN_CHANNELS_AVX2, MIN_VALUES_AVX2 = 128, 900_000
+
+_FUSED_CONV: Any = getattr(torch.ops.mkldnn, "_convolution_pointwise", None)
 
 
 class CpuKernels(TorchFunctionMode):
@@ -27,6 +31,7 @@ class CpuKernels(TorchFunctionMode):
         self._first = linear
         self._kernels: dict[Any, Any] = {
             F.conv2d: _conv2d,
+            _FUSED_CONV: _fused_conv,
             F.linear: self._linear,
             torch.lstm_cell: self._lstm_cell,
         }
@@ -57,7 +62,22 @@ class CpuKernels(TorchFunctionMode):
 
 
 def _conv2d(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    plain = x.ndim == 4 and weight.shape[2:] == (3, 3) and rest[1:] == ((1, 1), (1, 1), (1, 1), 1)
-    if plain and min(weight.shape[:2]) >= MIN_CHANNELS and x.shape[-2:].numel() >= MIN_PIXELS:
+    if rest[1:] == ((1, 1), (1, 1), (1, 1), 1) and _suits_winograd(x, weight):
         return winograd_conv(x, weight, rest[0])
     return F.conv2d(x, weight, *rest)
+
+
+def _fused_conv(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    """What `conv_relu` calls."""
+    if rest[1:6] == ((1, 1), (1, 1), (1, 1), 1, "relu") and _suits_winograd(x, weight):
+        return winograd_conv(x, weight, rest[0], relu=True)
+    return _FUSED_CONV(x, weight, *rest)
+
+
+def _suits_winograd(x: Tensor, weight: Tensor) -> bool:
+    if x.ndim != 4 or weight.shape[2:] != (3, 3):
+        return False
+    channels, pixels = min(weight.shape[:2]), x.shape[2:].numel()
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        return channels >= MIN_CHANNELS_AVX2 and channels * pixels >= MIN_VALUES_AVX2
+    return channels >= MIN_CHANNELS and pixels >= MIN_PIXELS

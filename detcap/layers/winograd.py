@@ -19,15 +19,15 @@ _OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, 
 TILES = 320
 
 
-def winograd_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def winograd_conv(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
     """`F.conv2d(x, weight, bias, padding=1)`, channels last and without gradients."""
     images, channels, height, width = x.shape
     rows, columns, outputs = -(-height // 4), -(-width // 4), len(weight)
     to_tiles, to_filters, from_tiles = (
         torch.kron(m, m) for m in map(x.new_tensor, (_INPUT, _FILTER, _OUTPUT))
     )
-    filters = to_filters / 24**2 @ weight.permute(2, 3, 1, 0).reshape(9, -1)
-    filters = filters.view(36, channels, outputs)
+    filters = to_filters / 24**2 @ weight.permute(2, 3, 0, 1).reshape(9, -1)
+    filters = filters.view(36, outputs, channels).mT
     result = x.new_empty(images, rows * 4, columns * 4, outputs)
     bias = x.new_zeros(outputs) if bias is None else bias
     step = max(1, TILES // columns)
@@ -41,4 +41,6 @@ def winograd_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             tiles = (from_tiles @ products.flatten(1)).view(4, 4, -1, columns, outputs)
             out = target[top + 1 : bottom - 1].view(-1, 4, columns, 4, outputs)
             torch.add(tiles.permute(2, 0, 3, 1, 4), bias, out=out)
+            if relu:
+                out.relu_()
     return result[:, :height, :width].contiguous().permute(0, 3, 1, 2)

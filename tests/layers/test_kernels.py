@@ -3,6 +3,7 @@ import sys
 import pytest
 import torch
 
+from detcap.layers import cpu_kernels
 from detcap.layers.backend import has_triton
 from detcap.layers.conv import Geometry, conv_relu, has_fused_kernel
 from detcap.layers.cpu_kernels import CpuKernels
@@ -67,6 +68,16 @@ def test_cpu_kernels_equal_pytorchs(module, shape, replaced):
     usual = {"aten::linear", "aten::conv2d"} & {event.name for event in profile.events()}
     assert bool(usual) != replaced
     torch.testing.assert_close(result, module(*args), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_large_fused_convolution_takes_winograds_algorithm(monkeypatch):
+    for name in "MIN_CHANNELS", "MIN_PIXELS", "MIN_CHANNELS_AVX2", "MIN_VALUES_AVX2":
+        monkeypatch.setattr(cpu_kernels, name, 8)
+    x, weight, bias = torch.randn(1, 8, 9, 10), torch.randn(8, 8, 3, 3) / 8, torch.randn(8)
+    with CpuKernels():
+        result = conv_relu(x, weight, bias, Geometry(padding=(1, 1)))
+    assert torch.equal(result, winograd_conv(x, weight, bias).relu())
 
 
 def test_a_triton_that_cannot_start_is_reported_once_with_the_remedy(monkeypatch, caplog):

@@ -24,14 +24,17 @@ def test_the_speed_up_is_the_baselines_time_over_ours(tmp_path, device, monkeypa
 
     def with_known_times(job, side, dtype):
         result, job.waiting = measure(job, side, dtype), []
-        return result | {"times": [60, 30, 20] if isinstance(side, compare.Baseline) else [10]}
+        ours = [5] if result["dtype"] == "int8" else [10]
+        return result | {"times": [60, 30, 20] if isinstance(side, compare.Baseline) else ours}
 
     monkeypatch.setattr(compare._Job, "_measure", with_known_times)
     arguments = "--json", tmp_path / "b.json", *SIZES, "MODEL.DEVICE", device
     monkeypatch.setattr(sys, "argv", ["benchmark.py", *map(str, arguments)])
     runpy.run_path(str(ROOT / "tools/benchmark.py"), run_name="__main__")
     rows = read_json(tmp_path / "b.json")["rows"]
-    assert [(x["work"], x["speedup"]) for x in rows] == [("inference", 3), ("training", 3)]
+    int8 = [("inference", "int8", 6)] * (device == "cpu")
+    expected = [("inference", "auto", 3), *int8, ("training", "auto", 3)]
+    assert [(x["work"], x["precision"], x["speedup"]) for x in rows] == expected
     for row in rows:
         assert row["baseline_range_ms"] == [20, 60] and len(row["stages_ms"]) >= 3
         assert row["checked"]["candidates"] >= 1000 and (row["graphs"] > 0) == (device == "cuda")

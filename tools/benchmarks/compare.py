@@ -1,6 +1,7 @@
 """Timing both sides on the same weights and inputs."""
 
 import statistics
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,24 +26,30 @@ Row = dict[str, Any]
 def compare(
     cfg: CfgNode, jobs: Sequence[tuple[str, int]], size: Size, repeats: int, all_shapes: bool
 ) -> Iterator[Row]:
-    """One row for each ("inference" or "training", batch size). It may hold only an "error"."""
+    """A row for each ("inference" or "training", batch size). It may hold only an "error".
+
+    On a CPU, each row of inference is followed by one in int8, against the same baseline.
+    """
     cfg = workload.configure(cfg)
     weights = workload.make_weights(cfg, size)
     with EventStorage():
         for work, batch in jobs:
             try:
-                row = _Job(cfg, weights, work, batch, size, repeats, all_shapes).run()
+                rows = _Job(cfg, weights, work, batch, size, repeats, all_shapes).run()
             except torch.OutOfMemoryError:
-                row = {"work": work, "batch": batch, "size": list(size), "error": "out of memory"}
+                rows = [
+                    {"work": work, "batch": batch, "size": list(size), "error": "out of memory"}
+                ]
             reset_peak(torch.device(cfg.MODEL.DEVICE))
-            yield row
+            yield from rows
 
 
 def describe(row: Row) -> str:
     """A row as lines of text."""
     if "error" in row:
         return f"{row['work']}, batch {row['batch']}: {row['error']}; try a smaller --batch"
-    lines = [f"{row['work']}, batch {row['batch']}: {row['speedup']:.2f} times as fast"]
+    work = row["work"] + " in int8" * (row["precision"] == "int8")
+    lines = [f"{work}, batch {row['batch']}: {row['speedup']:.2f} times as fast"]
     for side in "baseline", "tuned":
         low, high = row[f"{side}_range_ms"]
         lines.append(
@@ -67,13 +74,16 @@ class _Job:
     repeats: int
     all_shapes: bool
 
-    def run(self) -> Row:
+    def run(self) -> list[Row]:
         self.device = torch.device(self.cfg.MODEL.DEVICE)
         self.shapes: list[Size] = []
         self.waiting: list[tuple[Callable[[], Any], list[float]]] = []
-        row: Row = {"work": self.work, "batch": self.batch, "size": list(self.size)}
         half = Execution().dtype(self.device, self.work == "training")
-        tuned = self._tuned(row)
+        ours = [self._tuned(self.cfg)]
+        asked = self.cfg.MODEL.CAPTION.PRECISION
+        if self.work == "inference" and self.device.type == "cpu" and asked != "int8":
+            with tempfile.TemporaryDirectory() as folder:
+                ours.append(self._tuned(workload.in_int8(self.cfg, self.size, folder)))
         baselines = []
         for dtype in dict.fromkeys([torch.float32, half]):
             with suppress(torch.OutOfMemoryError):  # half precision may still fit
@@ -85,18 +95,21 @@ class _Job:
                 times += times_ms(function, self.device, 1, warm_ups=0)
 
         baseline = min(baselines, key=lambda side: statistics.median(side["times"]))
-        for name, side in ("baseline", baseline), ("tuned", tuned):
-            times = side.pop("times")
-            side |= {"ms": statistics.median(times), "range_ms": [min(times), max(times)]}
-            row |= {f"{name}_{key}": value for key, value in side.items()}
-        return row | {"speedup": row["baseline_ms"] / row["tuned_ms"]}
+        for row, tuned in ours:
+            row |= _columns("baseline", **baseline) | _columns("tuned", **tuned)
+            row["speedup"] = row["baseline_ms"] / row["tuned_ms"]
+        return [row for row, _ in ours]
 
-    def _tuned(self, row: Row) -> Row:
-        side = Tuned(self.cfg, self.weights)
+    def _tuned(self, cfg: CfgNode) -> tuple[Row, Row]:
+        """The start of a row, and detcap's side of it."""
+        row: Row = {"work": self.work, "batch": self.batch, "size": list(self.size)}
+        row["precision"], side = cfg.MODEL.CAPTION.PRECISION, Tuned(cfg, self.weights)
         model, inputs = side.model, workload.make_inputs(self.batch, self.size, self.device)
         row["checked"] = workload.check_work(model, inputs)
         self.shapes = _shapes(self.cfg, model.padding, self.work) if self.all_shapes else []
-        result = self._measure(side, model.execution.dtype(self.device, self.work == "training"))
+        dtype = model.execution.dtype(self.device, self.work == "training")
+        int8 = self.work == "inference" and model.execution.uses_int8(self.device)
+        result = self._measure(side, torch.int8 if int8 else dtype)
         if side.graphs.failure:
             raise RuntimeError(f"no CUDA graph, because {side.graphs.failure}")
         if model.execution.uses_graphs(self.device) and not side.graphs:
@@ -106,7 +119,7 @@ class _Job:
         row["stages_ms"] = getattr(side, f"{self.work}_stages")(inputs, max(1, self.repeats // 3))
         if self.work == "inference":
             row["photos_per_s"] = side.photos_per_second(self.batch, self.repeats)
-        return result
+        return row, result
 
     def _measure(self, side: Tuned | Baseline, dtype: torch.dtype) -> Row:
         """A GPU has room for one side at a time. A CPU's speed drifts, so there they take turns."""
@@ -123,6 +136,11 @@ class _Job:
         else:
             self.waiting.append((function, times))
         return {"times": times, "dtype": _name(dtype), "peak_mb": peak_mb(self.device) - before}
+
+
+def _columns(name: str, times: list[float], **others: Any) -> Row:
+    others |= {"ms": statistics.median(times), "range_ms": [min(times), max(times)]}
+    return {f"{name}_{key}": value for key, value in others.items()}
 
 
 def _shapes(cfg: CfgNode, padding: Padding, work: str) -> list[Size]:

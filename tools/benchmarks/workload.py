@@ -1,6 +1,7 @@
 """Random weights and inputs that make as much work as a trained model on a busy photo."""
 
 import random
+from pathlib import Path
 
 import torch
 from detectron2.config import CfgNode
@@ -8,6 +9,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from detectron2.modeling.backbone.resnet import BottleneckBlock
 from detectron2.structures import Boxes, Instances
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -43,6 +45,15 @@ def configure(cfg: CfgNode) -> CfgNode:
     # Real updates, but too small to change the work from step to step.
     cfg.SOLVER.BASE_LR = cfg.SOLVER.CAPTION.BASE_LR = 1e-9
     cfg.SOLVER.CAPTION.PARTS = []
+    return cfg
+
+
+def in_int8(cfg: CfgNode, size: Size, folder: str) -> CfgNode:
+    """The config in int8, calibrated on one image, which it writes into the folder."""
+    image = make_inputs(1, size, torch.device("cpu"))[0]["image"]
+    Image.fromarray(image.permute(1, 2, 0).numpy()).save(Path(folder, "photo.png"))
+    cfg = cfg.clone()
+    cfg.MODEL.CAPTION.PRECISION, cfg.MODEL.CAPTION.CALIBRATION = "int8", folder
     return cfg
 
 
@@ -98,7 +109,10 @@ def make_weights(cfg: CfgNode, size: Size) -> dict[str, Tensor]:
 @torch.no_grad()
 def check_work(model: CaptionRCNN, inputs: list[Input]) -> dict[str, int]:
     """The least work that any of the inputs makes; an error if that is too little to mean much."""
-    with model.execution.autocast(model.device, training=False):
+    with (
+        model.execution.autocast(model.device, training=False),
+        model.inference.kernels(model.device),
+    ):
         model.inference.refresh(model.device)
         logits = _logits(model, inputs)
         requests = encode_requests(model, inputs, model.device)
