@@ -36,7 +36,7 @@ def test_the_benchmark_keeps_the_rows_that_fit(monkeypatch):
     def run(job):
         if job.batch > 2:
             raise torch.OutOfMemoryError
-        return {"work": job.work}
+        return [{"work": job.work}]
 
     monkeypatch.setattr(workload, "make_weights", lambda *_: {})
     monkeypatch.setattr(compare._Job, "run", run)
