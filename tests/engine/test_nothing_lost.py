@@ -50,7 +50,8 @@ def steps_of(trainer):
 
 
 @pytest.mark.slow
-def test_twenty_four_kills_at_random_moments(make_cfg, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kills", [6, pytest.param(24, marks=pytest.mark.quality)])
+def test_kills_at_random_moments(make_cfg, tmp_path, monkeypatch, kills):
     def evaluate(cls, cfg, model):  # best at step 3, and worse ever after
         return {"caption": {"CIDEr": -abs(float(model.caption_steps) - 3)}}
 
@@ -58,9 +59,9 @@ def test_twenty_four_kills_at_random_moments(make_cfg, tmp_path, monkeypatch):
     cfg = make_cfg("SOLVER.MAX_ITER", 5000, "TEST.EVAL_PERIOD", 1, "SOLVER.CHECKPOINT_PERIOD", 4)
     rng, reached, in_a_save = random.Random(0), 0, 0
     words = start(cfg).model.language.vocabulary.words
-    for kill in range(24):
+    for kill in range(kills):
         # By steps as well as by the clock, so that a slow machine gets somewhere too.
-        process = in_background(cfg, step=rng.randint(1, 2))
+        process = in_background(cfg, step=rng.randint(1, 2) + 12 // kills)
         time.sleep(rng.uniform(0, 0.3))
         while kill % 2 and process.is_alive() and not any(tmp_path.glob(".*.part")):
             pass
@@ -76,8 +77,8 @@ def test_twenty_four_kills_at_random_moments(make_cfg, tmp_path, monkeypatch):
         assert trainer.model.language.vocabulary.words == words
         for path in tmp_path.glob("model_[bl]*.pth"):
             assert torch.load(path, weights_only=True)["model"]
-    print(f"24 kills, {in_a_save} of them in a save, {reached} steps")
-    assert in_a_save >= 3 and reached > 4
+    print(f"{kills} kills, {in_a_save} of them in a save, {reached} steps")
+    assert in_a_save >= kills // 8 and reached > 4
     assert trainer.checkpointer.stored_best("model_best") == (0, 3)
 
 

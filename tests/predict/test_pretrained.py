@@ -141,7 +141,7 @@ def test_a_detector_that_does_not_fit_is_refused(layout, detector, tiny_weights,
 
 def test_a_zoo_name_brings_the_zoos_weights():
     pytest.importorskip("detectron2.model_zoo")
-    cfg, weights = pretrained._find_detector("COCO-Detection/faster_rcnn_R_101_FPN_3x", None)
+    cfg, weights = pretrained.find_detector("COCO-Detection/faster_rcnn_R_101_FPN_3x", None)
     assert cfg.MODEL.RESNETS.DEPTH == 101 and weights.endswith("137851257/model_final_f6e8b1.pkl")
 
 
