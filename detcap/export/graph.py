@@ -1,8 +1,8 @@
 """Tracing a model, from pixels to words, with `torch.export`."""
 
+import operator
 import sys
 from dataclasses import replace
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -66,7 +66,7 @@ class CaptionGraph(nn.Module):
         missing = ids.regions[0] < 0
         boxes, scores, labels = (take(x, ids.regions.clamp(min=0))[0] for x in found[:3])
         return (
-            *self._speller(tree_map_only(Tensor, itemgetter(0), ids.heads[self._head]), labels),
+            *self._speller(tree_map_only(Tensor, operator.itemgetter(0), ids.heads[self._head]), labels),
             (boxes / extents(sizes)[0]).masked_fill(missing[:, None], 0),
             scores.masked_fill(missing, 0),
             labels.masked_fill(missing, -1),
@@ -78,16 +78,7 @@ class CaptionGraph(nn.Module):
         height, width = self.model.padding.shape((200, 280))
         example = torch.zeros(height, width, 3, dtype=torch.uint8), torch.tensor([height, width])
         sides = {0: stride * Dim("rows", min=1), 1: stride * Dim("columns", min=1)}
-        # Or the graph would hold only for maps of at least two cells a side.
-        with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
-            program = torch.export.export(self, example, dynamic_shapes=(sides, None), strict=False)
-        for node in list(program.graph.nodes):
-            node.meta.pop("stack_trace", None)  # it has the paths of the author's files
-            if node.target is torch.ops.aten._assert_tensor_metadata.default:
-                program.graph.erase_node(node)  # or it would keep unused work alive
-        program.graph.eliminate_dead_code()
-        program.graph_module.recompile()
-        return program
+        return trace(self, example, (sides, None))
 
     def description(self) -> dict[str, Any]:
         """What the graph's user needs besides: how to prepare a photo, and the words."""
@@ -104,3 +95,30 @@ class CaptionGraph(nn.Module):
             "classes": list(language.class_names),
             "words": self._speller.words,
         }
+
+
+def trace(module: nn.Module, example: tuple[Tensor, ...], shapes: Any) -> ExportedProgram:
+    """`torch.export.export`, without what would tie the result to the example or its author."""
+    # Without this, the graph would hold only for maps of at least two cells a side.
+    with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        program = torch.export.export(
+            module,
+            example,
+            dynamic_shapes=shapes,
+            strict=False,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+    for node in list(program.graph.nodes):
+        node.meta.pop("stack_trace", None)
+        if _is_idle_check(node):
+            program.graph.erase_node(node)
+    program.graph.eliminate_dead_code()
+    program.graph_module.recompile()
+    return program
+
+
+def _is_idle_check(node: torch.fx.Node) -> bool:
+    # PyTorch's shape rules ask whether a side is odd, or 1. The operators work either way.
+    if node.target is torch.ops.aten._assert_scalar.default:
+        return getattr(node.args[0], "target", None) in (operator.eq, operator.ne)
+    return node.target is torch.ops.aten._assert_tensor_metadata.default  # keeps dead work alive
