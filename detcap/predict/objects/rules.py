@@ -48,7 +48,7 @@ class Thing(NamedTuple):
 
 def find_things(seen: Evidence, threshold: float) -> list[Thing]:
     """The photo's subject, if it is a listed thing, and then others that are clearly there."""
-    subject = _subject(seen)
+    subject = _subject_by_detector(seen) if seen.fits is None else _subject(seen)
     found = _with_its_kind(seen, subject) if subject.score >= threshold else []
     best, names = seen.scores.max(1)
     scores = _odds(best / (0.1 * (1 + math.log(seen.scores.shape[1]))))
@@ -77,18 +77,27 @@ def displaced(seen: Evidence, things: list[Thing], boxes: Tensor, classes: Tenso
 
 def _subject(seen: Evidence) -> Thing:
     """The likeliest subject. Size counts, since the surest box is often a part."""
-    areas, chance = box_area(seen.boxes), math.log(seen.scores.shape[1])
-    weights, boxes = (seen.scores * areas[:, None].sqrt()).max(0)
-    if seen.fits is None:
-        name = int((seen.scores * areas[:, None] ** 0.25).amax(0).argmax())
-        box = int(boxes[name])
-        bar = max(_SEEN / 2 * (1 + chance / 2), float(seen.class_scores[box].max()))
-        size = (areas[box] / _USUAL_AREA).clamp(max=1).sqrt()
-        return Thing(name, box, float(_odds(seen.scores[box, name] * size / bar)), True)
+    assert seen.fits is not None
+    chance = math.log(seen.scores.shape[1])
+    weights, boxes = (seen.scores * box_area(seen.boxes)[:, None].sqrt()).max(0)
     logits = seen.fits + 0.5 * (weights / (_USUAL_SCORE * _USUAL_AREA**0.5)).log()
     name = int(logits.argmax())
     margin = logits[name] - max(seen.class_fit + 0.3 * chance, _SUBJECT_FIT)
     return Thing(name, int(boxes[name]), float(margin.sigmoid()), True)
+
+
+def _subject_by_detector(seen: Evidence) -> Thing:
+    """Without a classifier, the subject must outweigh the classes that the detector sees."""
+    sizes, count = box_area(seen.boxes) ** 0.25, seen.scores.shape[1]
+    weights, rivals = seen.scores * sizes[:, None], seen.class_scores.amax(1) * sizes
+    box, name = divmod(int(weights.argmax()), count)
+    same = box_iou(seen.boxes, seen.boxes[box, None])[:, 0] > _SAME_OBJECT
+    # A short list names what matters, even beside a person. A long one fits her clothes too.
+    elsewhere = (rivals * ~same).max() * min(0.04 * count**0.5, 1.5)
+    # Where no class fits the photo, a faint box is the best account of it.
+    least = (2 * rivals.max()).clamp(_SEEN / 2, _SEEN)
+    bar = torch.stack([(rivals * same).max(), elsewhere, least]).max()
+    return Thing(name, box, float(_odds(weights[box, name] / bar)), True)
 
 
 def _with_its_kind(seen: Evidence, subject: Thing) -> list[Thing]:
