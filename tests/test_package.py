@@ -1,3 +1,4 @@
+import functools
 import os
 import re
 import shutil
@@ -90,6 +91,22 @@ def test_the_readmes_example(starter, tmp_path, monkeypatch, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     exec(next(x for x in blocks if "from_pretrained" in x), {})
     assert starter("photo.jpg").text in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["captioning", "layouts"])
+def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+    """The toy model stands in for the starter, and its "ring" for the dog."""
+    monkeypatch.chdir(tmp_path)
+    toy = functools.partial(detcap.Captioner.from_pretrained, TOY_MODEL, "cpu")
+    monkeypatch.setattr(detcap.Captioner, "from_pretrained", toy)
+    monkeypatch.setattr(detcap.REWARD_REGISTRY, "_obj_map", {})
+    photo().save("photo.jpg")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+    exec("".join(blocks).replace('"dog"', '"ring"'), names := {"paths": ["photo.jpg"]})
+    if page == "captioning":
+        assert names["result"].captions and names["good"].score < 0
+    else:
+        assert "brief" in detcap.REWARD_REGISTRY
 
 
 @pytest.mark.slow

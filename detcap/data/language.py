@@ -9,12 +9,12 @@ from detectron2.data import MetadataCatalog
 
 from ..config import within
 from ..text.language import Language
-from ..text.lexicon import Lexicon, build_lexicon
+from ..text.lexicon import Lexicon, Name, build_lexicon
 from ..text.vectors import read_phrase_vectors
 from ..text.vocabulary import Vocabulary
 from .catalog import records_of, register_declared
 from .prepared import content_of, remembered
-from .records import Records, lexicon_key, summary
+from .records import Records, lexicon_key, summary, tokenizer_key
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def new_language(cfg: CfgNode) -> Language:
             "CLASSES, or set its `thing_classes` in MetadataCatalog"
         )
     classes = list(labelled[0].get("thing_classes"))
-    lexicon = build_lexicon(classes, options.LEXICON, options.TOKENIZER)
+    lexicon = _lexicon(classes, options.LEXICON, options.TOKENIZER)
     language = _count(cfg, sets, classes, lexicon)
     if len(language.vocabulary) <= 2:
         raise ValueError(
@@ -78,6 +78,15 @@ def new_language(cfg: CfgNode) -> Language:
             *(options.WORD_VECTORS, len(language.name_vectors), len(wanted)),
         )
     return language
+
+
+def _lexicon(classes: list[str], path: str, tokenizer: str) -> Lexicon:
+    """It is kept, since loading the rules of English inflection takes seconds."""
+    names = remembered(
+        lambda: ["names", classes, path, path and content_of(path), tokenizer_key(tokenizer)],
+        lambda: list(map(tuple, build_lexicon(classes, path, tokenizer).names)),
+    )
+    return Lexicon([Name(*name) for name in names], tokenizer)
 
 
 def _vectors(path: str, names: list[str], dim: int) -> dict[str, np.ndarray]:

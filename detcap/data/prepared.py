@@ -20,14 +20,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from importlib import metadata
 from multiprocessing import context, reduction
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-import chardet
-import msgspec
 import numpy as np
-import PIL
 from detectron2.structures import BoxMode
 from detectron2.utils.logger import log_first_n
 from filelock import FileLock
@@ -42,6 +40,7 @@ _SUFFIX, _SUM_BYTES = ".prepared", 32
 # Seconds. The process that holds the lock may have been stopped.
 _PATIENCE = 900
 _CODE = "data", "text", "utils"
+_LIBRARIES = "chardet", "inflect", "msgspec", "openpyxl", "pillow", "pillow-heif"
 
 T = TypeVar("T")
 _looks: dict[str, Callable[[str], Any]] = {}
@@ -173,10 +172,12 @@ def prepared(key: Callable[[], Sequence[Any]], work: Callable[[], Iterable[Any]]
 @functools.cache
 def _code() -> str:
     digest = hashlib.sha256(sys.version.encode())
-    digest.update(" ".join(x.__version__ for x in (chardet, msgspec, PIL)).encode())
+    for library in _LIBRARIES:
+        digest.update(repr([x.version for x in metadata.distributions(name=library)]).encode())
     for package in _CODE:
-        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
-            digest.update(path.read_bytes())
+        for path in sorted((Path(__file__).parents[1] / package).rglob("*.*")):
+            if path.suffix in (".py", ".txt"):
+                digest.update(path.read_bytes())
     return digest.hexdigest()
 
 

@@ -92,10 +92,15 @@ def summary(sets: Sequence[Records], options: Sequence[Any], work: Callable[[], 
     return work() if None in key else remembered(lambda: key, work)
 
 
+def tokenizer_key(name: str) -> str | None:
+    """A tokenizer as an option of `summary`. A user's own is unknown, since it may be edited."""
+    module = getattr(tokenizer.get_tokenizer(name), "__module__", None)
+    return name if module == tokenizer.__name__ else None
+
+
 def lexicon_key(lexicon: Lexicon) -> Any:
-    """A lexicon as an option of `summary`. A user's own tokenizer may have been edited."""
-    is_ours = getattr(lexicon.tokenize, "__module__", None) == tokenizer.__name__
-    return (lexicon.tokenizer, lexicon.names) if is_ours else None
+    """The same for a lexicon."""
+    return tokenizer_key(lexicon.tokenizer) and (lexicon.tokenizer, lexicon.names)
 
 
 def _outlines(records: Sequence[Record]) -> list[Record]:
