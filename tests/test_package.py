@@ -77,7 +77,8 @@ def test_a_pages_examples_print_what_it_shows(page, scenes, tmp_path, monkeypatc
     shown = re.findall(r"# -> (.*)", code)
     assert shown and [x for x in capsys.readouterr().out.splitlines() if x in shown] == shown
     if page == "api":
-        cfg = config("toy/nbt.yaml", *SMALL, "DATASETS.DECLARE", [], "MODEL.WEIGHTS", TOY_MODEL)
+        no_data = "DATASETS.DECLARE", [], "DATASETS.TRAIN", (), "DATASETS.TEST", ()
+        cfg = config("toy/nbt.yaml", *SMALL, *no_data, "MODEL.WEIGHTS", TOY_MODEL)
         cfg.MODEL.CAPTION.DECODER.HIDDEN_DIM = 96
         files = "captions_train.json", "images", "instances_train.json"
         model = names["train_heads"](cfg, *(scenes / name for name in files))

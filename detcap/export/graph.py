@@ -66,7 +66,9 @@ class CaptionGraph(nn.Module):
         missing = ids.regions[0] < 0
         boxes, scores, labels = (take(x, ids.regions.clamp(min=0))[0] for x in found[:3])
         return (
-            *self._speller(tree_map_only(Tensor, operator.itemgetter(0), ids.heads[self._head]), labels),
+            *self._speller(
+                tree_map_only(Tensor, operator.itemgetter(0), ids.heads[self._head]), labels
+            ),
             (boxes / extents(sizes)[0]).masked_fill(missing[:, None], 0),
             scores.masked_fill(missing, 0),
             labels.masked_fill(missing, -1),
