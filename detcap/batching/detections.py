@@ -133,4 +133,5 @@ def top_up(
 
 
 def _widen(values: Tensor, width: int) -> Tensor:
-    return F.pad(values, (0, 0) * (values.ndim - 2) + (0, width - values.shape[1]))
+    spare = width - values.shape[1]
+    return F.pad(values, (0, 0) * (values.ndim - 2) + (0, spare)) if spare else values

@@ -163,11 +163,28 @@ class TrainingStep:
             of_heads = self.model.head_losses(regions, batch.targets)
             carried = sum(loss.float() for loss in of_heads.values()) * self._weight
         if torch.is_tensor(total := total + carried) and total.requires_grad:
-            total.backward()
+            self._backward(total)
         losses |= of_heads
         self.loss_names = list(losses)
         values = torch.stack([loss.detach().float() for loss in losses.values()]) * self._weight
         self._losses[: len(values)] += values
+
+    def _backward(self, total: Tensor) -> None:
+        """Add the gradients to the buffer. A graph adds them all at once, not one kernel each."""
+        if not self.graphed:
+            total.backward()
+            return
+        for parameter in self._parameters:
+            parameter.grad = None
+        total.backward()
+        sums, grads = [], []
+        for parameter, own in zip(self._parameters, self._grads, strict=True):
+            if parameter.grad is not None:
+                sums.append(own)
+                grads.append(parameter.grad)
+            parameter.grad = own
+        if grads:
+            torch._foreach_add_(sums, grads)
 
     def _replay_heads(self, regions: Regions, targets: CaptionTargets) -> tuple[Losses, Any]:
         """The heads' losses, and a term whose backward pass hands on their input's gradients."""

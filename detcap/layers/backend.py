@@ -1,16 +1,68 @@
-"""Whether the Triton kernels can run."""
+"""Whether the Triton kernels can run, and the choice between one and its reference."""
 
 import functools
+import importlib
 import logging
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 
 logger = logging.getLogger(__name__)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FUSED: list[Callable[..., Any]] = []
+"""The functions that are marked `fused`."""
 
 REMEDY = (
     "Triton needs a C compiler, CUDA's headers and ptxas. In a conda environment, install gcc and "
     "cuda-cudart-dev from conda-forge, and activate the environment so that its bin is on PATH."
 )
+
+
+def fused(
+    fits: Callable[..., bool] = lambda *_: True, differentiable: bool = False
+) -> Callable[[Function], Function]:
+    """Marks PyTorch code in `x.py` that its namesake in `x_triton.py` replaces on a GPU.
+
+    The function takes positional arguments, the first a tensor. Its own body is `__wrapped__`.
+
+    Args:
+        fits: whether the kernel suits the arguments' sizes.
+        differentiable: whether the kernel may be used where gradients are needed.
+    """
+
+    def mark(reference: Function) -> Function:
+        @functools.wraps(reference)
+        def call(*args: Any) -> Any:
+            if not fuses(args[0]):
+                return reference(*args)
+            tensors = [x for x in args if isinstance(x, Tensor)]
+            needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+            unusual = any(x.dtype == torch.float64 or not x.numel() for x in tensors)
+            if unusual or (needs_grad and not differentiable) or not fits(*args):
+                return reference(*args)
+            kernels = importlib.import_module(f"{reference.__module__}_triton")
+            with torch.cuda.device_of(args[0]):
+                return getattr(kernels, reference.__name__)(*args)
+
+        FUSED.append(call)
+        return cast(Function, call)
+
+    return mark
+
+
+def fuses(x: Tensor) -> bool:
+    """Whether work on this tensor goes to Triton's kernels. An export never holds one."""
+    return not torch.compiler.is_compiling() and has_triton(x.device)
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The type in which a matrix product would read this tensor."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
 @functools.cache

@@ -1,7 +1,10 @@
 """Batched box arithmetic. Detectron2's `Boxes` reads from the device, and holds one image."""
 
 import torch
+from detectron2.modeling.box_regression import Box2BoxTransform
 from torch import Tensor
+
+from .backend import fused
 
 # Two boxes show the same object above this IoU.
 SAME_OBJECT = 0.5
@@ -33,6 +36,22 @@ def area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
+@fused(lambda deltas, boxes, scores, sizes, transform: type(transform) is Box2BoxTransform)
+def decode_boxes(
+    deltas: Tensor, boxes: Tensor, scores: Tensor, sizes: Tensor, transform: Box2BoxTransform
+) -> tuple[Tensor, Tensor]:
+    """Move (B, N, 4) boxes by (B, N, 4 * C) deltas, and clip them to images of these sizes.
+
+    Returns:
+        (B, N * C, 4) boxes, and (B, N) whether all of a row's boxes and (B, N, S) scores are
+        finite before the clipping.
+    """
+    moved = transform.apply_deltas(deltas.flatten(0, 1), boxes.flatten(0, 1)).view(deltas.shape)
+    finite = moved.isfinite().all(-1) & scores.isfinite().all(-1)
+    return clip(moved.view(len(moved), -1, 4), sizes), finite
+
+
+@fused(lambda a, b: len(a) == len(b) and a.dtype == b.dtype == torch.float32)
 def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
     """(B, N, M) overlaps of (B, N, 4) and (B, M, 4) boxes; zero for empty ones."""
     a, b = a[:, :, None], b[:, None]

@@ -31,7 +31,7 @@ def match_boxes_triton(
                 BLOCK=BLOCK,
                 enable_fp_fusion=False,  # ties between anchors must round as in PyTorch
             )
-    return overlap, index, closest.bool()
+    return overlap, index, closest.view(torch.bool)
 
 
 @triton.jit(do_not_specialize=["stride", "count", "width"])

@@ -25,7 +25,7 @@ def nms_mask_triton(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: flo
         WORDS=words,
         WIDTH=triton.next_power_of_2(words),
     )
-    return keep.bool()
+    return keep.view(torch.bool)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from detectron2.modeling.poolers import ROIPooler
 from torch import Tensor
 
 from . import roi_align_cpu
-from .backend import has_triton
+from .backend import fused, has_triton, product_dtype
 from .boxes import area
 
 
@@ -22,12 +22,18 @@ def dense_roi_align(feature: Tensor, boxes: Tensor, size: int, scale: float) -> 
         pooled = torchvision.ops.roi_align(feature, list(boxes), size, scale, 0, aligned=True)
         return pooled.flatten(2).mT.unflatten(0, boxes.shape[:2])
     height, width = feature.shape[2:]
+    pooled = bin_weights(boxes, size, scale, height, width) @ feature.flatten(2).transpose(1, 2)
+    return pooled.unflatten(1, (boxes.shape[1], size * size))
+
+
+@fused()
+def bin_weights(boxes: Tensor, size: int, scale: float, height: int, width: int) -> Tensor:
+    """(B, N * size * size, height * width) share of each cell of a map in each bin of each box."""
     corners = boxes * scale - 0.5
     rows = _axis_weights(corners[..., 1], corners[..., 3], size, height)
     columns = _axis_weights(corners[..., 0], corners[..., 2], size, width)
     weights = rows[:, :, :, None, :, None] * columns[:, :, None, :, None, :]
-    pooled = weights.flatten(4).flatten(1, 3) @ feature.flatten(2).transpose(1, 2)
-    return pooled.unflatten(1, (boxes.shape[1], size * size))
+    return weights.flatten(4).flatten(1, 3).to(product_dtype(weights))
 
 
 def _axis_weights(start: Tensor, end: Tensor, bins: int, cells: int) -> Tensor:

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .backend import product_dtype
+
 
 def transfer(
     maps: list[Tensor],
@@ -116,3 +118,48 @@ def pool_kernel(
                 values = _tap(values, lower + right * CHANNELS, w_bottom * w_right, mask, BACKWARD)
         if not BACKWARD:
             tl.store(bins, (values * mean).to(pooled.dtype.element_ty), mask=mask)
+
+
+def bin_weights(boxes: Tensor, size: int, scale: float, height: int, width: int) -> Tensor:
+    """`roi_align.bin_weights` on a GPU."""
+    images, bins, cells = len(boxes), boxes.shape[1] * size * size, height * width
+    weights = boxes.new_empty(images, bins, cells, dtype=product_dtype(boxes))
+    weights_kernel[(images * bins, triton.cdiv(cells, 256))](
+        boxes.contiguous(),
+        weights,
+        scale,
+        height,
+        width,
+        SIZE=size,
+        BLOCK=256,
+        enable_fp_fusion=False,
+    )
+    return weights
+
+
+@triton.jit
+def _shares(low, high, scale, place, cell, cells, SIZE: tl.constexpr):
+    """Each cell's share in the bin at `place`, along one axis."""
+    start = low * scale - 0.5
+    step = tl.div_rn(high * scale - 0.5 - start, SIZE * 1.0)
+    count = tl.maximum(tl.ceil(step), 1.0)
+    # The limit bounds the time that a box far larger than the map can take.
+    samples = tl.minimum(count, tl.cdiv(cells, SIZE) + 1.0).to(tl.int32)
+    total = tl.zeros(cell.shape, tl.float32)
+    for sample in range(samples):
+        position = start + (place + (sample + 0.5) / count) * step
+        used = (step > 0) & (position >= -1.0) & (position <= cells)
+        position = tl.minimum(tl.maximum(position, 0.0), cells - 1.0)
+        total += tl.where(used, tl.maximum(1.0 - tl.abs(position - cell), 0.0), 0.0)
+    return total / count
+
+
+@triton.jit(do_not_specialize=["height", "width"])
+def weights_kernel(boxes, weights, scale, height, width, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """A block of the map's cells, for one bin of one box."""
+    index = tl.program_id(0).to(tl.int64)
+    box, row, column = boxes + index // (SIZE * SIZE) * 4, index // SIZE % SIZE, index % SIZE
+    cell = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    down = _shares(tl.load(box + 1), tl.load(box + 3), scale, row, cell // width, height, SIZE)
+    across = _shares(tl.load(box), tl.load(box + 2), scale, column, cell % width, width, SIZE)
+    tl.store(weights + index * height * width + cell, down * across, mask=cell < height * width)

@@ -21,6 +21,7 @@ from ..batching.searches import Searches, with_searches
 from ..batching.targets import TargetEncoder
 from ..batching.training import StockInputs
 from ..config import add_detcap_config, one_of, within
+from ..layers.casts import cast_together
 from ..runtime.graphs import to_device
 from ..structures import CaptionTargets, Detections, Losses, Maps, Regions, Requests, SearchOptions
 from ..text.editing import close_up
@@ -232,7 +233,8 @@ class CaptionBranch(nn.Module):
         for name, options in requests.searches:
             noise = requests.noise if options.samples else None
             own = requests._replace(options=options, noise=noise)
-            found[name] = self.caption_heads[name].search(regions, own, eager)
+            with cast_together([self.caption_heads[name]], regions.scores):
+                found[name] = self.caption_heads[name].search(regions, own, eager)
         return CaptionIds(
             regions.detection.masked_fill(~regions.mask, -1),
             requests.picked.detection.masked_fill(~requests.picked.mask, -1),

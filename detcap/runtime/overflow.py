@@ -26,7 +26,7 @@ class OverflowWatch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func is F.conv2d or func is F.linear:
+        if (func is F.conv2d or func is F.linear) and result.dtype == torch.float16:
             self._sums.append(result.sum(dtype=torch.float32))
         return result
 

@@ -57,8 +57,8 @@ def assert_fails(name, words):
 
 
 def test_shifted_boxes_fail(monkeypatch):
-    decode = fixed._decode
-    monkeypatch.setattr(fixed, "_decode", lambda *args: decode(*args) + 0.25)
+    decode = fixed.decode_boxes
+    monkeypatch.setattr(fixed, "decode_boxes", lambda x, boxes, *y: decode(x, boxes + 0.25, *y))
     assert_fails("fixed_shape_detector", "Detectron2")
 
 

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -8,13 +9,14 @@ from detcap.layers.backend import has_triton
 from detcap.layers.conv import Geometry, conv_relu, has_fused_kernel
 from detcap.layers.cpu_kernels import CpuKernels
 from detcap.layers.winograd import winograd_conv
-from tests.helpers import run
+from tests.helpers import ROOT, run
 
 
 def test_triton_kernels_compile_for_a_gpu():
     pytest.importorskip("triton")
     output = run([sys.executable, "tests/layers/compile_kernels.py"], TRITON_INTERPRET="0")
-    assert output.count("compiled") == 7
+    sources = "".join(x.read_text() for x in (ROOT / "detcap/layers").glob("*_triton.py"))
+    assert set(re.findall(r"compiled (\w+)", output)) == set(re.findall(r"(\w+_kernel)\[", sources))
 
 
 @pytest.mark.gpu

@@ -21,8 +21,8 @@ def count(*argv):
     return status, output.getvalue()
 
 
-def planted(boxes, sizes, clip=fixed.clip):
-    return clip(boxes, sizes) * boxes.max().item()
+def planted(boxes, least, nonempty=fixed.nonempty):
+    return nonempty(boxes, least * boxes.max().item())
 
 
 results = {
@@ -33,6 +33,6 @@ results = {
 sampling = functools.partialmethod(CaptionBranch.searches, SearchOptions(samples=2))
 with mock.patch.object(CaptionBranch, "searches", sampling):
     results["sampling"] = count(*TOY, "MODEL.CAPTION.HEADS", "['NBT', 'CGO', 'UpDown']")
-with mock.patch.object(fixed, "clip", planted):
+with mock.patch.object(fixed, "nonempty", planted):
     results["planted"] = count(*TOY)
 print(json.dumps(results))

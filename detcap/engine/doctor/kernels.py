@@ -13,6 +13,7 @@ from ...layers.cpu_kernels import MIN_CHANNELS, MIN_PIXELS, CpuKernels
 from ...runtime.compare import first_difference
 from ...runtime.execution import Execution
 from ...runtime.graphs import to_device
+from .fused import fused_cases
 from .outcomes import Failed
 from .sample import random_boxes
 
@@ -26,7 +27,7 @@ def check_kernels(device: torch.device) -> str:
         raise Failed(problem)
     torch.manual_seed(0)
     names = []
-    for cases in _boxes, _pooling, _convolution, _cpu_only:
+    for cases in _boxes, _fused, _pooling, _convolution, _cpu_only:
         for name, actual, expected, tolerance in cases(device):
             if difference := first_difference(actual, expected, tolerance, tolerance):
                 raise Failed(f"{name}: {difference}")
@@ -42,6 +43,13 @@ def _boxes(device: torch.device) -> Cases:
     args = boxes, boxes[:, :6] + 3, torch.arange(6) < torch.tensor([[6], [2]])
     matches = matching.match_boxes(*to_device(args, device))
     yield "box matching", matches, matching.match_boxes_reference(*args), 1e-5
+
+
+def _fused(device: torch.device) -> Cases:
+    if backend.has_triton(device):
+        used = (Execution().dtype(device, training) for training in (False, True))
+        for dtype in dict.fromkeys([torch.float32, *used]):
+            yield from fused_cases(device, dtype)
 
 
 def _pooling(device: torch.device) -> Cases:

@@ -12,6 +12,7 @@ from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, Bottlenec
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...layers.casts import scaled_filters
 from ...layers.conv import Geometry, conv_relu
 from ...runtime.int8.engine import run_in_int8
 from ...runtime.precision import compute_dtype
@@ -153,7 +154,7 @@ class _FoldedConv:
         return weight, bias, self._geometry
 
     def _fold(self, scale: Tensor, dtype: torch.dtype) -> Tensor:
-        return (self._conv.weight * scale).to(dtype, memory_format=torch.channels_last)
+        return scaled_filters(self._conv.weight, scale, dtype)
 
 
 def _can_fold(block: nn.Module) -> bool:

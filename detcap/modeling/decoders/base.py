@@ -6,6 +6,7 @@ T words, H hidden units.
 
 from typing import Any, NamedTuple
 
+import torch
 from detectron2.utils.registry import Registry
 from torch import Tensor, nn
 
@@ -105,9 +106,8 @@ class Decoder(nn.Module):
         """
         raise NotImplementedError
 
-    def reorder(self, state: State, parents: Tensor) -> State:
-        """The state of the (B, K) hypotheses that a search goes on with, by their parents."""
-        return gather_state(state, parents)
+    reorder = staticmethod(gather_state)
+    """`reorder(state, parents)`: the state of the (B, K) hypotheses that a search goes on with."""
 
     def logits(self, output: Tensor) -> Tensor:
         """(..., words) scores of the next word."""
@@ -119,7 +119,7 @@ class Decoder(nn.Module):
 
     def word_log_probs(self, output: Tensor) -> Tensor:
         """(..., words) log-probabilities of the next word, in fp32."""
-        return self.logits(output).float().log_softmax(-1)
+        return self.logits(output).log_softmax(-1, dtype=torch.float32)
 
     def log_prob_of(self, output: Tensor, words: Tensor, needed: Tensor | None = None) -> Tensor:
         """(...) log-probability of the given next words."""

@@ -7,11 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...batching.images import round_up
+from ...layers.attention import pointer_scores
 from ...layers.masks import front
 from ...text.vocabulary import END
-
-# Stands for minus infinity under a softmax; finite, so that a fully masked row gives no NaN.
-MASKED = -1e9
 
 
 def projection(inputs: int, outputs: int, dropout: float) -> nn.Sequential:
@@ -37,9 +35,9 @@ class AdditiveScore(nn.Module):
         self.query = nn.Linear(hidden, attention)
         self.score = nn.Linear(attention, 1, bias=False)
 
-    def forward(self, query: Tensor, keys: Tensor) -> Tensor:
-        """(B, K, H) queries and (B, 1 or K, N, attention) keys give (B, K, N) fp32 scores."""
-        return self.score(torch.tanh(keys + self.query(query)[:, :, None]))[..., 0].float()
+    def forward(self, query: Tensor, sentinels: Tensor, keys: Tensor) -> Tensor:
+        """(B, K, 1 + R) fp32 scores, for (B, K, H) queries. See `pointer_scores`."""
+        return pointer_scores(self.query(query), sentinels, keys, self.score.weight[0])
 
 
 def read_features(features: Tensor, dropout: float) -> Tensor:

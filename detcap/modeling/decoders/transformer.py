@@ -4,15 +4,17 @@ Shapes, beside those in `base`: P = R + 1 prefix tokens, N attention heads of D 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...batching.images import round_up
+from ...layers.attention import cached_attention
 from ...layers.boxes import take
 from ...layers.masks import front
+from ...layers.pointwise import add_norm
 from ...structures import Regions
 from ..search.beam import State
 from .base import DECODER_REGISTRY, Decoded, Decoder, DecoderSizes, Memory
@@ -27,6 +29,7 @@ class _Prefix(NamedTuple):
     values: list[Tensor]
     mask: Tensor  # (B, P)
     scene: Tensor | None  # (B, 1, H) what the whole image's features add to each word
+    tables: dict[int, tuple[Tensor, Tensor]]  # `_tables` by the number of steps
 
 
 class _Block(nn.Module):
@@ -115,7 +118,7 @@ class TransformerDecoder(Decoder):
             scene = self._see("scene", regions.grid.mean(1, keepdim=True))
             first = first + scene
         x, mask = torch.cat([first, vectors], 1), F.pad(regions.mask, (1, 0), value=True)
-        prefix = _Prefix([], [], mask, scene)
+        prefix = _Prefix([], [], mask, scene, {})
         for block in self._blocks:
             queries, keys, values = block.project(x)
             prefix.keys.append(keys.contiguous())
@@ -142,7 +145,7 @@ class TransformerDecoder(Decoder):
         )
         mask = torch.cat([prefix.mask[:, None].expand(-1, x.shape[1], -1), earlier], 2)
 
-        x, weights = self._enter(x, position, length, prefix), []
+        x, weights = self._enter(x, position, _sinusoids(length, x), prefix), []
         for block, *of_prefix in zip(self._blocks, prefix.keys, prefix.values, strict=True):
             queries, *own = block.project(x)
             keys, values = (torch.cat(pair, 2) for pair in zip(of_prefix, own, strict=True))
@@ -168,25 +171,20 @@ class TransformerDecoder(Decoder):
     def step(self, memory: Memory, embedded: Tensor, state: State) -> tuple[Decoded, State]:
         prefix, (position, cache) = memory.own, state
         steps = cache.shape[-2]
-        written = torch.arange(steps, device=cache.device) <= position[..., None]
-        mask = torch.cat([prefix.mask[:, None].expand(-1, written.shape[1], -1), written], 2)
-        hidden, slot = ~mask[:, None], position[:, :, None, None, None, None]
+        if steps not in prefix.tables:
+            prefix.tables[steps] = _tables(steps, embedded, prefix.mask)
+        sinusoids, first_seen = prefix.tables[steps]
+        hidden = first_seen > position[..., None]
 
-        x = self._enter(embedded, position, steps, prefix)
-        layers = zip(self._blocks, prefix.keys, prefix.values, strict=True)
-        for layer, (block, prefix_keys, prefix_values) in enumerate(layers):
-            own = cache[:, :, layer]
-            queries, *new = block.project(x)  # (B, N, K, D) each
-            entry = torch.stack(new).permute(1, 3, 0, 2, 4)[..., None, :]
-            own.scatter_(4, slot.expand_as(entry), entry)
-            keys, values = own.transpose(1, 3).unbind(2)  # (B, N, K, steps, D)
-            scores = torch.cat(
-                [queries @ prefix_keys.mT, (queries[..., None, :] * keys).sum(-1)], 3
-            )
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).to(values.dtype)
-            attended = (weights[..., -steps:, None] * values).sum(-2)
-            x = block.finish(x, attended + weights[..., :-steps] @ prefix_values)
-        return Decoded(self.norm(x)), (position + 1, cache)
+        x, blocks = self._enter(embedded, position, sinusoids, prefix), self._blocks
+        normed, next_norms = blocks[0].norm(x), [*(block.norm for block in blocks[1:]), self.norm]
+        for layer, (block, norm) in enumerate(zip(blocks, next_norms, strict=True)):
+            read = prefix.keys[layer], prefix.values[layer], cache[:, :, layer], position, hidden
+            attended = cached_attention(block.qkv(normed), *read)
+            inner_norm, widen, relu, narrow = block.feed_forward
+            x, normed = _add_norm(x, block.dropout(block.mix(attended)), inner_norm)
+            x, normed = _add_norm(x, block.dropout(narrow(relu(widen(normed)))), norm)
+        return Decoded(normed), (position + 1, cache)
 
     def logits(self, output: Tensor) -> Tensor:
         return F.linear(output, self.embedding.weight[: len(self.word_bias)], self.word_bias)
@@ -200,12 +198,26 @@ class TransformerDecoder(Decoder):
         features = read_features(features, self.sizes.feature_dropout * self.training)
         return self.features[kind](features * self.sizes.channels**-0.5)
 
-    def _enter(self, x: Tensor, position: Tensor, steps: int, prefix: _Prefix) -> Tensor:
-        """Add sinusoids, which unlike learned positions serve any MAX_LENGTH."""
-        rates = torch.linspace(0, -math.log(100), x.shape[-1] // 2, device=x.device).exp()
-        angles = torch.arange(steps, device=x.device)[:, None] * rates
-        x = x + F.embedding(position, 0.3 * torch.cat([angles.sin(), angles.cos()], 1))
+    def _enter(self, x: Tensor, position: Tensor, sinusoids: Tensor, prefix: _Prefix) -> Tensor:
+        x = x + F.embedding(position, sinusoids)
         return self.dropout(x if prefix.scene is None else x + prefix.scene)
+
+
+def _sinusoids(steps: int, x: Tensor) -> Tensor:
+    """(steps, H) vectors of the positions, which unlike learned ones serve any MAX_LENGTH."""
+    rates = torch.linspace(0, -math.log(100), x.shape[-1] // 2, device=x.device).exp()
+    angles = torch.arange(steps, device=x.device)[:, None] * rates
+    return 0.3 * torch.cat([angles.sin(), angles.cos()], 1)
+
+
+def _tables(steps: int, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The sinusoids, and (B, 1, P + steps) the first position that may read each token."""
+    own = torch.arange(steps, device=x.device).expand(len(mask), -1)
+    return _sinusoids(steps, x), torch.cat([~mask * steps, own], 1)[:, None]
+
+
+def _add_norm(x: Tensor, residual: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
+    return add_norm(x, residual, norm.weight, norm.bias, norm.eps)
 
 
 def _attention(queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:

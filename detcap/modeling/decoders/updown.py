@@ -1,15 +1,19 @@
 """The papers' Up-Down decoder: an attention LSTM and a language LSTM."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...layers.attention import two_attentions
+from ...layers.backend import fuses
+from ...layers.pointwise import embed_relu
+from ...layers.recurrent import SharedProduct, joined, lstm_cell
 from ...structures import Regions
 from ..search.beam import State
 from .base import DECODER_REGISTRY, Decoded, Decoder, DecoderSizes, Memory
-from .parts import MASKED, AdditiveScore, projection, read_features
+from .parts import AdditiveScore, projection, read_features
 
 # Spreads a region's place, or the many features beside it would drown it out.
 PLACE_SCALE = 8.0
@@ -17,10 +21,22 @@ PLACE_SCALE = 8.0
 INIT_GAIN = 3.0
 
 
-class _Grid(NamedTuple):
-    cells: Tensor  # (B, cells, H)
-    keys: Tensor  # (B, cells, attention)
+class _Joined(NamedTuple):
+    """An LSTM whose gates are one product of its inputs and its last output, side by side."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+class _Scene(NamedTuple):
+    """An image as the two attentions read it: the regions' first, then the grid's."""
+
     summary: Tensor  # (B, H)
+    keys: tuple[Tensor, Tensor]  # (B, R or cells, attention), with the queries' biases
+    values: Tensor  # (B, H, R + cells)
+    query: Tensor  # (2 * attention, H)
+    score: Tensor  # (2, attention)
+    lstms: tuple[_Joined, _Joined] | None  # where a search gains more by them than they cost
 
 
 @DECODER_REGISTRY.register()
@@ -64,42 +80,61 @@ class UpDownDecoder(Decoder):
         vectors = self.region_vectors(regions, labels)
         cells = self.grid(self._read(regions.grid))
         summary = self.summary(self._read(regions.grid.mean(1, keepdim=True)))[:, 0]
-        grid = _Grid(cells, self.grid_key(cells), summary)
-        return Memory(vectors, self.region_key(vectors), regions.mask, grid)
+        keys, both = self.region_key(vectors), (self.region_attention, self.grid_attention)
+        dtype, lstms = keys.dtype, None
+        if fuses(keys) and not torch.is_grad_enabled():
+            lstms = _join(self.attention_lstm, dtype), _join(self.language_lstm, dtype)
+        scene = _Scene(
+            summary,
+            (_biased(keys, both[0]), _biased(self.grid_key(cells), both[1])),
+            torch.cat([vectors, cells], 1).mT,
+            joined([x.query.weight for x in both], 0, dtype),
+            torch.cat([x.score.weight for x in both]),
+            lstms,
+        )
+        return Memory(vectors, keys, regions.mask, scene)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.dropout(self.embedding(tokens).relu())
+        return self.dropout(embed_relu(tokens, self.embedding.weight))
 
     def forward(self, memory: Memory, embedded: Tensor, needed: Tensor | None = None) -> Decoded:
-        state, steps = self.start(memory, *embedded.shape[1:3]), []
-        weights: list[Any] = []
-        for token in embedded.unbind(2):
-            decoded, state = self.step(memory, token, state)
-            steps.append((*state[:2], decoded.gate_inputs[0]))
-            weights.append(decoded.attention)
-        outputs, cells, inputs = (torch.stack(x, 2) for x in zip(*steps, strict=True))
-        previous = F.pad(outputs[:, :, :-1], (0, 0, 1, 0))
-        attention = None if self.training else torch.stack(weights, 2)
-        return Decoded(outputs, cells, (inputs, previous), attention)
+        """Equals `step` after `step`, but unrolls only what depends on the step before."""
+        scene: _Scene = memory.own
+        lstm, hidden, dtype = self.attention_lstm, self.sizes.hidden, scene.summary.dtype
+        of_output, of_summary, of_word = lstm.weight_ih.split([hidden, hidden, self.embed_dim], 1)
+        known = F.linear(scene.summary, of_summary, lstm.bias_ih + lstm.bias_hh)[:, None]
+        known = F.linear(embedded.movedim(2, 0), of_word) + known  # (T, B, K, 4 * H)
+        weight, bias = _join(self.language_lstm, dtype)
+        matrices = joined([of_output, lstm.weight_hh], 1, dtype), scene.query, scene.values, weight
+        first, ask, read, second = map(SharedProduct, matrices)
+
+        output, cell, query, query_cell = self.start(memory, *embedded.shape[1:3])
+        steps = []
+        # A bias for each row, so that its gradient too is summed only once.
+        for gates, biases in zip(known, bias.expand_as(known).contiguous(), strict=True):
+            query, query_cell = lstm_cell(first(torch.cat([output, query], -1)), gates, query_cell)
+            shares = two_attentions(ask(query), *scene.keys, scene.score, memory.mask)
+            inputs = torch.cat([read(shares), query, output], -1)
+            output, cell = lstm_cell(second(inputs), biases, cell)
+            steps.append((output, cell, inputs, *[shares] * (not self.training)))
+        outputs, cells, inputs, *rest = (torch.stack(x, 2) for x in zip(*steps, strict=True))
+        attention = rest[0][..., : memory.mask.shape[1]].float() if rest else None
+        return Decoded(outputs, cells, (inputs,), attention)
 
     def start(self, memory: Memory, sentences: int, steps: int) -> State:
         """Output and cell of the language LSTM, then of the attention LSTM: (B, K, H) each."""
         return (torch.zeros_like(memory.own.summary)[:, None].expand(-1, sentences, -1),) * 4
 
     def step(self, memory: Memory, embedded: Tensor, state: State) -> tuple[Decoded, State]:
-        grid: _Grid = memory.own
-        inputs = torch.cat([state[0], grid.summary[:, None].expand_as(state[0]), embedded], -1)
-        query, query_cell = _advance(self.attention_lstm, inputs, state[2:])
-
-        mask = memory.mask[:, None]
-        scores = self.region_attention(query, memory.keys[:, None])
-        weights = scores.masked_fill(~mask, MASKED).softmax(-1) * mask
-        grid_weights = self.grid_attention(query, grid.keys[:, None]).softmax(-1)
-        context = weights @ memory.regions + grid_weights @ grid.cells
-
-        inputs = torch.cat([context, query], -1)
-        output, cell = _advance(self.language_lstm, inputs, state[:2])
-        return Decoded(output, cell, (inputs, state[0]), weights), (output, cell, query, query_cell)
+        scene: _Scene = memory.own
+        first, second = scene.lstms or (self.attention_lstm, self.language_lstm)
+        inputs = state[0], scene.summary[:, None].expand_as(state[0]), embedded
+        query, query_cell, _ = _advance(first, inputs, state[2:])
+        queries = F.linear(query, scene.query)
+        shares = two_attentions(queries, *scene.keys, scene.score, memory.mask)
+        output, cell, read = _advance(second, (shares @ scene.values.mT, query), state[:2])
+        decoded = Decoded(output, cell, read, shares[..., : memory.mask.shape[1]])
+        return decoded, (output, cell, query, query_cell)
 
     def logits(self, output: Tensor) -> Tensor:
         return self.words(output)
@@ -108,6 +143,22 @@ class UpDownDecoder(Decoder):
         return read_features(features, self.sizes.feature_dropout * self.training)
 
 
-def _advance(cell: nn.LSTMCell, inputs: Tensor, state: State) -> tuple[Tensor, Tensor]:
-    output, memory = cell(inputs.flatten(0, 1), (state[0].flatten(0, 1), state[1].flatten(0, 1)))
-    return output.view_as(state[0]), memory.view_as(state[0])
+def _biased(keys: Tensor, attention: AdditiveScore) -> Tensor:
+    return (keys + attention.query.bias).to(keys.dtype)
+
+
+def _join(lstm: nn.LSTMCell, dtype: torch.dtype) -> _Joined:
+    weight = joined([lstm.weight_ih, lstm.weight_hh], 1, dtype)
+    return _Joined(weight, (lstm.bias_ih + lstm.bias_hh).to(dtype))
+
+
+def _advance(
+    lstm: nn.LSTMCell | _Joined, inputs: State, state: State
+) -> tuple[Tensor, Tensor, State]:
+    """The next output and cell, and all that the gates have read."""
+    if isinstance(lstm, _Joined):
+        read = torch.cat([*inputs, state[0]], -1)
+        return *lstm_cell(F.linear(read, lstm.weight), lstm.bias, state[1]), (read,)
+    read = torch.cat(inputs, -1)
+    output, cell = lstm(read.flatten(0, 1), (state[0].flatten(0, 1), state[1].flatten(0, 1)))
+    return output.view_as(state[0]), cell.view_as(state[0]), (read, state[0])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...batching.images import Input, Size, normalise, pad_images
+from ...layers.casts import cast_together
 from ...structures import Detections, Maps
 from .base import Detector
 from .hub_model import HubModel
@@ -51,7 +52,8 @@ class Dinov2(HubModel):
 
     def tokens(self, pixels: Tensor) -> Tensor:
         """(B, 1 + patches, channels / 2): the whole image's token, and then the patches'."""
-        return self.model(pixel_values=pixels).last_hidden_state
+        with cast_together([self.model], pixels):
+            return self.model(pixel_values=pixels).last_hidden_state
 
 
 class WithDinov2(Detector):

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from ...layers.boxes import take
+from ...layers.beams import ancestors, best_extensions, chosen, extensions, take_each
 from ...text.vocabulary import END, UNK
 
 State = tuple[Tensor, ...]
@@ -29,11 +30,13 @@ Reorder = Callable[[State, Tensor], State]
 
 def gather_state(state: State, parents: Tensor) -> State:
     """The usual `Reorder`: each hypothesis gets a copy of its parent's rows."""
-    return tuple(take(part, parents) for part in state)
+    return take_each(parents, *state) if state else ()
 
 
 def reorder_part(own: Reorder, start: int, count: int) -> Reorder:
     """A `Reorder` that leaves `count` tensors from `start` on to a decoder's own."""
+    if own is gather_state:
+        return own
 
     def reorder(state: State, parents: Tensor) -> State:
         before, middle, after = state[:start], state[start : start + count], state[start + count :]
@@ -51,17 +54,18 @@ class Rules:
     prefix: Tensor | None = None
     limits: Tensor | None = None
 
-    def allowed(self, action: Tensor, t: int) -> Tensor:
-        """A mask over the (A,) actions that broadcasts to (N, K, A)."""
-        is_end = action == END
-        allowed = is_end if t == self.max_length else action != UNK
-        if t == 0 and not self.allow_empty:
-            allowed = allowed & ~is_end
+    def allowed(self, log_probs: Tensor) -> Tensor:
+        """(T, N or 1, 1, A) masks of all steps, over the actions of (N, K, A) log-probabilities."""
+        action = torch.arange(log_probs.shape[-1], device=log_probs.device)
+        t = torch.arange(self.max_length + 1, device=action.device)[:, None, None, None]
+        is_end, goes_on = action == END, t < self.max_length
         if self.limits is not None:
-            allowed = allowed & (is_end | (t < self.limits)[:, None, None])
-        if self.prefix is not None and t < min(self.prefix.shape[1], self.max_length):
-            forced = self.prefix[:, t, None, None]
-            allowed = torch.where(forced >= 0, action == forced, allowed)
+            goes_on = goes_on & (t < self.limits[:, None, None])
+        allowed = (goes_on & (action != UNK) & ~is_end) | (is_end & (t >= 1 - self.allow_empty))
+        if self.prefix is not None:
+            forced = self.prefix[:, : self.max_length]
+            forced = F.pad(forced, (0, len(t) - forced.shape[1]), value=-1).T[..., None, None]
+            allowed = (allowed & (forced < 0)) | (action == forced)
         return allowed
 
 
@@ -111,26 +115,21 @@ def beam_search(
 
     for t in range(max_length + 1):
         log_probs, state = step(last, state, t)
-        action = torch.arange(log_probs.shape[-1], device=device)
-        log_probs = torch.where(ended[..., None], 0.0, log_probs.float())
-        allowed = torch.where(ended[..., None], action == END, rules.allowed(action, t))
-        extended = torch.where(allowed, scores[..., None] + log_probs, -torch.inf)
-
-        scores, index = select(extended) if select else extended.flatten(1).topk(beam_size)
-        parents = index // len(action)
-        last = (index % len(action)).masked_fill(scores == -torch.inf, END)
-        ended = last == END
+        if t == 0:
+            allowed = rules.allowed(log_probs)
+        choices = log_probs, scores, ended, allowed[t]
+        if select is None:
+            scores, parents, last, ended = best_extensions(*choices)
+        else:
+            scores, parents, last, ended = chosen(*select(extensions(*choices)), allowed.shape[-1])
         state = reorder(state, parents)
-        history.append((last, parents, state[0] if keep_outputs else None))
+        history.append((last, parents, *state[:keep_outputs]))
         if early_stop and ended.all():
             break
 
-    actions, outputs = [], []
-    for last, parents, output in reversed(history):
-        actions.append(last.gather(1, slots))
-        if output is not None:
-            outputs.append(take(output, slots))
-        slots = parents.gather(1, slots)
-    return Hypotheses(
-        torch.stack(actions[::-1], 2), scores, torch.stack(outputs[::-1], 2) if outputs else None
-    )
+    actions, parents, *kept = (torch.stack(x, 2) for x in zip(*history, strict=True))
+    places, outputs = ancestors(parents), None
+    if keep_outputs:
+        index = places.view(*places.shape, *[1] * (kept[0].ndim - 3))
+        outputs = kept[0].gather(1, index.expand_as(kept[0]))
+    return Hypotheses(actions.gather(1, places), scores, outputs)

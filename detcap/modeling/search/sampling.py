@@ -60,8 +60,9 @@ def sample(
     actions, outputs = [], []
     for t in range(rules.max_length + 1):
         log_probs, state = step(last, state, t)
-        allowed = rules.allowed(torch.arange(log_probs.shape[-1], device=last.device), t)
-        drawn = draw_index(log_probs.masked_fill(~allowed, -torch.inf), noise[..., t], options)
+        if t == 0:
+            banned = ~rules.allowed(log_probs)
+        drawn = draw_index(log_probs.masked_fill(banned[t], -torch.inf), noise[..., t], options)
         last = drawn.masked_fill(ended, END)
         scores = scores + log_probs.gather(-1, last[..., None])[..., 0].masked_fill(ended, 0)
         ended = last == END

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from ....batching.detections import from_instances
 from ....batching.images import Input, Padding, Size, image_sizes, normalise, pad_images
 from ....batching.training import TrainingBatch
+from ....layers.casts import cast_together
 from ....structures import Detections, Losses, Maps
-from ...backbone.folding import feature_shapes
+from ...backbone.folding import feature_shapes, trunk_of
 from ..folded import FoldedDetector
 from . import fixed, fixed_losses, stock
 from .rpn_maps import rpn_head
@@ -67,8 +68,11 @@ class RCNN(FoldedDetector):
     def detect_fixed(
         self, images: Tensor, sizes: Tensor, candidates: int
     ) -> tuple[Maps, Detections, Tensor]:
-        features, stages = self.features(images, sizes), (self.proposal_generator, self.roi_heads)
-        return features, *fixed.detect(*stages, features, sizes, candidates)
+        stages, trunk = (self.proposal_generator, self.roi_heads), trunk_of(self.backbone)
+        pyramid = [x for x in self.backbone.children() if trunk not in (x, self.backbone)]
+        with cast_together([*pyramid, *stages], images):
+            features = self.features(images, sizes)
+            return features, *fixed.detect(*stages, features, sizes, candidates)
 
     def losses(
         self, batch: TrainingBatch, feature: str, min_score: float

@@ -13,7 +13,7 @@ from detectron2.modeling.proposal_generator import RPN
 from torch import Tensor
 from torch.nn import functional as F
 
-from ....layers.boxes import clip, nonempty, take
+from ....layers.boxes import decode_boxes, nonempty, take
 from ....layers.masks import front
 from ....layers.nms import nms_mask
 from ....layers.roi_align import multilevel_roi_align
@@ -58,12 +58,12 @@ def propose(rpn: RPN, features: dict[str, Tensor], sizes: Tensor) -> tuple[Tenso
 def grid_anchors(rpn: RPN, maps: list[Tensor]) -> list[Tensor]:
     """Per level, (anchors, 4) boxes. Detectron2's `main` builds them on the host."""
     generator, levels = rpn.anchor_generator, []
+    finest = maps[generator.strides.index(min(generator.strides))]
+    ys, xs = (torch.arange(n, device=finest.device) + generator.offset for n in finest.shape[2:])
+    centres = torch.stack(torch.meshgrid(xs, ys, indexing="xy") * 2, -1)
     for x, stride, cell in zip(maps, generator.strides, generator.cell_anchors, strict=True):
-        ys, xs = (
-            (torch.arange(n, device=x.device) + generator.offset) * stride for n in x.shape[2:]
-        )
-        centres = torch.stack(torch.meshgrid(xs, ys, indexing="xy") * 2, -1)
-        levels.append((centres.view(-1, 1, 4) + cell).view(-1, 4))
+        anchors = torch.add(cell, centres[: x.shape[2], : x.shape[3], None], alpha=stride)
+        levels.append(anchors.reshape(-1, 4))
     return levels
 
 
@@ -80,21 +80,21 @@ def select_proposals(
     rpn: RPN, anchors: list[Tensor], logits: list[Tensor], deltas: list[Tensor], sizes: Tensor
 ) -> tuple[Tensor, Tensor]:
     """(B, N, 4) proposals, best first and zero at padding, and their (B, N) mask."""
-    width = rpn.pre_nms_topk[rpn.training]
-    if torch.compiler.is_exporting():  # for images of any size, so any level may be too short
-        anchors, deltas = ([F.pad(x, (0, 0, 0, width)) for x in xs] for xs in (anchors, deltas))
-        logits = [F.pad(x, (0, width), value=-torch.inf) for x in logits]
-    width = max(min(width, x.shape[0]) for x in anchors)
-    levels = []
-    for level_anchors, level_logits, level_deltas in zip(anchors, logits, deltas, strict=True):
-        scores, index = level_logits.float().topk(min(width, level_anchors.shape[0]))
-        parts = [scores[..., None], take(level_deltas, index).float(), level_anchors[index]]
-        # Padding has an empty anchor, so the size check below drops it.
-        levels.append(F.pad(torch.cat(parts, -1), (0, 0, 0, width - index.shape[1])))
-    rows = torch.cat(levels, 1)
-    scores, boxes = rows[..., 0], _decode(rpn, rows[..., 1:5], rows[..., 5:])
-    valid = boxes.isfinite().all(-1) & scores.isfinite()
-    boxes = clip(boxes, sizes)
+    # An export serves images of any size, so any of its levels may be too short.
+    width, any_size = rpn.pre_nms_topk[rpn.training], torch.compiler.is_exporting()
+    width = width if any_size else min(width, max(map(len, anchors)))
+    levels, start = [], 0
+    for level in logits:
+        if any_size or level.shape[1] < width:  # padding is not finite, so it is dropped below
+            scores, index = F.pad(level, (0, width), value=-torch.inf).topk(width)
+            index = index.clamp(max=level.shape[1] - 1)
+        else:
+            scores, index = level.topk(width)
+        levels.append((scores, index + start))
+        start += level.shape[1]
+    scores, index = (torch.cat(x, 1) for x in zip(*levels, strict=True))
+    best = take(torch.cat(deltas, 1), index), torch.cat(anchors)[index], scores[..., None]
+    boxes, valid = decode_boxes(*best, sizes, rpn.box2box_transform)
     valid = valid & nonempty(boxes, max(rpn.min_box_size, 0))
 
     by_level = valid.view(-1, width)
@@ -126,9 +126,9 @@ def select_detections(
     capacity: int,
 ) -> tuple[Detections, Tensor]:
     """Thresholding and the final NMS. The results are those of `detect`."""
-    probs = logits.float().softmax(-1)
-    boxes = _decode(predictor, deltas, proposals)
-    valid = valid & boxes.isfinite().all(-1) & probs.isfinite().all(-1)
+    probs = logits.softmax(-1, dtype=torch.float32)
+    boxes, finite = decode_boxes(deltas, proposals, probs, sizes, predictor.box2box_transform)
+    valid = valid & finite
     probs = probs[..., :-1]
     classes = probs.shape[-1]
     passed = ((probs > predictor.test_score_thresh) & valid[..., None]).flatten(1)
@@ -136,9 +136,8 @@ def select_detections(
     count = min(capacity, passed.shape[1])
     scores, index = probs.flatten(1).masked_fill(~passed, -1).topk(count)
     labels = index % classes
-    class_agnostic = boxes.shape[-1] == 4
-    boxes = take(boxes.view(len(boxes), -1, 4), index // classes if class_agnostic else index)
-    boxes = clip(boxes, sizes)
+    class_agnostic = deltas.shape[-1] == 4
+    boxes = take(boxes, index // classes if class_agnostic else index)
     keep = nms_mask(boxes, labels, passed.gather(1, index), predictor.test_nms_thresh)
 
     limit = predictor.test_topk_per_image
@@ -146,8 +145,3 @@ def select_detections(
     overflow = (passed.sum(1) > count) & (keep.sum(1) < limit)
     order = front(keep)[:, :limit]
     return Detections(*(take(x, order) for x in (boxes, scores, labels, keep))), overflow
-
-
-def _decode(module: RPN | FastRCNNOutputLayers, deltas: Tensor, boxes: Tensor) -> Tensor:
-    decoded = module.box2box_transform.apply_deltas(deltas.flatten(0, 1), boxes.flatten(0, 1))
-    return decoded.unflatten(0, deltas.shape[:2])

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ....layers.masks import compact
 from ....structures import SearchOptions
@@ -30,17 +31,19 @@ class Writer:
         # Reversed, the padding comes first and every row ends on its guide's first word.
         prompt = compact(torch.cat([words, sequence], 1)).flip(1)
         state = self._start(prompt.shape[1] + options.max_length)
-        _, state = self._advance(torch.full_like(words[:, :1], END), self.hints, state)
-        for token in prompt[:, :-1, None].unbind(1):
-            if not self.early_stop or (token >= 0).any():
-                _, after = self._advance(token.clamp(min=0), self.hints, state)
+        tokens = F.pad(prompt[:, :-1], (1, 0), value=END).T.contiguous()[..., None]
+        embedded = self.decoder.embed(tokens.clamp(min=0)) + self.hints
+        _, state = self._advance(embedded[0], state)
+        for token, real in zip(embedded[1:], tokens[1:] >= 0, strict=True):
+            if not self.early_stop or real.any():
+                _, after = self._advance(token, state)
                 state = tuple(
-                    torch.where((token >= 0).view(-1, *[1] * (new.ndim - 1)), new, old)
+                    torch.where(real.view(-1, *[1] * (new.ndim - 1)), new, old)
                     for new, old in zip(after, state, strict=True)
                 )
 
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
-            output, state = self._advance(last, self.hints, state)
+            output, state = self._advance(self.decoder.embed(last) + self.hints, state)
             return self.decoder.word_log_probs(output), state
 
         widths = (words >= 0).sum(1)
@@ -63,10 +66,12 @@ class Writer:
         noise: Tensor | None,
     ) -> Hypotheses:
         """Whole sentences that begin with `prefix`, whose guide lies at `starts`."""
+        steps = torch.arange(options.max_length + 1, device=starts.device)[:, None]
+        reads_guide = (starts < steps) & (steps <= starts + widths)
+        hints = self.hints * reads_guide[..., None, None]
 
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
-            reads_guide = (starts < t) & (t <= starts + widths)
-            output, state = self._advance(last, self.hints * reads_guide[:, None, None], state)
+            output, state = self._advance(self.decoder.embed(last) + hints[t], state)
             return self.decoder.word_log_probs(output), state
 
         state = self._start(options.max_length + 1)
@@ -83,12 +88,10 @@ class Writer:
         state = self.decoder.start(self.memory, len(self.hints) // len(self.memory.mask), steps)
         return tuple(x.flatten(0, 1)[:, None] for x in state)
 
-    def _advance(self, last: Tensor, hints: Tensor, state: State) -> tuple[Tensor, State]:
+    def _advance(self, embedded: Tensor, state: State) -> tuple[Tensor, State]:
         """One step for (N, K) hypotheses, which the decoder takes image by image."""
-        embedded, *grouped = (
-            x.reshape(len(self.memory.mask), -1, *x.shape[2:])
-            for x in (self.decoder.embed(last) + hints, *state)
-        )
+        images, rows = len(self.memory.mask), embedded.shape[:2]
+        embedded, *grouped = (x.reshape(images, -1, *x.shape[2:]) for x in (embedded, *state))
         decoded, after = self.decoder.step(self.memory, embedded, tuple(grouped))
-        output, *rest = (x.reshape(*last.shape, *x.shape[2:]) for x in (decoded.output, *after))
+        output, *rest = (x.reshape(*rows, *x.shape[2:]) for x in (decoded.output, *after))
         return output, tuple(rest)

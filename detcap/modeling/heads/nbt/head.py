@@ -14,12 +14,14 @@ from torch.nn import functional as F
 from ....batching.requests import MAX_REQUIRED
 from ....batching.scene import Scene
 from ....config import one_of, within
+from ....layers.attention import MASKED, pointer_log_probs, words_or_slots
 from ....layers.boxes import take
 from ....layers.masks import masked_mean, one_hot
+from ....layers.pointwise import gated_tanh
 from ....structures import Caption, CaptionTargets, Regions, Requests
 from ....text.language import Language
 from ...decoders import Decoded, Memory, build_decoder
-from ...decoders.parts import MASKED, AdditiveScore, on_rows, shift_right
+from ...decoders.parts import AdditiveScore, on_rows, shift_right
 from ...search import search
 from ...search.beam import State, Step, reorder_part
 from ...search.constrained import constrained_search
@@ -225,26 +227,25 @@ class NBT(CaptionHead):
     def _teacher_force(
         self, memory: Memory, words: Tensor, categories: Tensor, needed: Tensor | None
     ) -> tuple[Decoded, Tensor]:
-        """The decoder's outputs for (B, K, T) templates, and `_point` at each step.
+        """The decoder's outputs for (B, K, T) templates, and the pointer's at each step.
 
+        Those are (B, K, T, 1 + R) log-probabilities of the sentinel and of each region.
         `categories` holds a slot's class, and -1 at a textual word.
         """
         tokens = torch.where(categories >= 0, self.num_words + categories, words)
         decoded = self.decoder(memory, self.decoder.embed(shift_right(tokens)), needed)
         decoded = decoded._replace(output=self.decoder.dropout(decoded.output))
-        return decoded, self._point(memory, decoded)
+        pointer = pointer_log_probs(self._point(memory, decoded), memory.mask)
+        return decoded, pointer.unflatten(1, words.shape[1:])
 
     def _point(self, memory: Memory, decoded: Decoded) -> Tensor:
-        """Eq. 6 to 10: (B, ..., 1 + R) log-probabilities of the sentinel and of each region."""
-        sentinel = decoded.output
+        """Eq. 6 to 10: (B, tokens, 1 + R) scores of the sentinel and of each region."""
+        sentinel, read = decoded.output, decoded.gate_inputs
         if decoded.cell is not None:
-            sentinel = self.gate(torch.cat(decoded.gate_inputs, -1)).sigmoid() * decoded.cell.tanh()
+            gate = self.gate(torch.cat(read, -1) if len(read) > 1 else read[0])
+            sentinel = gated_tanh(gate, decoded.cell)
         query, sentinel = decoded.output.flatten(1, -2), sentinel.flatten(1, -2)
-        keys = memory.keys[:, None].expand(-1, query.shape[1], -1, -1)
-        scores = self.pointer(query, torch.cat([self.sentinel_key(sentinel)[:, :, None], keys], 2))
-        mask = F.pad(memory.mask, (1, 0), value=True)[:, None]
-        log_probs = scores.masked_fill(~mask, MASKED).log_softmax(-1)
-        return log_probs.unflatten(1, decoded.output.shape[1:-1])
+        return self.pointer(query, self.sentinel_key(sentinel), memory.keys)
 
     def _step(
         self,
@@ -266,24 +267,25 @@ class NBT(CaptionHead):
             is_noun = one_hot(nouns, self.num_words).any(1)
             banned = is_noun if banned is None else banned | is_noun
 
+        vocabulary = torch.arange(self.num_words, device=read.device).expand(len(read), -1)
+        tokens = torch.cat([vocabulary, read], 1)  # what the decoder reads after each action
+
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
-            slot = last - self.num_words
-            used = state[1] | one_hot(slot, classes.shape[1])
-            tokens = torch.where(slot < 0, last, _at(read, slot))
-            decoded, after = self.decoder.step(memory, self.decoder.embed(tokens), state[2:])
-            pointer = self._point(memory, decoded)
-            # A word's probability is the sentinel's times its own.
-            words = pointer[..., :1] + self.decoder.word_log_probs(decoded.output)
-            slots = pointer[..., 1:]
-            if nouns is not None:
-                each = nouns[:, None].expand_as(slots)
-                own = words.gather(2, each.clamp(min=0))
-                slots = torch.where(each >= 0, slots.logaddexp(own), slots)
+            embedded = self.decoder.embed(tokens.gather(1, last))
+            decoded, after = self.decoder.step(memory, embedded, state[2:])
+            words, scores = (
+                self.decoder.word_log_probs(decoded.output),
+                self._point(memory, decoded),
+            )
+            log_probs, used = words_or_slots(words, scores, memory.mask, state[1], last)
             if banned is not None:
-                words = words.masked_fill(banned[:, None], -torch.inf)
-            # Banned after the softmax, so that scores stay the model's own probabilities.
-            slots = slots.masked_fill(used, -torch.inf)
-            return torch.cat([words, slots], -1), (decoded.output, used, *after)
+                words, slots = log_probs.split([self.num_words, read.shape[1]], -1)
+                if nouns is not None:
+                    each = nouns[:, None].expand_as(slots)
+                    own = words.gather(2, each.clamp(min=0))
+                    slots = torch.where((each >= 0) & ~used, slots.logaddexp(own), slots)
+                log_probs = torch.cat([words.masked_fill(banned[:, None], -torch.inf), slots], -1)
+            return log_probs, (decoded.output, used, *after)
 
         return step
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from ....layers.attention import MASKED
 from ....text.language import Language
-from ...decoders.parts import MASKED, on_rows, projection
+from ...decoders.parts import on_rows, projection
 
 
 class SlotFiller(nn.Module):
