@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from detcap import CaptionTrainer, Guide
+from detcap.data.catalog import register_declared
 from detcap.data.toy import write_toy_scenes
 from detcap.evaluation.scores import Scorer
 from tests.helpers import TOY_MODEL, captions_of, config, run, train_net
@@ -113,6 +114,7 @@ def test_the_checker_accepts_references_and_rejects_small_changes(nbt):
 def test_the_detector_learns(nbt, tmp_path):
     (cfg := nbt.cfg.clone()).OUTPUT_DIR = str(tmp_path)
     cfg.TEST.CAPTION_METRICS = ["CIDEr"]
+    register_declared(cfg)
     results = CaptionTrainer.test(cfg, nbt.model)
     print("AP50", results["bbox"]["AP50"])
     assert results["bbox"]["AP50"] >= 80

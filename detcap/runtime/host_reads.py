@@ -12,6 +12,15 @@ aten = torch.ops.aten
 _INDEXING = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_
 
 
+def calling_line() -> str:
+    """From inside a mode, the "file:line" that ran the operator, outside PyTorch and any mode."""
+    stack = traceback.extract_stack()
+    modes = {x.filename for x in stack if x.name in ("__torch_function__", "__torch_dispatch__")}
+    outside = [x for x in stack[:-1] if "/torch/" not in x.filename and x.filename not in modes]
+    caller = outside[-1] if outside else stack[0]
+    return f"{caller.filename}:{caller.lineno}"
+
+
 class HostReads(TorchDispatchMode):
     """Notes the first operation that makes the host wait for the device, or copies between them.
 
@@ -26,11 +35,7 @@ class HostReads(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if self.first is None and self._blocks(op, args, result):
-            stack = traceback.extract_stack()[:-1]
-            caller = next(
-                f for f in reversed(stack) if "/torch/" not in f.filename or f is stack[0]
-            )
-            self.first = f"{op} at {caller.filename}:{caller.lineno} waits for the device"
+            self.first = f"{op} at {calling_line()} waits for the device"
         return result
 
     def _blocks(self, op: Any, args: Any, result: Any) -> bool:

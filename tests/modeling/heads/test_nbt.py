@@ -111,7 +111,7 @@ def test_search_scores_are_teacher_forced_scores(seed, constraints):
     )
 
 
-@pytest.mark.parametrize("seed, required", enumerate([[], [], ["car"], ["car", "dog"]]))
+@pytest.mark.parametrize("seed, required", [(0, []), (1, []), (2, ["car"]), (3, ["car", "dog"])])
 @torch.no_grad()
 def test_a_wide_beam_is_exhaustive(seed, required):
     options = "MODEL.CAPTION.MAX_LENGTH", 3, "MODEL.CAPTION.BEAM_SIZE", 1500 if required else 6000
