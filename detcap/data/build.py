@@ -151,9 +151,10 @@ class _TrainingPhotos(torch.utils.data.Dataset[Record]):
 
     def __init__(self, sets: list[Records], mapper: Callable[[Record], Record], limit: int):
         # Buffers, not Python objects, which each worker would come to copy.
-        self._records = ConcatDataset[Record](
-            [x if x.digest else DatasetFromList(x.unpacked(), copy=False) for x in sets if x]
-        )
+        packed: list[Any] = [
+            x if x.digest else DatasetFromList(x.unpacked(), copy=False) for x in sets if x
+        ]
+        self._records = ConcatDataset[Record](packed)
         self._mapper = mapper
         self._limit = min(limit, len(self) - 1)
         self._unreadable = torch.zeros(len(self), dtype=torch.bool).share_memory_()

@@ -81,8 +81,8 @@ def _register(datasets: str) -> None:
     for kind, name in SPLIT_FILES.items():
         split = os.path.join(root, name)
         arguments = root, split if kind == "karpathy" else None
-        load, files = (functools.partial(x, *arguments) for x in (load_all_of_coco, _files))
-        source = Source(load, (root, split), split, files=files)
+        load = functools.partial(load_all_of_coco, *arguments)
+        source = Source(load, (root, split), split, files=functools.partial(_files, *arguments))
         for part in PARTS:
             register_source(f"coco_{kind}_{part}", source, part)
 

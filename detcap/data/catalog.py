@@ -54,8 +54,8 @@ class Source:
         """Captions of any format, with COCO's instances if given."""
         load = functools.partial(load_dataset, captions, images, instances, classes)
         key = captions, images, instances, split, tuple(classes)
-        files = functools.partial(list, [captions] if instances is None else [captions, instances])
-        return cls(load, key, split, images is not None, images or "", files)
+        files = [captions] if instances is None else [captions, instances]
+        return cls(load, key, split, images is not None, images or "", files.copy)
 
     @classmethod
     def of_entities(

@@ -84,7 +84,7 @@ def _lexicon(classes: list[str], path: str, tokenizer: str) -> Lexicon:
     """It is kept, since loading the rules of English inflection takes seconds."""
     names = remembered(
         lambda: ["names", classes, path, path and content_of(path), tokenizer_key(tokenizer)],
-        lambda: list(map(tuple, build_lexicon(classes, path, tokenizer).names)),
+        lambda: [x[:] for x in build_lexicon(classes, path, tokenizer).names],
     )
     return Lexicon([Name(*name) for name in names], tokenizer)
 

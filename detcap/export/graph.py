@@ -32,6 +32,8 @@ class CaptionGraph(nn.Module):
         head: its name, in any case. Default: the first.
     """
 
+    model: CaptionModel
+
     def __init__(self, model: CaptionModel, cfg: CfgNode, head: str | None = None) -> None:
         super().__init__()
         if reason := model.detection.needs_stock(False, model.region_pooler.score_thresh):
@@ -102,7 +104,8 @@ class CaptionGraph(nn.Module):
 def trace(module: nn.Module, example: tuple[Tensor, ...], shapes: Any) -> ExportedProgram:
     """`torch.export.export`, without what would tie the result to the example or its author."""
     # Without this, the graph would hold only for maps of at least two cells a side.
-    with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
+    settings: Any = torch.fx.experimental._config
+    with torch.no_grad(), settings.patch(backed_size_oblivious=True):
         program = torch.export.export(
             module,
             example,

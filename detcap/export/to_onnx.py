@@ -56,7 +56,7 @@ def _convert(program: ExportedProgram) -> ir.Model:
 def _stable_sort(x: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
     """ONNX's TopK puts equal values in the order of their indices."""
     dim %= len(x.shape)
-    keys = op.Cast(x, to=ir.DataType.INT32) if x.dtype.itemsize == 1 else x
+    keys: Any = op.Cast(x, to=ir.DataType.INT32) if x.dtype.itemsize == 1 else x
     _, order = op.TopK(keys, op.Shape(x, start=dim, end=dim + 1), axis=dim, largest=descending)
     return op.GatherElements(x, order, axis=dim), order
 
@@ -67,8 +67,8 @@ class _WhereOfMasks(rewriter.RewriteRuleClassBase):
     def pattern(self, op: Any, condition: Any, a: Any, b: Any) -> Any:
         return op.Where(condition, a, b, _outputs=["chosen"])
 
-    def check(self, context: Any, chosen: Any, **_: Any) -> Any:
-        return chosen.dtype == ir.DataType.BOOL
+    def check(self, op: Any, *_: Any, **matched: Any) -> Any:
+        return matched["chosen"].dtype == ir.DataType.BOOL
 
     def rewrite(self, op: Any, condition: Any, a: Any, b: Any, **_: Any) -> Any:
         return op.Or(op.And(condition, a), op.And(op.Not(condition), b))

@@ -102,7 +102,7 @@ class _TwoAttentions(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         shares, queries, regions, grid, weights = ctx.saved_tensors
-        images, sentences, units = *queries.shape[:2], weights.shape[1]
+        (images, sentences), units = queries.shape[:2], weights.shape[1]
         grads = [torch.empty_like(x) for x in (queries, regions, grid)]
         of_weights = weights.new_empty(images, 2, units)
         width = _width(max(regions.shape[1], grid.shape[1]))

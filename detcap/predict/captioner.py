@@ -116,9 +116,12 @@ class Captioner:
             raise ValueError("--calibration needs --precision int8")
         device = "cpu" if device is None and precision == "int8" else device
         named = folder, detector_config, detector_weights
-        paths = [None if x is None else os.fspath(x) for x in named]
+        folder, config, stored = (None if x is None else os.fspath(x) for x in named)
         device, photos = _checked_device(device), os.fspath(calibration or "")
-        captioner = cls(*load_pretrained(weights, device, precision, *paths, calibration=photos))
+        loaded = load_pretrained(
+            weights, device, precision, folder, config, stored, calibration=photos
+        )
+        captioner = cls(*loaded)
         captioner._finder = ObjectFinder(captioner.model, object_detector, object_classifier)
         captioner._detector = function
         return captioner

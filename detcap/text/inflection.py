@@ -22,7 +22,7 @@ def both_numbers(name: str) -> tuple[str, str]:
     # inflect makes a singular of anything ("canva"), but adds "es" only to the true ones.
     looks_plural = _may_be_plural(name) and plural != f"{name}es"
     singular = _engine().singular_noun(name) if looks_plural else False
-    return (singular, name) if singular else (name, plural)
+    return (singular, name) if isinstance(singular, str) and singular else (name, plural)
 
 
 def is_plural(name: str) -> bool:

@@ -65,7 +65,8 @@ def measure(network: Network, samples: Iterable[Tensor]) -> list[Tensor]:
     each = [
         [_summary(x, x, x, (0, 2, 3)) for x in network.activations(images)] for images in samples
     ]
-    ranges = [_summary(*torch.stack(layer, 1), (0,)) for layer in zip(*each, strict=True)]
+    by_layer = (torch.stack(layer, 1) for layer in zip(*each, strict=True))
+    ranges = [_summary(least, most, mean, (0,)) for least, most, mean in by_layer]
     if not all(x.isfinite().all() for x in ranges):
         raise ValueError("int8 cannot be calibrated: the backbone's activations are not finite")
     return ranges

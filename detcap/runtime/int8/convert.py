@@ -51,8 +51,14 @@ def convert(network: Network, ranges: list[Tensor]) -> bytes:
             x = graph.node("NhwcMaxPool", x, contributed=True, **geometry)
         else:
             factors = np.array([1, 2, 2, 1], np.float32)
-            rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-            x = graph.node("Resize", x, "", factors, **rule)
+            x = graph.node(
+                "Resize",
+                x,
+                "",
+                factors,
+                coordinate_transformation_mode="asymmetric",
+                nearest_mode="floor",
+            )
         values.append(x)
 
     def output(index: int) -> str:

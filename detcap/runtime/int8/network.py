@@ -68,8 +68,10 @@ class Network:
         for index, layer in enumerate(self.layers):
             x, *others = [kept[i] for i in layer.inputs] or [images]
             if layer.kind == "conv":
-                geometry = (layer.options[key] for key in ("stride", "padding", "dilation"))
-                x = F.conv2d(x, *layer.folded(), *geometry, layer.options["groups"])
+                geometry = {
+                    k: layer.options[k] for k in ("stride", "padding", "dilation", "groups")
+                }
+                x = F.conv2d(x, *layer.folded(), **geometry)
             elif layer.kind == "add":
                 x = x + others[0]
             elif layer.kind == "pool":
