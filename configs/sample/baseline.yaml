@@ -1,4 +1,4 @@
-# The Up-Down head, trained as the starter model's heads are.
+# The Up-Down head, trained as the heads of starter.yaml are.
 _BASE_: Base-DETR.yaml
 MODEL:
   CAPTION:

@@ -1,4 +1,4 @@
-# The model that detcap ships: NBT and CGO.
+# NBT and CGO on the papers' LSTM. The shipped starter model comes from configs/starter/.
 _BASE_: Base-DETR.yaml
 MODEL:
   CAPTION:
