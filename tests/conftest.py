@@ -100,7 +100,7 @@ def scenes(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def starter():
-    hub_file("facebook/detr-resnet-50")
+    hub_file("facebook/detr-resnet-50"), hub_file("facebook/dinov2-small")
     return Captioner.from_pretrained(device="cpu", precision="fp32")
 
 

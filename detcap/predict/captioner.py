@@ -108,7 +108,7 @@ class Captioner:
             precision: "fp32", "bf16", "fp16" or "auto"; or "int8", which runs on the CPU.
             calibration: for int8, a folder of photos like those to come.
         """
-        weights = os.fspath(SHIPPED["starter"] if path is None else path)
+        weights = os.fspath(STARTER if path is None else path)
         function, folder = (detector, None) if callable(detector) else (None, detector)
         if function is not None and detector_config is not None:
             raise ValueError("`detector` and `detector_config` each name a detector; pass one")

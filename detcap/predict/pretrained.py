@@ -41,9 +41,7 @@ def load_pretrained(
         raise ValueError("--detector-weights needs --detector-config")
     if folder is not None and detector_config:
         raise ValueError("--detector and --detector-config each name a detector; pass one")
-    cfg = stored_config(weights)
-    if folder is not None:
-        cfg = _offline(cfg)
+    cfg = _offline(stored_config(weights), needs_detr=folder is None and not detector_config)
     options = cfg.MODEL.CAPTION
     if detector_config:
         detector_weights = _put_detector(cfg, detector_config, detector_weights)
@@ -75,12 +73,14 @@ def load_detector(model: CaptionModel) -> None:
             module.load()
 
 
-def _offline(cfg: CfgNode) -> CfgNode:
-    """A detector's folder is all that a user without a network was told to bring."""
+def _offline(cfg: CfgNode, needs_detr: bool) -> CfgNode:
+    """The detector is all that a user without a network was told to bring."""
     if str(SHIPPED["starter"]) == cfg.MODEL.WEIGHTS and cfg.MODEL.CAPTION.FEATURES:
         try:
             hub.download(cfg.MODEL.CAPTION.FEATURES, _HUB_FILES)
         except OSError:
+            if needs_detr:
+                hub.download(cfg.MODEL.CAPTION.DETR, _HUB_FILES)
             message = "Cannot download %s, so `layout` takes the place of the starter model"
             logger.warning(message, cfg.MODEL.CAPTION.FEATURES)
             return stored_config(str(SHIPPED["layout"]))

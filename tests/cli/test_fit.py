@@ -72,7 +72,7 @@ def test_bad_options_leave_no_run(fit, tmp_path):
 @pytest.mark.quality
 @pytest.mark.parametrize("form", ["catalogue photo showing {}", "{} courtesy of zentrix"])
 def test_the_starter_takes_up_a_style_and_keeps_the_rest(cli, shared, tmp_path, form):
-    hub_file("facebook/detr-resnet-50")
+    hub_file("facebook/detr-resnet-50"), hub_file("facebook/dinov2-small")
     root = shared / "coco-sample"
     train, val = (captioned(root / f"annotations/captions_{x}.json") for x in ("train", "val"))
     rows = [(name, form.format(texts[0])) for name, texts in list(train.items())[:60]]
@@ -87,5 +87,6 @@ def test_the_starter_takes_up_a_style_and_keeps_the_rest(cli, shared, tmp_path, 
         scores.append(
             np.mean([cider.scores([x], y) for x, y in zip(rest, references, strict=True)])
         )
-    assert np.mean([bool(re.fullmatch(pattern, text)) for text in texts]) >= 0.9
-    assert scores[1] >= 0.9 * scores[0]
+    styled = np.mean([bool(re.fullmatch(pattern, text)) for text in texts])
+    print(f"in the style: {styled:.1%}; CIDEr of the rest: {scores[0]:.1%} -> {scores[1]:.1%}")
+    assert styled >= 0.9 and scores[1] >= 0.9 * scores[0]

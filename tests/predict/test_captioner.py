@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from detcap import Captioner, CaptionMapper
 from detcap.batching.requests import RequestEncoder
 from detcap.checkpoint.export import stored_config
-from detcap.predict.captioner import STARTER
+from detcap.utils.stored import SHIPPED
 from tests.helpers import (
     FIXTURES,
     ROOT,
@@ -124,12 +124,22 @@ def test_a_newer_export_is_refused(tmp_path):
         Captioner.from_pretrained(tmp_path / "new.safetensors")
 
 
-def test_the_starter_is_small_and_is_its_configs():
-    ours, theirs = (
-        x.MODEL.CAPTION for x in (stored_config(str(STARTER)), config("sample/starter.yaml"))
-    )
-    ours.FEATURE_CACHE, ours.PRECISION = theirs.FEATURE_CACHE, theirs.PRECISION
-    assert ours == theirs and STARTER.stat().st_size <= 30e6
+@pytest.mark.parametrize(
+    "name, stage", [("layout", "2_layouts_self_critical"), ("starter", "4_photos_self_critical")]
+)
+def test_a_shipped_model_is_its_configs_with_the_search_that_its_readme_gives(name, stage):
+    readme = (ROOT / "detcap/starter/README.md").read_text().replace("\\\n", "")
+    (command,) = (x for x in readme.splitlines() if f"export output/starter/{stage}/" in x)
+    search = [word for option in command.split("--set")[1:] for word in option.split()]
+    ours = stored_config(str(SHIPPED[name])).MODEL.CAPTION
+    theirs = config(f"starter/{stage}.yaml", *search).MODEL.CAPTION
+    for key in "FEATURE_CACHE", "PRECISION", "SELF_CRITICAL":  # only training reads these
+        ours[key] = theirs[key]
+    assert ours == theirs
+
+
+def test_the_shipped_weights_are_small():
+    assert sum(path.stat().st_size for path in SHIPPED.values()) <= 30e6
 
 
 @pytest.mark.quality

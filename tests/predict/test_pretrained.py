@@ -102,8 +102,13 @@ def test_offline_the_starter_gives_way_to_layout(layout, monkeypatch, tmp_path, 
     for name in "config.json", "model.safetensors":
         (tmp_path / name).touch()
     assert load(detector=tmp_path).weights == str(layout) and "`layout` takes" in caplog.text
-    with pytest.raises(OSError, match="cannot download facebook/dinov2-small"):
+    with pytest.raises(OSError, match="cannot download facebook/detr-resnet-50.*--detector"):
         load()
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download",
+        lambda repo, name, **_: str(tmp_path / name) if "detr" in repo else unreachable(),
+    )
+    assert load().weights == str(layout)
 
 
 def test_heads_caption_through_a_faster_rcnn(layout, detector, tiny_weights, caplog):
