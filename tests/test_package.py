@@ -138,7 +138,7 @@ def test_the_wheel_is_whole_and_works_outside_the_checkout(tmp_path):
     code = """
 import sys, detcap, detcap_cli
 print(detcap.__file__)
-assert detcap.predict.captioner.STARTER.is_file()
+assert all(x.is_file() for x in detcap.utils.stored.SHIPPED.values())
 assert detcap_cli.main([*"caption 1.png --jsonl out.jsonl --weights".split(), sys.argv[1]]) == 0
 assert detcap_cli.main("evaluate --captions refs.json --results out.jsonl".split()) == 0
 assert detcap_cli.main("train --config-file nbt_R101.yaml MODEL.WEIGHTS 1.pkl".split()) == 2

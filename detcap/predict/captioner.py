@@ -33,7 +33,6 @@ from .pretrained import load_pretrained
 from .result import Detection, Result
 from .sources import Photo, as_entries, is_one_photo, name_of, open_photo
 
-STARTER = SHIPPED["starter"]
 _NEEDS = {
     "required": "`require` needs the NBT head",
     "guides": "`guide` and `each_object` need the CGO head",
@@ -108,7 +107,7 @@ class Captioner:
             precision: "fp32", "bf16", "fp16" or "auto"; or "int8", which runs on the CPU.
             calibration: for int8, a folder of photos like those to come.
         """
-        weights = os.fspath(STARTER if path is None else path)
+        weights = os.fspath(SHIPPED["starter"] if path is None else path)
         function, folder = (detector, None) if callable(detector) else (None, detector)
         if function is not None and detector_config is not None:
             raise ValueError("`detector` and `detector_config` each name a detector; pass one")
