@@ -62,7 +62,7 @@ def fine_tune(
 
     studied = photos.chosen(torch.randperm(len(photos))[:_STUDIED].tolist())
     theirs = [tuple(tokenize(text)) for record in studied.records for text in record["captions"]]
-    style = Style.of(theirs, list(write_captions(start, studied)))
+    style = Style.of(theirs, list(write_captions(start, studied)), start.language.trained_names)
     cider = CiderD([list(map(tokenize, x["captions"])) for x in (*train, *held_back)])
     before = score(start, judges, cider, style)
     logger.info("%r. Before training: %s", style, before)

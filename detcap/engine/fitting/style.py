@@ -1,7 +1,7 @@
 """A house style: what a user's captions share, and a model's own captions lack."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -27,13 +27,20 @@ class Style:
     """The model's first word, if the opening stands in its place, as "a lovely" does for "a"."""
 
     @classmethod
-    def of(cls, theirs: Sequence[Words], own: Sequence[Words]) -> "Style":
-        """Compare a user's captions with those that a model writes for the same photos."""
+    def of(
+        cls, theirs: Sequence[Words], own: Sequence[Words], names: Container[str] = ()
+    ) -> "Style":
+        """Compare a user's captions with those that a model writes for the same photos.
+
+        A model has pet phrases, such as "on top of", that any user's captions lack. So only a word
+        that most of its captions have can be shunned, or one of its `names` for things.
+        """
         used, written = _shares(theirs), _shares(own)
         habitual = {w for w, share in used.items() if share > _MOST and written[w] < share / 4}
         shunned = {
             word
             for word, share in written.items()
+            if share > _MOST or word in names
             if share * min(len(theirs), len(own)) >= _MISSED and used[word] < share / 10
         }
         opening, replaced = _opening(theirs, own)

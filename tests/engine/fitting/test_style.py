@@ -38,3 +38,8 @@ def test_a_gain_must_outweigh_its_noise_only_when_asked_to():
     before, noisy = Scores([50, 50, 50], [0, 0, 0]), Scores([90, 20, 50], [0, 0, 0])
     assert noisy.beats(before, 0) and not noisy.beats(before, 2) and not before.beats(before, 0)
     assert Scores([45, 40, 50], [100, 100, 100]).beats(before, 2)
+
+
+def test_a_models_pet_phrase_is_not_shunned_but_a_name_that_the_user_avoids_is():
+    own = [*OWN, *captions("a {} on top of a {}")[:10], *captions("a man on a {1}")[:10]]
+    assert Style.of(captions("a {} on a {} in stock"), own, {"man", *THINGS}).shunned == {"man"}
