@@ -63,16 +63,19 @@ def train_round(
     batches: Iterator[list[Input]],
     words: Collection[str],
     steps: int,
+    pace: float = 1,
 ) -> None:
     """Steps over which the learning rate rises and falls.
 
-    The vectors of `words` learn fast, and those of all other words stay as they are.
+    The vectors of `words` learn fast, and those of all other words stay as they are. The other
+    weights learn at `pace` times the config's rate.
     """
     layers = _word_layers(model)
     cfg = overridden(cfg, ["SOLVER.MAX_ITER", steps])
     options = cfg.SOLVER.CAPTION
     fast = [{"NAME": name, "BASE_LR": _WORD_RATE * options.BASE_LR} for name in layers]
     options.PARTS = [*fast, *options.PARTS]
+    options.BASE_LR *= pace
     optimizer = solver.build_optimizer(cfg, model)
     scheduler = solver.build_lr_scheduler(cfg, optimizer)
     step = TrainingStep(model.train(), optimizer)

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 BEST = "model_best"
 _REPLAYS = 600
 _REPLAY_SHARE = 0.9
+_REPLAY_PACE = 1 / 3  # such a round is to change the style, and little else
 _STUDIED = 200  # photos from which the style and the replay are drawn
 _REPLAYED = 64
 
@@ -94,7 +95,8 @@ def fine_tune(
         share = min(_REPLAY_SHARE, len(replay) / (len(replay) + len(captions)))
         steps = cfg.TEST.EVAL_PERIOD or round_length(len(captions), size * (1 - share))
         steps = min(steps, limit - done)
-        train_round(cfg, model, draw_batches(photos, replay, size, share), learned, steps)
+        batches = draw_batches(photos, replay, size, share)
+        train_round(cfg, model, batches, learned, steps, _REPLAY_PACE if replay else 1)
         found, done = score(model, judges, cider, style), done + steps
         logger.info("After %d steps, with %d replays: %s", done, len(replay), found)
         if found.beats(best, errors=0 if first else 2):
