@@ -102,7 +102,7 @@ def test_offline_the_starter_gives_way_to_layout(layout, monkeypatch, tmp_path, 
     for name in "config.json", "model.safetensors":
         (tmp_path / name).touch()
     assert load(detector=tmp_path).weights == str(layout) and "`layout` takes" in caplog.text
-    with pytest.raises(OSError, match="cannot download facebook/detr-resnet-50.*--detector"):
+    with pytest.raises(OSError, match=r"cannot download facebook/detr-resnet-50.*--detector"):
         load()
     monkeypatch.setattr(
         "huggingface_hub.hf_hub_download",
