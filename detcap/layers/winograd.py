@@ -1,36 +1,31 @@
-"""3x3 convolution by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications."""
+"""3x3 convolution by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.
 
+Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016.
+"""
+
+import functools
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-# Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016.
-_INPUT = [
-    [4, 0, -5, 0, 1, 0],
-    [0, -4, -4, 1, 1, 0],
-    [0, 4, -4, -1, 1, 0],
-    [0, -2, -1, 2, 1, 0],
-    [0, 2, -1, -2, 1, 0],
-    [0, 4, 0, -5, 0, 1],
-]
-_FILTER = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # times 24
-_OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
+from .copies import WeightCopies
+
+# These give half the rounding error of the paper's 0, ±1 and ±2, which matters in bf16.
+_POINTS = np.array([0, 0.75, -0.75, 1.5, -1.5])
 # Tiles per round: enough for efficient products, few enough to stay in the cache.
 TILES = 320
 
 
 def winograd_conv(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
-    """`F.conv2d(x, weight, bias, padding=1)`, channels last and without gradients."""
+    """`F.conv2d(x, weight, bias, padding=1)` in x's type, channels last and without gradients."""
     images, channels, height, width = x.shape
     rows, columns, outputs = -(-height // 4), -(-width // 4), len(weight)
-    to_tiles, to_filters, from_tiles = (
-        torch.kron(m, m) for m in map(x.new_tensor, (_INPUT, _FILTER, _OUTPUT))
-    )
-    filters = to_filters / 24**2 @ weight.permute(2, 3, 0, 1).reshape(9, -1)
-    filters = filters.view(36, outputs, channels).mT
+    (to_tiles, _, from_tiles), filters = _transforms(x.dtype), _filters(weight, x.dtype)
     result = x.new_empty(images, rows * 4, columns * 4, outputs)
-    bias = x.new_zeros(outputs) if bias is None else bias
-    step = max(1, TILES // columns)
+    bias = x.new_zeros(outputs) if bias is None else bias.to(x.dtype)
+    step = -(-rows // -(-rows * columns // TILES))
     for image, target in zip(x.permute(0, 2, 3, 1), result, strict=True):
         for row in range(0, rows, step):
             top, bottom = 4 * row - 1, 4 * min(row + step, rows) + 1
@@ -44,3 +39,23 @@ def winograd_conv(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = F
             if relu:
                 out.relu_()
     return result[:, :height, :width].contiguous().permute(0, 3, 1, 2)
+
+
+@functools.cache
+def _transforms(dtype: torch.dtype) -> list[Tensor]:
+    """Toom-Cook's matrices in two dimensions: (36, 36) input, (36, 9) filter, (16, 36) output."""
+    others = [np.delete(_POINTS, i) for i in range(len(_POINTS))]
+    inputs = np.array([*(np.append(np.poly(x)[::-1], 0) for x in others), np.poly(_POINTS)[::-1]])
+    scales = np.array([*(np.prod(p - x) for p, x in zip(_POINTS, others, strict=True)), 1])
+    filters, outputs = (
+        np.vstack([np.vander(_POINTS, n, increasing=True), np.eye(n)[-1]]) for n in (3, 4)
+    )
+    matrices = inputs, filters / scales[:, None], outputs.T
+    return [torch.tensor(np.kron(m, m), dtype=dtype, device="cpu") for m in matrices]
+
+
+@WeightCopies
+def _filters(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """(36, inputs, outputs)"""
+    filters = _transforms(torch.float32)[1] @ weight.float().permute(2, 3, 0, 1).reshape(9, -1)
+    return filters.view(36, *weight.shape[:2]).to(dtype).mT

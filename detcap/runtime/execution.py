@@ -68,9 +68,8 @@ class Execution:
         return not self.uses_graphs(device)
 
     def kernels(self, device: torch.device) -> contextlib.AbstractContextManager:
-        """A context with faster kernels for fp32 inference on a CPU, on either detector path."""
-        plain = device.type != "cpu" or torch.is_autocast_enabled("cpu")
-        return contextlib.nullcontext() if plain else CpuKernels()
+        """A context with faster kernels for inference on a CPU, on either detector path."""
+        return CpuKernels() if device.type == "cpu" else contextlib.nullcontext()
 
     def dtype(self, device: torch.device, training: bool) -> torch.dtype:
         """The type to compute in. Training never takes fp16, which would need loss scaling."""

@@ -18,7 +18,19 @@ from .hub_model import HubModel
 MAP = "dinov2"
 STRIDE = 32
 _KEY = "MODEL.CAPTION.FEATURES"
+_ATTENTION = "detcap"
 _MEAN, _STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, scaling: float, **__: Any
+) -> tuple[Tensor, None]:
+    """Fused, except in a CPU's half precision, where that takes twenty times as long."""
+    if query.is_cpu and query.dtype != torch.float32:
+        attended = (query * scaling @ key.mT).softmax(-1) @ value
+    else:
+        attended = F.scaled_dot_product_attention(query, key, value, scale=scaling)
+    return attended.transpose(1, 2).contiguous(), None
 
 
 class Dinov2(HubModel):
@@ -35,8 +47,10 @@ class Dinov2(HubModel):
         self._reversed = input_format == "BGR"
         for key, values in ("mean", _MEAN), ("std", _STD):
             self.register_buffer(key, torch.tensor(values).view(-1, 1, 1), persistent=False)
-        # With a CPU's fused attention, a photo takes five times as long in bf16.
-        self.model = self.load_pretrained("Dinov2Model", attn_implementation="eager")
+        from transformers import AttentionInterface  # takes seconds
+
+        AttentionInterface.register(_ATTENTION, _attention)
+        self.model = self.load_pretrained("Dinov2Model", attn_implementation=_ATTENTION)
 
     def forward(self, images: Tensor, sizes: Tensor) -> Tensor:
         """The (B, channels, h, w) map of a padded batch with (B, 2) heights and widths."""

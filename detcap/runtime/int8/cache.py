@@ -15,7 +15,7 @@ from ...utils.files import cache_folder, remove_partial, write_whole
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # also to be raised when a conversion would give another model
+VERSION = 1  # also to be raised when a conversion would give other results
 MAX_FILES = 8
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ...batching.images import Input
+from ...layers.copies import stamp, whole
 from ...layers.cpu_kernels import CpuKernels
 from ...structures import Maps
 from .cache import cached
@@ -22,7 +23,6 @@ from .convert import convert
 from .linear import Int8Linear
 from .network import Network, Unsupported, trace
 from .sessions import INPUT, start_session
-from .stamps import stamp
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class Int8:
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         # Any other weight is made anew for each call, and so would its copy be.
-        fits = isinstance(weight, nn.Parameter) and _runner.get() == self._run
+        fits = isinstance(whole(weight), nn.Parameter) and _runner.get() == self._run
         return self._product(x, weight, bias) if fits else None
 
     def _run(self, modules: Sequence[nn.Module], function: Function, images: Tensor) -> Maps | None:

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
+from ...layers.copies import WeightCopies
 from .sessions import INPUT, WEIGHT_LEVELS, GraphWriter, start_session
-from .stamps import stamp
 
 # With fewer rows, as in a beam, repacking the weights would be most of the work.
 _FEW_ROWS = 32
@@ -18,7 +17,6 @@ _FEW_ROWS = 32
 
 @dataclass
 class _Weights:
-    stamp: Any
     integers: np.ndarray  # (inputs, outputs)
     scale: np.ndarray
 
@@ -28,18 +26,20 @@ class _Weights:
         return start_session(_product(self.integers), 1)
 
 
+def _rounded(weight: Tensor) -> _Weights:
+    scale = weight.abs().amax(1).clamp(min=1e-30) / WEIGHT_LEVELS
+    integers = (weight / scale[:, None]).round_().to(torch.int8).T.contiguous()
+    return _Weights(integers.numpy(), scale.numpy())
+
+
 class Int8Linear:
     """`F.linear` for parameters, whose int8 copies it keeps up to date."""
 
     def __init__(self) -> None:
-        self._copies = WeakIdKeyDictionary()
+        self._copies = WeightCopies(_rounded)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        copy, now = self._copies.get(weight), stamp(weight)
-        if copy is None or copy.stamp != now:
-            scale = weight.detach().abs().amax(1).clamp(min=1e-30) / WEIGHT_LEVELS
-            integers = (weight.detach() / scale[:, None]).round_().to(torch.int8).T.contiguous()
-            copy = self._copies[weight] = _Weights(now, integers.numpy(), scale.numpy())
+        copy = self._copies(weight)
         rows = np.ascontiguousarray(x.detach().numpy()).reshape(-1, x.shape[-1])
         feed = {INPUT: rows, "scale": copy.scale}
         if len(rows) < _FEW_ROWS:  # either way, the results are the same to the bit

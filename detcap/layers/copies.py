@@ -1,0 +1,52 @@
+"""Copies of weights in the form that a kernel reads, which follow changes to the weights."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+T = TypeVar("T")
+
+
+def stamp(tensor: Tensor) -> tuple[int, int, bytes]:
+    """Changes with the tensor, and is cheap.
+
+    Fused optimisers and `.data` leave the version alone, so it also holds a value of each row.
+    """
+    with torch._C.DisableTorchFunction():
+        values = tensor.detach()
+        version = 0 if tensor.is_inference() else tensor._version
+        if values.ndim > 1:
+            values = values[(slice(None), *[0] * (values.ndim - 1))]
+        return id(tensor), version, values.float().numpy().tobytes()
+
+
+def whole(weight: Tensor) -> Tensor:
+    """The tensor of which a weight is a slice, or else the weight."""
+    return weight if weight._base is None else weight._base
+
+
+class WeightCopies(Generic[T]):
+    """Keeps `make(weight, *options)` for as long as the weight lives and stays the same.
+
+    The result must not share the weight's memory. Slices are known by their place in the whole.
+    """
+
+    def __init__(self, make: Callable[..., T]) -> None:
+        self._make, self._lock = make, threading.Lock()
+        self._copies = WeakIdKeyDictionary()
+
+    def __call__(self, weight: Tensor, *options: Any) -> T:
+        owner = whole(weight)
+        now, key = stamp(owner), (weight.storage_offset(), weight.shape, weight.stride(), *options)
+        with self._lock:
+            then, copies = self._copies.get(owner, (None, {}))
+            if then != now:
+                self._copies[owner] = now, (copies := {})
+            if key not in copies:
+                with torch.autocast("cpu", enabled=False):
+                    copies[key] = self._make(weight.detach(), *options)
+            return copies[key]
