@@ -12,7 +12,6 @@ import functools
 import hashlib
 import io
 import logging
-import mmap
 import os
 import pickle
 import sys
@@ -39,6 +38,7 @@ MAX_BYTES, MAX_ENTRIES = 5 * 10**9, 500
 _SUFFIX, _SUM_BYTES = ".prepared", 32
 # Seconds. The process that holds the lock may have been stopped.
 _PATIENCE = 900
+_MAX_READ = 2**30  # a system call gives at most 2 GB
 _CODE = "data", "text", "utils"
 _LIBRARIES = "chardet", "inflect", "msgspec", "openpyxl", "pillow", "pillow-heif"
 
@@ -88,17 +88,15 @@ class Items(Sequence[Any]):
     """An entry's items, each decoded anew when it is asked for."""
 
     def __init__(self, source: bytes | int) -> None:
-        """Take the entry's bytes, or its file's descriptor. Processes share a file's pages."""
+        """Take the entry's bytes, or its file's descriptor."""
         self._source = source
         if isinstance(source, int):
             weakref.finalize(self, os.close, source)
-            self._bytes: Any = mmap.mmap(source, 0, access=mmap.ACCESS_READ)
-        else:
-            self._bytes = source
-        end = len(self._bytes) - _SUM_BYTES - 8
-        count = int.from_bytes(self._bytes[end : end + 8], "little")
-        self._offsets = np.frombuffer(self._bytes[end - 8 * (count + 1) : end], "<i8")
-        self.digest: str = self._bytes[-_SUM_BYTES:].hex()
+        self._size = os.fstat(source).st_size if isinstance(source, int) else len(source)
+        end = self._size - _SUM_BYTES - 8
+        count = int.from_bytes(self._read(end, end + 8), "little")
+        self._offsets = np.frombuffer(self._read(end - 8 * (count + 1), end), "<i8")
+        self.digest = self._read(end + 8, self._size).hex()
 
     def __len__(self) -> int:
         return len(self._offsets) - 2
@@ -112,13 +110,20 @@ class Items(Sequence[Any]):
 
     def _decode(self, index: int) -> Any:
         start, end = self._offsets[index : index + 2].tolist()
-        return _Unpickler(io.BytesIO(self._bytes[start:end])).load()
+        return _Unpickler(io.BytesIO(self._read(start, end))).load()
+
+    def _read(self, start: int, end: int) -> bytes:
+        if isinstance(self._source, bytes):
+            return self._source[start:end]
+        # A mapped file would come to count whole in the memory of each process.
+        parts = range(start, end, _MAX_READ)
+        return b"".join(os.pread(self._source, min(end - at, _MAX_READ), at) for at in parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker gets the open file, since its name may be gone by then.
         if isinstance(self._source, int) and context.get_spawning_popen():
             return _inherited, (reduction.DupFd(self._source),)
-        return Items, (self._bytes[:],)
+        return Items, (self._read(0, self._size),)
 
 
 def _inherited(descriptor: Any) -> Items:
