@@ -104,6 +104,7 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=["auto", "fp32", "bf16", "fp16", "int8"], default="auto")
     add("--calibration", metavar="PHOTOS", help="for int8: a folder of photos like those to come")
     add("--batch-size", type=int, metavar="N", help="default: 8 on a GPU, 1 on a CPU")
+    add("--workers", type=int, metavar="N", help="on a CPU (default: one a core, up to 8)")
 
 
 def _fit(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import hashlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ from ..visualization.drawings import save_drawing
 from ..visualization.gallery import open_gallery
 from . import formats
 from .journal import Journal
+from .workers import count_workers, in_workers
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +76,7 @@ def run(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in (*_OPTIONS, "batch_size")}
     options["objects"] = objects
     captioner.stream([], **options)  # a bad option fails before any file is touched
+    workers = count_workers(args.workers, len(photos), captioner.model.device)
     boxes = None
     if args.detections:
         language = captioner.model.language
@@ -84,6 +86,10 @@ def run(args: argparse.Namespace) -> int:
         _count_unsure(args.detections, boxes, usual if args.threshold is None else args.threshold)
     else:
         load_detector(captioner.model)  # so that a failed download touches no file either
+
+    def caption(indices: Sequence[int]) -> Iterator[Result]:
+        given = boxes and (boxes[i] for i in indices)
+        return captioner.stream([photos[i] for i in indices], detections=given, **options)
 
     rows: list[tuple[str, list[str]]] = []
     tabled = bool(args.coco or args.csv)
@@ -107,9 +113,8 @@ def run(args: argparse.Namespace) -> int:
                     add_figure(_restored(record).to_html())
         rest = [i for i, photo in enumerate(photos) if not (journal and journal.has(photo))]
 
-        results = captioner.stream(
-            [photos[i] for i in rest], detections=boxes and (boxes[i] for i in rest), **options
-        )
+        results = in_workers(caption, rest, workers, args.batch_size or 1)
+        stack.callback(results.close)
         total = kept + len(rest)
         for result in tqdm(
             results, total=total, initial=kept, unit="photo", leave=False, disable=None

@@ -184,16 +184,19 @@ def test_bad_weights_name_the_file_and_the_cause(caption, photos, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes_and_prints_no_strangers_warnings(caption, tiny_weights, tmp_path):
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_killed_run_resumes_and_prints_no_strangers_warnings(
+    caption, tiny_weights, tmp_path, workers
+):
     for seed in range(60):
         photo(seed).save(tmp_path / f"{seed}.png")
     out = tmp_path / "out.jsonl"
-    arguments = tmp_path / "*.png", "--jsonl", out
+    arguments = tmp_path / "*.png", "--jsonl", out, "--workers", workers
     command = [sys.executable, "-m", "detcap_cli", "caption", "--weights", tiny_weights, *arguments]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not (out.exists() and out.stat().st_size):
+        while process.poll() is None and not (out.exists() and out.read_text().count("\n") > 2):
             time.sleep(0.005)
-        process.kill()
+        process.kill()  # the pipe ends only once the workers are gone too
         assert all("photo" in line for line in process.stderr.read().splitlines() if line)
     assert 0 < out.read_text().count("\n") < 60
     caption(*arguments, "--resume")

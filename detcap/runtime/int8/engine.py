@@ -26,6 +26,9 @@ from .sessions import INPUT, start_session
 
 logger = logging.getLogger(__name__)
 
+# Half of this would take in the projections of DETR's attention, which costs 3 AP.
+MIN_WEIGHTS = 2**17
+
 Function = Callable[[Tensor], Maps]
 _Runner = Callable[[Sequence[nn.Module], Function, Tensor], Maps | None]
 
@@ -102,7 +105,7 @@ class Int8:
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         # Any other weight is made anew for each call, and so would its copy be.
         fits = isinstance(whole(weight), nn.Parameter) and _runner.get() == self._run
-        return self._product(x, weight, bias) if fits else None
+        return self._product(x, weight, bias) if fits and weight.numel() >= MIN_WEIGHTS else None
 
     def _run(self, modules: Sequence[nn.Module], function: Function, images: Tensor) -> Maps | None:
         parts = [part for module in modules for part in module.modules()]
