@@ -73,7 +73,10 @@ def check_captions(cfg: CfgNode, model: CaptionModel) -> None:
     audit = caption_audit(
         sets, language.class_names, language.lexicon, options.MIN_WORD_COUNT, options.MAX_LENGTH
     )
-    logger.info("Training data: %s", ", ".join(f"{n:,} {what}" for what, n in audit.counts.items()))
+    # The audit's vocabulary is the one that these captions would give, and not a loaded model's.
+    counts = [f"{n:,} {what}" for what, n in audit.counts.items() if "vocabulary" not in what]
+    logger.info("Training data: %s", ", ".join(counts))
+    logger.info("The model's vocabulary has %s words", f"{len(language.vocabulary):,}")
     if any(head.grounds for head in model.caption_heads.values()):
         for fault, (cause,) in audit.faults.items():
             raise ValueError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has {fault}: {cause}")

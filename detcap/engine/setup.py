@@ -6,6 +6,7 @@ import ctypes
 import logging
 import os
 import platform
+import random
 import sys
 import warnings
 from collections.abc import Iterator
@@ -67,6 +68,17 @@ def start_process(cfg: CfgNode, training: bool = True, quiet: bool = False) -> N
         torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
     if cfg.MODEL.DEVICE == "cpu":
         keep_freed_memory()
+
+
+def reseed(cfg: CfgNode, iteration: int) -> bool:
+    """Give a resumed run with a SEED new random numbers, or it would repeat its first batches.
+
+    Returns whether it did. `RandomSubsetTrainingSampler` needs the old ones to keep its subset.
+    """
+    if cfg.SEED < 0 or not iteration or "RandomSubset" in cfg.DATALOADER.SAMPLER_TRAIN:
+        return False
+    seed_all_rng(random.Random(f"{cfg.SEED} {comm.get_rank()} {iteration}").getrandbits(31))
+    return True
 
 
 @contextlib.contextmanager

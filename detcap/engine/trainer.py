@@ -61,6 +61,7 @@ from .hooks import LATEST, ClearFolder, KeepBest, KeepLatest, SaveOnSigterm, Sto
 from .leaks import count_leaks
 from .loop import LOG_PERIOD, TrainingLoop, share
 from .reports import inference_folder, report
+from .setup import reseed
 from .step import TrainingStep
 from .thresholds import fit_thresholds
 
@@ -135,10 +136,13 @@ class CaptionTrainer(DefaultTrainer):
             return super().train()
 
     def before_train(self) -> None:
+        reshuffle = reseed(self.cfg, self.start_iter)
         # Not before now, since the cache depends on the weights.
         if self._uses_cache(self.cfg, "build_train_loader"):
             cache = prepare_cache(self.cfg, self._model, self.cfg.DATASETS.TRAIN)
             self._trainer.data_loader = build_train_loader(self.cfg, cache)
+        elif reshuffle:  # a sampler draws its seed when it is built
+            self._trainer.data_loader = self.build_train_loader(self.cfg)
         # Only a GPU has a limit that a rare large batch could hit days into a run.
         on_gpu = self._model.device.type == "cuda" and reads_photos(self.cfg)
         self._trainer.start(largest_training_size(self.cfg) if on_gpu else None)

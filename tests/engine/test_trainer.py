@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from benchmarks import workload
+from detectron2.utils.env import seed_all_rng
 from PIL import Image
 
 from detcap import CaptionTrainer
@@ -29,6 +30,26 @@ def test_resuming_restores_optimiser_schedule_and_vocabulary(make_cfg, tmp_path)
         x["step"].item() for o in second.optimizer.optimizers.values() for x in o.state.values()
     }
     assert steps == {2}
+
+
+def test_a_resumed_run_with_a_seed_goes_on_to_other_batches(make_cfg, tmp_path, monkeypatch):
+    def photos(steps):
+        seen = []
+        seed_all_rng(1)
+        trainer = start(make_cfg("SEED", 1, "SOLVER.MAX_ITER", steps, "TEST.EVAL_PERIOD", 0), True)
+        make_batch = trainer.model.make_batch
+
+        def noting(inputs, *args):
+            seen.extend(x["image_id"] for x in inputs)
+            return make_batch(inputs, *args)
+
+        monkeypatch.setattr(trainer.model, "make_batch", noting)
+        trainer.train()
+        return seen
+
+    monkeypatch.setattr(CaptionTrainer, "test", lambda *_: {"caption": {"CIDEr": 1.0}})
+    first, second, third = photos(2), photos(4), photos(6)
+    assert len(first) == len(second) and first != second != third
 
 
 def test_the_best_checkpoint_survives_worse_scores_and_a_resume(make_cfg, tmp_path, monkeypatch):

@@ -48,7 +48,7 @@ class Thing(NamedTuple):
 
 def find_things(seen: Evidence, threshold: float) -> list[Thing]:
     """The photo's subject, if it is a listed thing, and then others that are clearly there."""
-    subject = _subject_by_detector(seen) if seen.fits is None else _subject(seen)
+    subject = _subject_by_detector(seen) if seen.fits is None else _subject(seen, seen.fits)
     found = _with_its_kind(seen, subject) if subject.score >= threshold else []
     best, names = seen.scores.max(1)
     scores = _odds(best / (0.1 * (1 + math.log(seen.scores.shape[1]))))
@@ -75,12 +75,11 @@ def displaced(seen: Evidence, things: list[Thing], boxes: Tensor, classes: Tenso
     return covered & ~((score >= _SEEN) & apart[best])
 
 
-def _subject(seen: Evidence) -> Thing:
+def _subject(seen: Evidence, fits: Tensor) -> Thing:
     """The likeliest subject. Size counts, since the surest box is often a part."""
-    assert seen.fits is not None
     chance = math.log(seen.scores.shape[1])
     weights, boxes = (seen.scores * box_area(seen.boxes)[:, None].sqrt()).max(0)
-    logits = seen.fits + 0.5 * (weights / (_USUAL_SCORE * _USUAL_AREA**0.5)).log()
+    logits = fits + 0.5 * (weights / (_USUAL_SCORE * _USUAL_AREA**0.5)).log()
     name = int(logits.argmax())
     margin = logits[name] - max(seen.class_fit + 0.3 * chance, _SUBJECT_FIT)
     return Thing(name, int(boxes[name]), float(margin.sigmoid()), True)
