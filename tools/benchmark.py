@@ -25,7 +25,7 @@ def main(args: argparse.Namespace) -> None:
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     report = {"device": torch.cuda.get_device_name() if gpu else cpu, "torch": torch.__version__}
     print(", ".join(f"{key}: {value}" for key, value in report.items()))
-    rows, repeats = [], args.repeats or (20 if gpu else 3)
+    rows, repeats = [], args.repeats or (20 if gpu else 5)
     for row in compare(cfg, jobs, (args.height, args.width), repeats, args.all_shapes):
         print(describe(row), flush=True)
         rows.append(row)
@@ -42,7 +42,7 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=int, action="append", help="batch size; may be repeated")
     parser.add_argument("--height", type=int, default=800)
     parser.add_argument("--width", type=int, default=1216)
-    parser.add_argument("--repeats", type=int, help="default: 20 on a GPU, 3 on a CPU")
+    parser.add_argument("--repeats", type=int, help="default: 20 on a GPU, 5 on a CPU")
     parser.add_argument(
         "--all-shapes", action="store_true", help="run every padded shape first, for peak memory"
     )

@@ -74,6 +74,7 @@ def in_workers(
 def _start(work: Work, parent: int) -> None:
     global _work
     _work = work
+    torch.set_num_threads(1)  # LLVM's OpenMP forgets it at a fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     # An orphan would hold the lock on --jsonl for ever.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

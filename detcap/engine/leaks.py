@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 # The zoo's COCO and LVIS models, by their folder or file name, and the hub's DETR.
 _SAW_TRAIN2017 = re.compile(r"(COCO|LVISv[\d.]+)-\w+/|model_final_[0-9a-f]{6}\.pkl|detr-resnet")
 
+_counts: dict[tuple[str | None, ...], int] = {}
+
 
 def count_leaks(cfg: CfgNode, name: str) -> dict[str, int]:
     """Counts by kind, each with a warning unless it is zero."""
@@ -48,6 +50,14 @@ def count_leaks(cfg: CfgNode, name: str) -> dict[str, int]:
 
 
 def _shared(test: Records, train: Sequence[Records]) -> int:
+    """Counted once a run, since every evaluation reports it."""
+    key = tuple(records.digest for records in (test, *train))
+    if None in key or key not in _counts:
+        _counts[key] = _count_shared(test, train)
+    return _counts[key]
+
+
+def _count_shared(test: Records, train: Sequence[Records]) -> int:
     """A photo is the same if its file is, or if its id and captions are."""
     real_folder = functools.cache(os.path.realpath)
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -120,3 +121,10 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(mmap_max, 0)
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """Hand back what small objects have left in the heap, where no large tensor would fit."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

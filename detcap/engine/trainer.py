@@ -61,7 +61,7 @@ from .hooks import LATEST, ClearFolder, KeepBest, KeepLatest, SaveOnSigterm, Sto
 from .leaks import count_leaks
 from .loop import LOG_PERIOD, TrainingLoop, share
 from .reports import inference_folder, report
-from .setup import reseed
+from .setup import reseed, return_freed_memory
 from .step import TrainingStep
 from .thresholds import fit_thresholds
 
@@ -100,6 +100,7 @@ class CaptionTrainer(DefaultTrainer):
             if reads_photos(cfg):
                 check_readable(name)
             count_leaks(cfg, name)
+        return_freed_memory()
 
         optimizer = self.build_optimizer(cfg, model)
         self._trainer = TrainingLoop(

@@ -33,8 +33,8 @@ class BoxEvaluator(COCOEvaluator):
         name = uuid.uuid4().hex
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "truth.json")
-            with open(path, "w") as file:
-                json.dump(_as_coco(records, classes, labels), file, default=bytes.decode)
+            with open(path, "w") as file:  # `json.dump` takes five times as long
+                file.write(json.dumps(_as_coco(records, classes, labels), default=bytes.decode))
             MetadataCatalog.get(name).set(
                 json_file=path, thing_classes=classes, thing_dataset_id_to_contiguous_id=labels
             )

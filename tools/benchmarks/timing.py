@@ -1,8 +1,6 @@
 """Clocks and memory gauges for either kind of device."""
 
 import contextlib
-import ctypes
-import gc
 import re
 import statistics
 import time
@@ -11,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from detcap.engine.setup import return_freed_memory
 
 
 def times_ms(
@@ -34,13 +34,12 @@ def median_ms(function: Callable[[], Any], device: torch.device, repeats: int) -
 
 def reset_peak(device: torch.device) -> None:
     """Free what can be freed, and start a new measurement of `peak_mb`."""
-    gc.collect()
+    return_freed_memory()
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
         return
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
 
