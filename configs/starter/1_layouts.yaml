@@ -43,6 +43,10 @@ DATASETS:
       IMAGES: coco-sample/images
       CAPTIONS: coco-sample/annotations/captions_val.json
       INSTANCES: coco-sample/annotations/instances_val.json
+    - NAME: sample_test
+      IMAGES: coco-sample/images
+      CAPTIONS: coco-sample/annotations/captions_test.json
+      INSTANCES: coco-sample/annotations/instances_test.json
   TRAIN: ("layouts_train",)
   TEST: ("sample_val",)
   DETECTION_FILES_TEST: ("datasets/coco-sample/detections/detr_val.json",)
