@@ -19,8 +19,8 @@ def stamp(tensor: Tensor) -> tuple[int, int, bytes]:
     with torch._C.DisableTorchFunction():
         values = tensor.detach()
         version = 0 if tensor.is_inference() else tensor._version
-        if values.ndim > 1:
-            values = values[(slice(None), *[0] * (values.ndim - 1))]
+        if values.ndim > 1 and values.numel():
+            values = values.as_strided(values.shape[:1], values.stride()[:1])
         return id(tensor), version, values.float().numpy().tobytes()
 
 

@@ -20,7 +20,7 @@ from ...structures import Maps
 from .cache import cached
 from .calibration import Calibration, measure, read_ranges, shipped_path
 from .convert import convert
-from .linear import Int8Linear
+from .linear import int8_linear
 from .network import Network, Unsupported, trace
 from .sessions import INPUT, start_session
 
@@ -75,7 +75,7 @@ class Int8:
     def __init__(self, detect: Callable[[Input], object], calibration: Calibration) -> None:
         self._detect, self.calibration = detect, calibration
         self._converted: WeakKeyDictionary[nn.Module, _Converted] = WeakKeyDictionary()
-        self._product, self._lock = Int8Linear(), threading.Lock()
+        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Int8, (self._detect, self.calibration)  # sessions cannot be copied
@@ -105,7 +105,7 @@ class Int8:
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         # Any other weight is made anew for each call, and so would its copy be.
         fits = isinstance(whole(weight), nn.Parameter) and _runner.get() == self._run
-        return self._product(x, weight, bias) if fits and weight.numel() >= MIN_WEIGHTS else None
+        return int8_linear(x, weight, bias) if fits and weight.numel() >= MIN_WEIGHTS else None
 
     def _run(self, modules: Sequence[nn.Module], function: Function, images: Tensor) -> Maps | None:
         parts = [part for module in modules for part in module.modules()]

@@ -10,9 +10,9 @@ from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
 from torch import nn
 from torch.nn import functional as F
 
+from detcap.runtime.int8 import linear as int8
 from detcap.runtime.int8.calibration import measure
 from detcap.runtime.int8.convert import convert
-from detcap.runtime.int8.linear import Int8Linear
 from detcap.runtime.int8.network import Unsupported, trace
 from detcap.runtime.int8.sessions import INPUT, start_session
 
@@ -112,9 +112,18 @@ def test_what_would_be_misread_is_refused(step, words):
         trace(lambda x: {"map": step(x)}, torch.zeros(1, 3, 8, 8))
 
 
+@pytest.fixture(params=["ONNX Runtime", "oneDNN"])
+def linear(request, monkeypatch):
+    if request.param == "oneDNN" and not hasattr(torch.ops.onednn, "qlinear_prepack"):
+        pytest.skip("this PyTorch has no oneDNN")
+    monkeypatch.setattr(int8, "has_onednn", lambda: request.param == "oneDNN")
+    monkeypatch.setattr(int8, "_CHUNK", 2000)
+    return int8.int8_linear
+
+
 @torch.no_grad()
-def test_a_linear_layer_is_exact_integer_arithmetic_row_by_row():
-    layer, linear = nn.Linear(96, 40), Int8Linear()
+def test_a_linear_layer_is_exact_integer_arithmetic_row_by_row(linear):
+    layer = nn.Linear(96, 40)
     x = torch.randn(50, 96) * torch.logspace(-3, 3, 50)[:, None]
     # The greatest products, which would overflow 16 bits with weights of 8.
     x[0], x[1], layer.weight[0] = 1, 0, 1
@@ -130,8 +139,8 @@ def test_a_linear_layer_is_exact_integer_arithmetic_row_by_row():
 
 
 @torch.no_grad()
-def test_a_linear_layer_follows_its_weights():
-    layer, linear, x = nn.Linear(64, 64), Int8Linear(), torch.randn(3, 64)
+def test_a_linear_layer_follows_its_weights(linear):
+    layer, x = nn.Linear(64, 64), torch.randn(3, 64)
     for change in lambda: None, lambda: layer.weight[3, 5].add_(2), layer.weight.data.neg_:
         change()
         assert error(linear(x, layer.weight, None), F.linear(x, layer.weight)) < 0.05
