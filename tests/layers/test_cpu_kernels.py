@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
 from detcap.layers import cpu_kernels
 from detcap.layers.conv import Geometry, conv_relu
@@ -67,8 +68,8 @@ def test_cpu_kernels_equal_pytorchs(module, shape, replaced, bf16, with_bf16):
     with torch.autocast("cpu", enabled=bf16), CpuKernels():
         result, names = operators(lambda: module(*args))
     assert bool({"aten::linear", "aten::conv2d"} & names) != replaced
-    tolerance = 0.06 if bf16 else 1e-4
-    torch.testing.assert_close(result, module(*args), atol=tolerance, rtol=0, check_dtype=False)
+    for ours, exact in zip(tree_leaves(result), tree_leaves(module(*args)), strict=True):
+        assert error(ours, exact) < (0.025 if bf16 else 1e-5)
 
 
 @needs_bf16

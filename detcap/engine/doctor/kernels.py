@@ -1,5 +1,6 @@
 """Each fast kernel of a device against plain PyTorch or Detectron2 on the CPU."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,12 +8,14 @@ import torch
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Boxes
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from ...layers import backend, conv, matching, nms, roi_align
 from ...layers.cpu_kernels import MIN_CHANNELS, MIN_PIXELS, CpuKernels
 from ...runtime.compare import first_difference
 from ...runtime.execution import Execution
 from ...runtime.graphs import to_device
+from ...runtime.int8.linear import int8_linear
 from .fused import fused_cases
 from .outcomes import Failed
 from .sample import random_boxes
@@ -90,14 +93,18 @@ def _cpu_only(device: torch.device) -> Cases:
     if device.type != "cpu":
         return
     wide, rows = MIN_CHANNELS, torch.randn(3, 512)
-    image = torch.randn(1, wide, 100, MIN_PIXELS // 100)
-    for name, module, args in (
-        ("linear layer", nn.Linear(512, 512), [rows]),
+    image = torch.randn(1, wide, 30, MIN_PIXELS // 30)
+    linear, usual = nn.Linear(512, 512), Execution().dtype(device, training=False)
+    modules = (
+        ("linear layer", linear, [rows]),
         ("LSTM cell", nn.LSTMCell(512, 512), [rows, (rows / 2, -rows)]),
         ("Winograd convolution", nn.Conv2d(wide, wide, 3, padding=1), [image]),
-    ):
+    )
+    for (name, module, args), half in itertools.product(modules, {False, usual != torch.float32}):
         with torch.no_grad():
-            with CpuKernels():
-                actual = module(*args)
+            with torch.autocast("cpu", enabled=half), CpuKernels():
+                actual = tree_map(Tensor.float, module(*args))
             expected = module(*args)
-        yield name, actual, expected, 1e-3
+        yield name + " in bf16" * half, actual, expected, 0.15 if half else 1e-3
+    rounded = int8_linear(rows, linear.weight, linear.bias)
+    yield "linear layer in int8", rounded, linear(rows).detach(), 0.05
