@@ -75,6 +75,10 @@ class BackboneRunner:
         modules = [self.backbone, head.module] if head else [self.backbone]
         if (maps := run_in_int8(modules, unfolded, images)) is not None:
             return maps
+        # A pyramid with group norm, say, has no int8 form, but most of the work is under it.
+        trunk = self._trunk
+        if trunk is not self.backbone and (maps := run_in_int8([trunk], trunk, images)):
+            return self._with_pyramid(maps, images)
         if isinstance(self._trunk, ResNet):
             images = images.contiguous(memory_format=torch.channels_last)
         dtype = compute_dtype(images.device)

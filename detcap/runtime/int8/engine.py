@@ -122,7 +122,8 @@ class Int8:
                     )
                     known = _Converted(now, session, list(network.outputs))
                 except Unsupported as step:
-                    logger.warning("The backbone's convolutions stay in fp32, because of %s", step)
+                    name = type(modules[0]).__name__
+                    logger.warning("The %s's convolutions stay in fp32, because of %s", name, step)
                     known = _Converted(now)
                 self._converted[modules[0]] = known
         if known.session is None:

@@ -121,11 +121,12 @@ def test_other_precisions_and_training_convert_nothing(scenes, tmp_path, convers
     assert not conversions and "int8 is for --eval-only" in caplog.text
 
 
-def test_a_backbone_that_cannot_convert_runs_as_it_is(tiny, caplog):
+def test_a_pyramid_that_cannot_convert_runs_as_it_is_over_an_int8_trunk(tiny, caplog, conversions):
     options = "MODEL.FPN.NORM", "GN", "MODEL.FPN.OUT_CHANNELS", 32, "MODEL.ROI_BOX_HEAD.FC_DIM", 16
     model = tiny(*options)
-    assert found(model) == found(model) == found(tiny_model(*SHORT, *options))
-    assert caplog.text.count("stay in fp32, because of `group_norm`") == 1
+    assert found(model) == found(model) != found(tiny_model(*SHORT, *options))
+    assert len(conversions) == 1
+    assert caplog.text.count("FPN's convolutions stay in fp32, because of `group_norm`") == 1
     model, calls = tiny(), []
     found(model)
     model.backbone.register_forward_hook(lambda *_: calls.append(1))
