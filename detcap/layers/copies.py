@@ -1,7 +1,9 @@
 """Copies of weights in the form that a kernel reads, which follow changes to the weights."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 T = TypeVar("T")
+
+_stamped: ContextVar[dict[Tensor, Any] | None] = ContextVar("stamped", default=None)
 
 
 def stamp(tensor: Tensor) -> tuple[int, int, bytes]:
@@ -22,6 +26,24 @@ def stamp(tensor: Tensor) -> tuple[int, int, bytes]:
         if values.ndim > 1 and values.numel():
             values = values.as_strided(values.shape[:1], values.stride()[:1])
         return id(tensor), version, values.float().numpy().tobytes()
+
+
+@contextmanager
+def one_batch() -> Iterator[None]:
+    """Inside, a weight is stamped once, and not at each step of a search."""
+    token = _stamped.set({})
+    try:
+        yield
+    finally:
+        _stamped.reset(token)
+
+
+def _recent_stamp(tensor: Tensor) -> Any:
+    if (known := _stamped.get()) is None:
+        return stamp(tensor)
+    if tensor not in known:  # by identity, and it keeps the tensor alive
+        known[tensor] = stamp(tensor)
+    return known[tensor]
 
 
 def whole(weight: Tensor) -> Tensor:
@@ -41,7 +63,8 @@ class WeightCopies(Generic[T]):
 
     def __call__(self, weight: Tensor, *options: Any) -> T:
         owner = whole(weight)
-        now, key = stamp(owner), (weight.storage_offset(), weight.shape, weight.stride(), *options)
+        now = _recent_stamp(owner)
+        key = weight.storage_offset(), weight.shape, weight.stride(), *options
         with self._lock:
             then, copies = self._copies.get(owner, (None, {}))
             if then != now:

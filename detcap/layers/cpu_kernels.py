@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from .backend import product_dtype
-from .copies import WeightCopies, whole
+from .copies import WeightCopies, one_batch, whole
 from .winograd import winograd_conv
 
 # Below these sizes, the usual kernels are as fast.
@@ -22,7 +22,7 @@ _LINEAR: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 
 class CpuKernels(TorchFunctionMode):
-    """For inference in this thread. Modules need not know of it.
+    """For one batch of inference in this thread. Modules need not know of it.
 
     Args:
         linear: gets the large fp32 linear layers first, and may pass them on by returning None.
@@ -37,6 +37,15 @@ class CpuKernels(TorchFunctionMode):
             F.linear: self._linear,
             torch.lstm_cell: self._lstm_cell,
         }
+
+    def __enter__(self) -> "CpuKernels":
+        self._batch = one_batch()
+        self._batch.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._batch.__exit__(None, None, None)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self._kernels and not kwargs and _is_served(args[0]):

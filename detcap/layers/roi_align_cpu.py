@@ -25,7 +25,7 @@ def fill(
         steps = (sides if aligned else sides.clamp(min=1)) / boxes.new_tensor([columns, rows])
         counts = torch.full_like(steps, sampling_ratio) if sampling_ratio > 0 else steps.ceil()
         height, width = feature.shape[1:3]
-        table = feature.view(-1, channels).float()
+        table = feature.view(-1, channels)
         # Boxes with the same numbers of samples share one call.
         kinds, kind_of = counts.clamp(min=0).long().unique(dim=0, return_inverse=True)
         for kind, (nx, ny) in enumerate(kinds.tolist()):
@@ -39,8 +39,9 @@ def fill(
             cells = ys[:, :, None, :, None] * width + xs[:, None, :, None]
             weights = y_weights[:, :, None, :, None] * x_weights[:, None, :, None]
             cells, weights = (x.view(-1, 4 * nx * ny) for x in (cells, weights))
+            weights = weights.to(table.dtype)  # the sum itself is in fp32
             sums = F.embedding_bag(cells, table, mode="sum", per_sample_weights=weights)
-            pooled[members[mine]] = sums.view(-1, *pooled.shape[1:]).to(pooled.dtype)
+            pooled[members[mine]] = sums.view(-1, *pooled.shape[1:])
 
 
 def _taps(start: Tensor, step: Tensor, bins: int, count: int, cells: int) -> tuple[Tensor, Tensor]:

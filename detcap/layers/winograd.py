@@ -15,7 +15,7 @@ from .copies import WeightCopies
 # These give half the rounding error of the paper's 0, ±1 and ±2, which matters in bf16.
 _POINTS = np.array([0, 0.75, -0.75, 1.5, -1.5])
 # Tiles per round: enough for efficient products, few enough to stay in the cache.
-TILES = 320
+TILES = 640
 
 
 def winograd_conv(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:

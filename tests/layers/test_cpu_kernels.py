@@ -119,6 +119,16 @@ def test_copies_follow_their_weights(change):
         assert torch.equal(copies(part), part)
 
 
+@torch.no_grad()
+def test_a_change_between_batches_is_seen():
+    layer, x = nn.Conv2d(128, 128, 3, padding=1), torch.randn(1, 128, 30, 30)
+    for _ in range(2):
+        with CpuKernels():
+            result = layer(x)
+        assert error(result, layer(x)) < 1e-5
+        layer.weight.data[77].neg_()
+
+
 def test_a_copy_is_freed_with_its_weight():
     copies, weight = WeightCopies(torch.clone), torch.randn(4, 4)
     copy = weakref.ref(copies(weight[:2]))

@@ -63,4 +63,6 @@ def start_session(model: bytes, threads: int) -> Any:
     options.enable_mem_pattern = False  # it would keep a plan for each size of photo
     # PyTorch's threads need the cores between calls.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Smaller pieces of work, so that no thread waits long for a slower one.
+    options.add_session_config_entry("session.dynamic_block_base", "4")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
