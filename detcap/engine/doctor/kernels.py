@@ -95,7 +95,7 @@ def _cpu_only(device: torch.device) -> Cases:
     wide, rows = MIN_CHANNELS, torch.randn(3, 512)
     image = torch.randn(1, wide, 30, MIN_PIXELS // 30)
     linear, usual = nn.Linear(512, 512), Execution().dtype(device, training=False)
-    modules = (
+    modules: tuple[tuple[str, nn.Module, list[Any]], ...] = (
         ("linear layer", linear, [rows]),
         ("LSTM cell", nn.LSTMCell(512, 512), [rows, (rows / 2, -rows)]),
         ("Winograd convolution", nn.Conv2d(wide, wide, 3, padding=1), [image]),
