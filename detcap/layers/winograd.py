@@ -4,6 +4,7 @@ Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016.
 """
 
 import functools
+import math
 
 import numpy as np
 import torch
@@ -14,8 +15,8 @@ from .copies import WeightCopies
 
 # These give half the rounding error of the paper's 0, ±1 and ±2, which matters in bf16.
 _POINTS = np.array([0, 0.75, -0.75, 1.5, -1.5])
-# Tiles per round: enough for efficient products, few enough to stay in the cache.
-TILES = 640
+# Tiles per round, times a value's bytes: enough for efficient products, few enough for the cache.
+_ROUND = 1280
 
 
 def winograd_conv(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
@@ -25,7 +26,8 @@ def winograd_conv(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = F
     (to_tiles, _, from_tiles), filters = _transforms(x.dtype), _filters(weight, x.dtype)
     result = x.new_empty(images, rows * 4, columns * 4, outputs)
     bias = x.new_zeros(outputs) if bias is None else bias.to(x.dtype)
-    step = -(-rows // -(-rows * columns // TILES))
+    rounds = math.ceil(rows * columns * x.element_size() / _ROUND)
+    step = math.ceil(rows / rounds)
     for image, target in zip(x.permute(0, 2, 3, 1), result, strict=True):
         for row in range(0, rows, step):
             top, bottom = 4 * row - 1, 4 * min(row + step, rows) + 1
