@@ -17,7 +17,7 @@ from detectron2.data import (
     build_detection_train_loader,
 )
 from detectron2.data.build import trivial_batch_collator
-from detectron2.data.samplers import InferenceSampler, RepeatFactorTrainingSampler
+from detectron2.data.samplers import InferenceSampler, RepeatFactorTrainingSampler, TrainingSampler
 from detectron2.utils.file_io import PathManager
 from torch.utils.data import ConcatDataset, DataLoader, get_worker_info
 
@@ -104,7 +104,10 @@ def _train_loader(cfg: CfgNode, cache: FeatureCache | None) -> Iterable[list[Rec
     # fails under NumPy 2.
     sets = _trainable(cfg, [_with_boxes(cfg, name, "TRAIN") for name in cfg.DATASETS.TRAIN])
     sampler = None
-    if cfg.DATALOADER.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
+    # Detectron2's `main` would seed these with SEED, even -1, and so repeat them at each resume.
+    if cfg.DATALOADER.SAMPLER_TRAIN == "TrainingSampler":
+        sampler = TrainingSampler(sum(map(len, sets)))
+    elif cfg.DATALOADER.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
         factors = _repeat_factors(sets, cfg.DATALOADER.REPEAT_THRESHOLD)
         sampler = RepeatFactorTrainingSampler(torch.tensor(factors))
     mapper = build_mapper(cfg, cfg.DATASETS.TRAIN[0], True, cache)
