@@ -136,7 +136,7 @@ def test_other_scripts_survive(load):
         ("x.txt", "A dog runs.\nA cat sits.\n", "which columns"),
         ("x.txt", "Bild Inhalt\na.jpg ein Hund\n", "which columns"),
         ("x.json", '{"images": [], "texts": [{"image_id": 1, "text": "a"}]}', 'give "texts" that'),
-        ("x.json.gz", gzip.compress(coco().encode())[:-20], "not a whole gzip"),
+        ("x.json.gz", gzip.compress(coco().encode(), mtime=0)[:-20], "not a whole gzip"),
         ("x.csv", 'image,caption\na.jpg,"a dog\nc.jpg,a cat\n', "line 2.*quotation"),
         ("x.csv", 'image,caption\na.jpg,"a dog\nc.jpg,a cat"\n', "line 2 opens a quotation"),
         ("x.csv", "left,right\n1,2\n", "which columns"),
