@@ -60,9 +60,9 @@ def count_tests(output: str) -> dict[str, Any]:
     return counts | {"failed": failed}
 
 
-def check(todo: Sequence[Stage], report: dict[str, Any], path: Path, seconds: float) -> bool:
+def check(planned: Sequence[Stage], report: dict[str, Any], path: Path, seconds: float) -> bool:
     """Run the stages within a time limit, and say whether all passed."""
-    report["stages"] = {stage.name: {"status": "not run"} for stage in todo}
+    report["stages"] = {stage.name: {"status": "not run"} for stage in planned}
 
     def save() -> None:
         partial = path.with_name(f"{path.name}.partial")
@@ -70,7 +70,7 @@ def check(todo: Sequence[Stage], report: dict[str, Any], path: Path, seconds: fl
         partial.replace(path)
 
     deadline = time.monotonic()
-    for stage in todo:
+    for stage in planned:
         deadline += stage.share * seconds
         entry = report["stages"][stage.name]
         run(stage, entry, deadline, save)
