@@ -108,7 +108,7 @@ def _fused_conv(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
 
 
 def _suits_winograd(x: Tensor, weight: Tensor) -> bool:
-    # AMX multiplies so fast that the transforms would cost more than they save.
+    # AMX multiplies so fast that the transforms are expected to cost more than they save.
     if product_dtype(x) == torch.bfloat16 and _has("amx_tile"):
         return False
     if x.ndim != 4 or weight.shape[2:] != (3, 3):
