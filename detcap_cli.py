@@ -76,6 +76,7 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add("--each-object", type=int, metavar="K", help="a caption for each of K detected classes")
     add("--beam", type=int, metavar="N", help="width of the search (default: the model's)")
     add("--detections", metavar="FILE", help="boxes: COCO's or Ultralytics' results, or --jsonl's")
+    _detection_classes(add)
     add("--neutral", action="store_true", help='say "person"; guess no gender or age')
     add("--n-best", type=int, metavar="K", help="the K best captions of the search")
     add("--sample", dest="samples", type=int, metavar="K", help="K captions drawn at random")
@@ -144,6 +145,7 @@ def _check(parser: argparse.ArgumentParser) -> None:
     _data(parser, images=False, captions=False)
     add("--config-file", metavar="FILE", help="check its data sets, in place of the files above")
     add("--json", metavar="OUT", help="the report, with every file that is at fault")
+    add("--overwrite", action="store_true", help="replace OUT")
     _overrides(parser)
 
 
@@ -151,9 +153,11 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     """Score any system's captions and detections."""
     add = parser.add_argument
     add("--captions", required=True, metavar="REFS", help=f"the references: {_CAPTION_FORMATS}")
+    _keys(add)
     add("--results", required=True, metavar="FILE", help="COCO results, or detcap's own records")
     add("--instances", metavar="FILE", help="true boxes, for CHAIR, grounding and coverage")
     add("--detections", metavar="FILE", help="COCO results, for box AP")
+    _detection_classes(add)
     add("--compare", metavar="FILE", help="other results, for a paired test of CIDEr")
     add("--metrics", nargs="+", metavar="NAME", help="of BLEU METEOR ROUGE-L CIDEr, and SPICE")
     add("--held-out", nargs="*", metavar="CLASS", help="novel objects (default: the papers' 8)")
@@ -163,6 +167,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     add("--json", metavar="OUT", help="write the scores here too")
     add("--html", metavar="FILE", help="a gallery of up to 500 images, the worst first")
     add("--images", metavar="DIR", help="the photos, for --html")
+    add("--overwrite", action="store_true", help="replace the files of --json and --html")
 
 
 def _export(parser: argparse.ArgumentParser) -> None:
@@ -187,6 +192,7 @@ def _split(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("kind", choices=["robust", "held-out"])
     add("--captions", required=True, metavar="FILE")
+    _keys(add)
     add("--instances", required=True, metavar="FILE")
     add("--synonyms", metavar="FILE", help="the words for each class, one class a line")
     add("--held-out", nargs="+", metavar="CLASS", help="default: the papers' 8")
@@ -207,9 +213,19 @@ def _data(parser: argparse.ArgumentParser, images: bool, captions: bool = True) 
     add: Any = parser.add_argument
     add("--images", required=images, metavar="DIR")
     add("--captions", required=captions, metavar="FILE", help=_CAPTION_FORMATS)
+    _keys(add)
     add("--instances", metavar="FILE", help="boxes in COCO's format, of some photos or all")
     add("--classes", metavar="FILE", help="the detector's class names in order, one a line")
     add("--synonyms", metavar="FILE", help="the words for each class, one class a line")
+
+
+def _keys(add: Any) -> None:
+    add("--caption-key", metavar="KEY", help="the key or column that holds the caption")
+    add("--photo-key", metavar="KEY", help="the key or column that names the photo")
+
+
+def _detection_classes(add: Any) -> None:
+    add("--classes", metavar="FILE", help="names for the class numbers of --detections, or coco")
 
 
 def _overrides(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from ..structures import Detections
+from ..structures import PaddedDetections
 from .images import Input, image_sizes, round_up
 
 
@@ -36,14 +36,14 @@ def stack_maps(maps: Sequence[Tensor | None]) -> Tensor:
     return batch.permute(0, 3, 1, 2)
 
 
-def from_instances(instances: Sequence[Instances], width: int | None = None) -> Detections:
+def from_instances(instances: Sequence[Instances], width: int | None = None) -> PaddedDetections:
     """Detectron2's predictions as padded tensors, by default as wide as the longest."""
     width = max(1, *map(len, instances)) if width is None else width
 
     def stack(rows: list[Tensor]) -> Tensor:
         return _widen(pad_sequence(rows, batch_first=True), width)
 
-    return Detections(
+    return PaddedDetections(
         stack([x.pred_boxes.tensor.float() for x in instances]),
         stack([x.scores.float() for x in instances]),
         stack([x.pred_classes for x in instances]),
@@ -51,7 +51,7 @@ def from_instances(instances: Sequence[Instances], width: int | None = None) -> 
     )
 
 
-def to_instances(detections: Detections, sizes: Sequence[tuple[int, int]]) -> list[Instances]:
+def to_instances(detections: PaddedDetections, sizes: Sequence[tuple[int, int]]) -> list[Instances]:
     """The reverse of `from_instances`, for images of the given heights and widths."""
     boxes, scores, labels, mask = detections
     return [
@@ -100,15 +100,21 @@ def as_detected(found: Instances | None, item: Input) -> Instances:
     return make_instances(size, boxes, scores.detach().float(), labels.long())
 
 
-def widen(found: Detections, width: int) -> Detections:
+def widen(found: PaddedDetections, width: int) -> PaddedDetections:
     """Pad to at least this many."""
-    return found if found.mask.shape[1] >= width else Detections(*(_widen(x, width) for x in found))
+    return (
+        found
+        if found.mask.shape[1] >= width
+        else PaddedDetections(*(_widen(x, width) for x in found))
+    )
 
 
-def choose(use_first: Tensor, first: Detections, second: Detections) -> Detections:
+def choose(
+    use_first: Tensor, first: PaddedDetections, second: PaddedDetections
+) -> PaddedDetections:
     """Each image's detections from one of two sets, by a (B,) mask."""
     width = max(first.mask.shape[1], second.mask.shape[1])
-    return Detections(
+    return PaddedDetections(
         *(
             torch.where(use_first.view(-1, *[1] * (a.ndim - 1)), _widen(a, width), _widen(b, width))
             for a, b in zip(first, second, strict=True)
@@ -116,20 +122,20 @@ def choose(use_first: Tensor, first: Detections, second: Detections) -> Detectio
     )
 
 
-def ground_truth(boxes: Tensor, labels: Tensor) -> Detections:
+def ground_truth(boxes: Tensor, labels: Tensor) -> PaddedDetections:
     """Padded true boxes as detections with score 1."""
-    return Detections(boxes, torch.ones_like(boxes[..., 0]), labels.clamp(min=0), labels >= 0)
+    return PaddedDetections(boxes, torch.ones_like(boxes[..., 0]), labels.clamp(min=0), labels >= 0)
 
 
 def top_up(
-    detections: Detections, truth: Detections, chance: Tensor, min_score: float
-) -> Detections:
+    detections: PaddedDetections, truth: PaddedDetections, chance: Tensor, min_score: float
+) -> PaddedDetections:
     """Add the ground truth to each image's detections with the given chance."""
     chosen = torch.rand_like(truth.scores[:, :1]) < chance
     # Scores are drawn, so that a head cannot tell these boxes from detections.
     scores = min_score + (1 - min_score) * torch.rand_like(truth.scores)
     truth = truth._replace(scores=scores, mask=truth.mask & chosen)
-    return Detections(*(torch.cat(pair, 1) for pair in zip(detections, truth, strict=True)))
+    return PaddedDetections(*(torch.cat(pair, 1) for pair in zip(detections, truth, strict=True)))
 
 
 def _widen(values: Tensor, width: int) -> Tensor:

@@ -51,7 +51,9 @@ class Padding:
 def image_sizes(inputs: Sequence[Input]) -> list[Size]:
     """Each input's height and width after resizing."""
     return [
-        x["detected"].instances.image_size if "detected" in x else tuple(x["image"].shape[-2:])
+        x["precomputed"].instances.image_size
+        if "precomputed" in x
+        else tuple(x["image"].shape[-2:])
         for x in inputs
     ]
 

@@ -165,7 +165,7 @@ class RequestEncoder:
                 m.category for x in item.get("captions", ()) for m in lexicon.find(x)
             ]
 
-        request.only_detected = bool(item.get("only_detected"))
+        request.only_detected = bool(item.get("grounded_only"))
         request.threshold = checked_threshold(item.get("threshold"))
         if item.get("detections") is not None:
             request.given = self._read_detections(item["detections"], request, size)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..structures import CaptionTargets, Detections
+from ..structures import CaptionTargets, PaddedDetections
 from . import detections as given
 from .images import Input, Size, image_sizes, pad_images
 from .requests import RequestEncoder
@@ -21,24 +21,24 @@ class StockInputs:
     inputs: Sequence[Input]
 
 
-class DetectedBatch(NamedTuple):
+class PrecomputedBatch(NamedTuple):
     """What a feature cache or a layout gives in place of the images."""
 
     maps: Tensor | None  # (B, channels, h, w); None without pixels
-    found: Detections
+    found: PaddedDetections
     simulated: Tensor | None = None  # (B, channels) layouts' whole-image features; 0 for photos
 
 
 class TrainingBatch(NamedTuple):
     """A batch of training inputs as padded tensors."""
 
-    images: Tensor | None  # (B, 3, H, W) not yet normalised; None with `detected`
+    images: Tensor | None  # (B, 3, H, W) not yet normalised; None with `precomputed`
     sizes: Tensor  # (B, 2) heights and widths
     boxes: Tensor  # (B, N, 4) `targets.boxes` in pixels, unrounded
     targets: CaptionTargets
     stock: StockInputs | None  # None on the fixed-shape path
-    detected: DetectedBatch | None = None
-    given: tuple[Tensor, Detections] | None = None  # which inputs bring boxes, and those
+    precomputed: PrecomputedBatch | None = None
+    given: tuple[Tensor, PaddedDetections] | None = None  # which inputs bring boxes, and those
 
 
 def make_batch(
@@ -52,11 +52,11 @@ def make_batch(
 ) -> TrainingBatch:
     """`fixed` is for the fixed-shape detector path; `padded` gives the targets a fixed shape."""
     images, detected = None, None
-    if "detected" in inputs[0]:
-        maps, instances = zip(*(item["detected"] for item in inputs), strict=True)
+    if "precomputed" in inputs[0]:
+        maps, instances = zip(*(item["precomputed"] for item in inputs), strict=True)
         width = given.capacity(instances) if padded else None
         stacked = given.stack_maps(maps) if any(x is not None for x in maps) else None
-        detected = DetectedBatch(
+        detected = PrecomputedBatch(
             stacked, given.from_instances(instances, width), _simulated(inputs)
         )
     else:
@@ -79,7 +79,7 @@ def _simulated(inputs: Sequence[Input]) -> Tensor | None:
 
 def given_boxes(
     inputs: Sequence[Input], encoder: RequestEncoder, padded: bool
-) -> tuple[Tensor, Detections] | None:
+) -> tuple[Tensor, PaddedDetections] | None:
     """The inputs' own "detections", with the classes that a decoder reads for their labels."""
     brings = [item.get("detections") is not None for item in inputs]
     if not any(brings):

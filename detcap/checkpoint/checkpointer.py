@@ -12,7 +12,7 @@ from torch import nn
 
 from ..modeling.backbone.timm_layout import resnet_weights
 from ..modeling.base import CaptionModel
-from ..modeling.language import fit_to_language
+from ..modeling.stored_language import fit_to_language
 from ..utils import hub
 from ..utils.files import write_whole
 from ..utils.stored import CHECKPOINT_VERSION, check_has_content, read_stored, weights_file

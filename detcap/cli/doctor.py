@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from ..engine.doctor import report
+from ..doctor import report
 
 
 def run(args: argparse.Namespace) -> int:

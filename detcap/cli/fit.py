@@ -9,13 +9,13 @@ from collections import Counter
 import torch
 
 from ..engine.experiment import run_experiment
-from ..engine.fitting.objects import with_objects
-from ..engine.fitting.photos import read_parts
-from ..engine.fitting.run import BEST, Outcome, fine_tune
-from ..engine.fitting.start import tuning_config
 from ..engine.folder import check_folder, has_checkpoint, hold_folder
-from ..engine.own_data import own_data_config
 from ..engine.setup import log_file, logging_to, ready, start_process
+from ..finetune.own_detector import own_data_config
+from ..finetune.photos import read_parts
+from ..finetune.run import BEST, Outcome, fine_tune
+from ..finetune.start import tuning_config
+from ..finetune.things import with_objects
 from ..predict.pretrained import load_pretrained
 from ..text.language import STATE_KEY
 from ..text.names import read_names

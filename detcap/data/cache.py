@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
 
-from ..structures import Detected
+from ..structures import Precomputed
 from ..utils.files import check_version, write_whole
 from ..utils.reading import local_path
 from .prepared import remembered, stamp_of
@@ -103,7 +103,7 @@ class FeatureCache:
         known = set(self._keys.tolist())
         return [photo for photo, key in zip(photos, keys, strict=True) if key not in known]
 
-    def read(self, photo: str) -> tuple[Detected, Size]:
+    def read(self, photo: str) -> tuple[Precomputed, Size]:
         """What was detected in a photo, and the photo's own height and width."""
         position = self._find(photo)
         if position is None:
@@ -120,15 +120,15 @@ class FeatureCache:
             pred_classes=rows[:, 5].long(),
         )
         feature = torch.from_numpy(cells).view(*shape).permute(2, 0, 1)
-        return Detected(feature, instances), tuple(original.tolist())
+        return Precomputed(feature, instances), tuple(original.tolist())
 
     @contextmanager
-    def writer(self) -> Iterator[Callable[[str, Detected, Size], None]]:
+    def writer(self) -> Iterator[Callable[[str, Precomputed, Size], None]]:
         """Gives `add(photo, detected, original size)`. Many processes may write at once."""
         stem = self.folder / uuid.uuid4().hex
         with open(f"{stem}.data", "xb") as data, open(f"{stem}.index", "xb") as index:
 
-            def add(photo: str, detected: Detected, original: Size) -> None:
+            def add(photo: str, detected: Precomputed, original: Size) -> None:
                 assert detected.feature is not None
                 cells, found = detected.feature.permute(1, 2, 0).half().cpu(), detected.instances
                 if not cells.isfinite().all():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from detectron2.structures import Boxes, BoxMode, Instances
 
-from ..structures import Detected, Record
+from ..structures import Precomputed, Record
 from .box_noise import BoxNoise
 
 _SIDE = re.compile(r"\b(?:left|right)(?:most|hand)?\b")
@@ -16,14 +16,14 @@ _SIDE = re.compile(r"\b(?:left|right)(?:most|hand)?\b")
 class LayoutMapper:
     """Maps a data set's record to a model's input without opening its photo.
 
-    The result is a shallow copy with "instances" (the true boxes) and "detected" (what a detector
-    would report) in place of "annotations", both in pixels of the original image.
+    The result is a shallow copy with "instances" (the true boxes) and "precomputed" (what a
+    detector would report) in place of "annotations", both in pixels of the original image.
 
     Args:
         class_names: the classes that the annotations' "category_id" index.
         noise: "" for none, or the source of a `BoxNoise`.
         is_train: apply the noise, and mirror half of the images whose captions say neither
-            "left" nor "right". Otherwise "detected" holds the true boxes, largest
+            "left" nor "right". Otherwise "precomputed" holds the true boxes, largest
             first, with score 1.
     """
 
@@ -61,7 +61,7 @@ class LayoutMapper:
             scores=_floats(scores),
             pred_classes=torch.from_numpy(labels),
         )
-        record["detected"] = Detected(None, found)
+        record["precomputed"] = Precomputed(None, found)
         return record
 
 

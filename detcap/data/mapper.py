@@ -76,7 +76,7 @@ class CaptionMapper:
 
 
 class CachedMapper(CaptionMapper):
-    """Gives "detected" from a feature cache in place of "image", and never augments."""
+    """Gives "precomputed" from a feature cache in place of "image", and never augments."""
 
     def __init__(self, cfg: CfgNode, is_train: bool, cache: FeatureCache) -> None:
         super().__init__(cfg, is_train)
@@ -87,12 +87,12 @@ class CachedMapper(CaptionMapper):
     def __call__(self, record: Record) -> Record:
         record = copy.deepcopy(record)
         try:
-            record["detected"], original = self._cache.read(record["file_name"])
+            record["precomputed"], original = self._cache.read(record["file_name"])
         except KeyError:
             read_photo(record["file_name"])  # says why it could not be cached, if that is why
             raise UnreadablePhoto(f"{record['file_name']} changed after it was cached") from None
         _check_size(record, original)
-        size = record["detected"].instances.image_size
+        size = record["precomputed"].instances.image_size
         return self._move_labels(
             record, T.TransformList([T.ResizeTransform(*original, *size)]), size
         )

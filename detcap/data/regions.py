@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
 
-from ..structures import Detected, Record
+from ..structures import Precomputed, Record
 from .layouts import true_boxes
 from .readers.bottom_up import read_regions
 
 
 class RegionMapper:
-    """Gives a record that has "regions" its "detected", and its true "instances" if it has any.
+    """Gives a record that has "regions" its "precomputed", and its true "instances" if it has any.
 
     The regions have class 0 and score 1. The feature map is a list of them: (channels + 4, N, 1),
     with each region's box in the last four channels.
@@ -50,7 +50,7 @@ class RegionMapper:
         )
         listed = torch.cat([torch.tensor(features, dtype=torch.float32), corners], 1)
         listed = listed if len(listed) else listed.new_zeros(1, listed.shape[1])
-        record["detected"] = Detected(listed.T[..., None], found)
+        record["precomputed"] = Precomputed(listed.T[..., None], found)
         if "annotations" in record:
             truth, labels = map(torch.from_numpy, true_boxes(record))
             record["instances"] = Instances(stated, gt_boxes=Boxes(truth), gt_classes=labels)

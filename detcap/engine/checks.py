@@ -113,7 +113,7 @@ def check_test_set(
     first = build_mapper(cfg, name, False, keep_truth=model.branch.request_encoder.needs_truth)(
         records[0]
     )
-    stand_in = {key: first[key] for key in ("image", "detected") if key in first}
+    stand_in = {key: first[key] for key in ("image", "precomputed") if key in first}
     for record in records:
         # Requests depend on the image's size alone, so one image stands in for all.
         if "annotations" in record and "instances" in first:

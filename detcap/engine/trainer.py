@@ -34,14 +34,14 @@ from ..data.build import (
     largest_training_size,
     reads_photos,
 )
-from ..data.language import extended_language, new_language
+from ..data.vocabulary import extended_language, new_language
 from ..evaluation.boxes import BoxEvaluator
 from ..evaluation.captions import CaptionEvaluator
 from ..evaluation.table import split_task
 from ..modeling.base import CaptionModel
 from ..modeling.detectors import GivenBoxes
 from ..modeling.heads import CAPTION_HEADS_REGISTRY
-from ..modeling.language import stored_language
+from ..modeling.stored_language import stored_language
 from ..structures import Record
 from ..text.language import Language
 from . import solver

@@ -14,13 +14,13 @@ from ..batching.searches import Searches
 from ..batching.training import TrainingBatch, given_boxes, make_batch
 from ..runtime.execution import Execution
 from ..runtime.graphs import GraphCache, to_device
-from ..structures import CaptionTargets, Detections, Losses, Regions, Requests, SearchOptions
+from ..structures import CaptionTargets, Losses, PaddedDetections, Regions, Requests, SearchOptions
 from ..text.language import Language
 from .branch import CaptionBranch, CaptionIds
 from .detectors import Detector
 from .inference import Inference
-from .language import has_heads
 from .regions import RegionPooler
+from .stored_language import has_heads
 
 
 class _WithoutCaptions(dict[str, Any]):
@@ -103,7 +103,7 @@ class CaptionModel(nn.Module):
 
     def forward_fixed(
         self, images: Tensor, sizes: Tensor, requests: Requests, eager: bool = False
-    ) -> tuple[Detections, CaptionIds, Tensor]:
+    ) -> tuple[PaddedDetections, CaptionIds, Tensor]:
         """The function that one CUDA graph holds; see `Inference.forward_fixed`."""
         requests = requests._replace(searches=requests.searches or self.branch.searches())
         return self.inference.forward_fixed(images, sizes, requests, eager)
@@ -124,11 +124,11 @@ class CaptionModel(nn.Module):
         """The first half of `losses`: the detector's, and the regions that the heads train on."""
         pooler, simulated = self.region_pooler, None
         with self.execution.autocast(self.device, training=True):
-            if batch.detected is None:
+            if batch.precomputed is None:
                 needs = pooler.in_feature, pooler.score_thresh
                 losses, features, found = self.detection.losses(batch, *needs)
             else:
-                losses, (maps, found, simulated) = {}, batch.detected
+                losses, (maps, found, simulated) = {}, batch.precomputed
                 features = {} if maps is None else {pooler.in_feature: maps.float()}
             trim = batch.stock is not None and not self.trains_in_graphs
             regions = pooler(features, self._source_for_training(found, batch), batch.sizes, trim)
@@ -217,7 +217,7 @@ class CaptionModel(nn.Module):
         if not self.detection.needs_boxes or self.branch.request_encoder.source != "detector":
             return
         for item in inputs:
-            is_layout = "detected" in item and item["detected"].feature is None
+            is_layout = "precomputed" in item and item["precomputed"].feature is None
             if item.get("detections") is None and not is_layout:
                 raise ValueError(
                     f'{item.get("file_name", "an input")} brings no "detections", and this model '
@@ -227,7 +227,9 @@ class CaptionModel(nn.Module):
     def _head_stamp(self) -> int:
         return sum(x._version for x in self.caption_heads.parameters() if not x.is_inference())
 
-    def _source_for_training(self, found: Detections, batch: TrainingBatch) -> Detections:
+    def _source_for_training(
+        self, found: PaddedDetections, batch: TrainingBatch
+    ) -> PaddedDetections:
         truth = detections.ground_truth(batch.boxes, batch.targets.box_labels)
         source = self.branch.request_encoder.source
         if source == "ground_truth":

@@ -23,7 +23,15 @@ from ..batching.training import StockInputs
 from ..config import add_detcap_config, one_of, within
 from ..layers.casts import cast_together
 from ..runtime.graphs import to_device
-from ..structures import CaptionTargets, Detections, Losses, Maps, Regions, Requests, SearchOptions
+from ..structures import (
+    CaptionTargets,
+    Losses,
+    Maps,
+    PaddedDetections,
+    Regions,
+    Requests,
+    SearchOptions,
+)
 from ..text.editing import close_up
 from ..text.language import Language
 from ..text.substitutes import Substitutes
@@ -31,9 +39,9 @@ from ..text.tokenizer import DEFAULT_TOKENIZER
 from .decoders import Decoder
 from .heads import CaptionHead, build_caption_heads
 from .heads.base import search_options
-from .language import StoredLanguage, has_heads
 from .regions import RegionPooler
 from .self_critical import SelfCritical
+from .stored_language import StoredLanguage, has_heads
 
 _KEY = "MODEL.CAPTION"
 
@@ -209,7 +217,7 @@ class CaptionBranch(nn.Module):
     def search(
         self,
         features: Maps,
-        found: Detections,
+        found: PaddedDetections,
         sizes: Tensor,
         requests: Requests,
         eager: bool = False,
@@ -218,7 +226,12 @@ class CaptionBranch(nn.Module):
         return self.run_heads(*self.regions(features, found, sizes, requests, eager), eager)
 
     def regions(
-        self, features: Maps, found: Detections, sizes: Tensor, requests: Requests, eager: bool
+        self,
+        features: Maps,
+        found: PaddedDetections,
+        sizes: Tensor,
+        requests: Requests,
+        eager: bool,
     ) -> tuple[Regions, Requests]:
         """The first half of `search`: the regions, and the requests with their boxes pooled."""
         picked = self.region_pooler.pick(features, found, sizes, requests.guides.boxes)

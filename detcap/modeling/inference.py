@@ -24,7 +24,7 @@ from ..runtime.graphs import GraphCache, to_device
 from ..runtime.int8.engine import Int8
 from ..runtime.memory import FOR_INFERENCE, explain_out_of_memory
 from ..runtime.overflow import Overflow, refuse_nan, watching
-from ..structures import Detected, Detections, Maps, Regions, Requests
+from ..structures import Maps, PaddedDetections, Precomputed, Regions, Requests
 from .branch import CaptionBranch, CaptionIds
 from .detectors import Detector
 from .heads.base import as_read
@@ -64,7 +64,7 @@ class Inference:
         graphs = self.execution.uses_graphs(device)
         fixed, reason = self.choose_path(training=False, graphs=graphs)
         groups, together = self.detector.padding.group(inputs), {(0, 0): list(range(len(inputs)))}
-        if inputs and "detected" in inputs[0]:
+        if inputs and "precomputed" in inputs[0]:
             fixed, reason, groups = False, "detections come with the inputs", together
         elif inputs and self._needs_no_detector(requests):
             fixed, reason, groups = False, "boxes are given, and the heads see no pixels", together
@@ -101,7 +101,7 @@ class Inference:
 
     def forward_fixed(
         self, images: Tensor, sizes: Tensor, requests: Requests, eager: bool = False
-    ) -> tuple[Detections, CaptionIds, Tensor]:
+    ) -> tuple[PaddedDetections, CaptionIds, Tensor]:
         """The function that one CUDA graph holds: padded pixels to detections and caption ids.
 
         The last result flags the images that need the stock path, and after an overflow of fp16
@@ -118,13 +118,13 @@ class Inference:
 
     def run_fixed(
         self, images: Tensor, sizes: Tensor, requests: Requests, count: int | None = None
-    ) -> tuple[Detections, CaptionIds, Tensor]:
+    ) -> tuple[PaddedDetections, CaptionIds, Tensor]:
         """`forward_fixed` in the fastest way that the device has.
 
         Only the first `count` images matter; the others fill up the batch of a graph.
         """
 
-        def eager() -> tuple[Detections, CaptionIds, Tensor]:
+        def eager() -> tuple[PaddedDetections, CaptionIds, Tensor]:
             needed = tree_map_only(Tensor, lambda x: x[:count], (images, sizes, requests))
             with self.kernels(images.device):
                 return self.forward_fixed(needed[0], needed[1], needed[2], eager=True)
@@ -134,7 +134,7 @@ class Inference:
         return eager()
 
     @torch.no_grad()
-    def detect_alone(self, item: Input, device: torch.device) -> Detected:
+    def detect_alone(self, item: Input, device: torch.device) -> Precomputed:
         """What the feature cache keeps of an image."""
         shape = self.detector.padding.batch_shape([item])
 
@@ -144,7 +144,7 @@ class Inference:
 
         features, (found,) = self._safely(detect, 1, shape, device)
         level = self.branch.region_pooler.in_feature
-        return Detected(features[level][0] if level else torch.zeros(0, 1, 1), found)
+        return Precomputed(features[level][0] if level else torch.zeros(0, 1, 1), found)
 
     @torch.no_grad()
     def examine(
@@ -278,11 +278,11 @@ class Inference:
     def _detect(
         self, inputs: list[Input], requests: list[Request], shape: Size, device: torch.device
     ) -> tuple[Maps, Sequence[Any]]:
-        if "detected" not in inputs[0]:
+        if "precomputed" not in inputs[0]:
             if self._needs_no_detector(requests):
                 return {}, [None] * len(inputs)
             return self._detect_stock(inputs, shape, device)
-        maps, instances = zip(*(item["detected"] for item in inputs), strict=True)
+        maps, instances = zip(*(item["precomputed"] for item in inputs), strict=True)
         level, features = self.branch.region_pooler.in_feature, {}
         if level and any(x is not None for x in maps):
             features[level] = detections.stack_maps(maps).to(device).float()

@@ -17,10 +17,10 @@ from .base import CaptionModel
 from .branch import CaptionBranch
 from .detectors import DETECTOR_REGISTRY, Detector, FunctionDetector
 from .detectors.detr import Detr, HubDetr, names_detr
-from .detectors.dinov2 import Dinov2, WithDinov2
 from .detectors.rcnn.detector import RCNN, Normaliser
 from .detectors.wrapped import Wrapped
-from .language import check_class_count, language_for
+from .encoders.dinov2 import Dinov2, WithDinov2
+from .stored_language import check_class_count, language_for
 
 _WRAPPED = "detector."
 

@@ -13,7 +13,7 @@ from ..layers.boxes import SAME_OBJECT, extents, nonempty, pairwise_iou, take
 from ..layers.masks import front
 from ..layers.nms import nms_mask
 from ..layers.roi_align import dense_roi_align
-from ..structures import Detections, Regions
+from ..structures import PaddedDetections, Regions
 from .detectors.given_regions import pool_listed
 
 
@@ -65,7 +65,7 @@ class RegionPooler(nn.Module):
     def forward(
         self,
         features: dict[str, Tensor],
-        found: Detections,
+        found: PaddedDetections,
         sizes: Tensor,
         trim: bool = False,
         min_scores: Tensor | None = None,
@@ -102,7 +102,7 @@ class RegionPooler(nn.Module):
         )
 
     def pick(
-        self, features: dict[str, Tensor], found: Detections, sizes: Tensor, boxes: Tensor
+        self, features: dict[str, Tensor], found: PaddedDetections, sizes: Tensor, boxes: Tensor
     ) -> Regions:
         """Regions at a user's (B, G, 4) boxes; the mask says which of them match a detection."""
         pixels = boxes * extents(sizes)

@@ -18,7 +18,7 @@ from ..batching.images import Input, image_sizes
 from ..batching.requests import Request
 from ..batching.scene import Located, Scene
 from ..config import one_of, within
-from ..data.language import training_captions
+from ..data.vocabulary import training_captions
 from ..layers.masks import masked_mean
 from ..structures import Caption, CaptionTargets, Regions, Requests, SearchOptions
 from ..text.cider import CiderD

@@ -14,7 +14,7 @@ from ..config import overridden
 from ..config.detector import around_detector, class_count, find_detector
 from ..modeling.base import CaptionModel
 from ..modeling.detectors import DetrOnDemand, GivenBoxes
-from ..modeling.language import language_for
+from ..modeling.stored_language import language_for
 from ..text.language import STATE_KEY, Language
 from ..text.tokenizer import tokenize
 from ..utils import hub

@@ -2,19 +2,28 @@
 
 from .captions import Box, Caption, Grounding, Guide, Record, Word
 from .search import SearchOptions
-from .tensors import CaptionTargets, Detected, Detections, Guides, Losses, Maps, Regions, Requests
+from .tensors import (
+    CaptionTargets,
+    Guides,
+    Losses,
+    Maps,
+    PaddedDetections,
+    Precomputed,
+    Regions,
+    Requests,
+)
 
 __all__ = [
     "Box",
     "Caption",
     "CaptionTargets",
-    "Detected",
-    "Detections",
     "Grounding",
     "Guide",
     "Guides",
     "Losses",
     "Maps",
+    "PaddedDetections",
+    "Precomputed",
     "Record",
     "Regions",
     "Requests",

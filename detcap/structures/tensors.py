@@ -15,7 +15,7 @@ Maps = dict[str, Tensor]
 Losses = dict[str, Tensor]
 
 
-class Detections(NamedTuple):
+class PaddedDetections(NamedTuple):
     """A batch's detections, padded to one length."""
 
     boxes: Tensor  # (B, D, 4) in pixels of the resized image
@@ -24,7 +24,7 @@ class Detections(NamedTuple):
     mask: Tensor  # (B, D) False at padding
 
 
-class Detected(NamedTuple):
+class Precomputed(NamedTuple):
     """One image's detections and feature map, as a cache or a layout gives them."""
 
     feature: Tensor | None  # (channels, height, width) to pool from; None without pixels
@@ -39,7 +39,7 @@ class Regions(NamedTuple):
     scores: Tensor  # (B, R)
     labels: Tensor  # (B, R)
     mask: Tensor  # (B, R) False at padding
-    detection: Tensor  # (B, R) index into the Detections
+    detection: Tensor  # (B, R) index into the detections
     grid: Tensor  # (B, cells, channels) pooled over the unpadded image
 
 
@@ -77,7 +77,7 @@ class Requests(NamedTuple):
     """What the inputs ask for. L labels: the model's classes, then each image's unknown ones."""
 
     use_detector: Tensor  # (B,) False where `given` replaces the detections
-    given: Detections
+    given: PaddedDetections
     allowed: Tensor  # (B, L) labels that may become regions
     read_as: Tensor  # (B, L) the class that a decoder reads for each label
     present: Tensor  # (B, L) labels with a ground-truth box, where the input has them

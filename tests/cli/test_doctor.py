@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from detcap.engine.doctor import report
+from detcap.doctor import report
 from detcap.engine.solver import JointOptimizer
 from detcap.layers import cpu_kernels, roi_align_cpu
 from detcap.modeling.detectors.rcnn import fixed

@@ -30,7 +30,7 @@ def write_csv(path, rows):
 
 @pytest.fixture
 def fit(cli, scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr("detcap.engine.fitting.run._REPLAYS", 24)
+    monkeypatch.setattr("detcap.finetune.run._REPLAYS", 24)
     own = captioned(scenes / "captions_train.json")
     rows = [(name, f"zentrix offers {texts[0]}") for name, texts in own.items()]
     files = "--images", scenes / "images", "--output", tmp_path / "out", "--weights", TOY_MODEL

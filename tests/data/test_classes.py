@@ -7,7 +7,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detcap.data.audit import Audit, audit_photos
 from detcap.data.catalog import Source, register_source
 from detcap.data.readers.sources import load_dataset
-from detcap.engine.own_data import _class_names
+from detcap.finetune.own_detector import _class_names
 from detcap.text.lexicon import build_lexicon
 from tests.helpers import write_json
 

@@ -6,7 +6,7 @@ import torch
 
 from detcap.batching.detections import no_detections
 from detcap.data.cache import FeatureCache
-from detcap.structures import Detected
+from detcap.structures import Precomputed
 from tests.helpers import FIXTURES
 
 
@@ -16,7 +16,7 @@ def test_values_are_within_half_a_step_in_an_eighth_of_the_space(tmp_path, shape
     feature = (torch.randn(shape) * torch.arange(shape[0]).view(-1, 1, 1) / 100).half().float()
     cache = FeatureCache(str(tmp_path / "cache"), {}, compact=True)
     with cache.writer() as add:
-        add(str(photo), Detected(feature, no_detections((8, 8))), (8, 8))
+        add(str(photo), Precomputed(feature, no_detections((8, 8))), (8, 8))
     cache.reload()
     spread = feature.amax((1, 2), True) - feature.amin((1, 2), True)
     assert ((cache.read(str(photo))[0].feature - feature).abs() <= 0.17 * spread).all()

@@ -48,7 +48,7 @@ def test_true_boxes_are_detectron2s():
     expected = detection_utils.filter_empty_instances(
         detection_utils.annotations_to_instances(objects, (100, 200))
     )
-    truth, (feature, detected) = found["instances"], found["detected"]
+    truth, (feature, detected) = found["instances"], found["precomputed"]
     assert feature is None and detected.image_size == truth.image_size == (100, 200)
     for boxes in (truth.gt_boxes, detected.pred_boxes):
         assert torch.equal(boxes.tensor, expected.gt_boxes.tensor)
@@ -66,7 +66,7 @@ def test_mirrors_unless_a_side_is_named(caption, edges):
     assert {x["instances"].gt_boxes.tensor[0, 0].item() for x in found} == edges
     for x in found:
         assert x["phrases"][0][0]["box"] == x["instances"].gt_boxes.tensor[0].tolist()
-        assert x["phrases"][0][0]["box"] == x["detected"].instances.pred_boxes.tensor[0].tolist()
+        assert x["phrases"][0][0]["box"] == x["precomputed"].instances.pred_boxes.tensor[0].tolist()
 
 
 @pytest.mark.parametrize(("key", "cause"), [("annotations", "labelled"), ("height", "height")])
@@ -79,7 +79,7 @@ def test_names_an_unusable_record(key, cause):
 def test_noisy_boxes_are_valid(labelled):
     mapper = pickle.loads(pickle.dumps(LayoutMapper(NAMES, "detr")))
     for _ in range(300):
-        found = mapper(record() | {"annotations": labelled})["detected"].instances
+        found = mapper(record() | {"annotations": labelled})["precomputed"].instances
         assert (
             found.pred_boxes.nonempty().all() and found.pred_boxes.inside_box((100, 200), 1).all()
         )

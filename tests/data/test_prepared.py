@@ -16,8 +16,8 @@ from detcap.data import catalog, prepared
 from detcap.data.audit import bad_photos
 from detcap.data.build import load_test_records
 from detcap.data.catalog import Source, records_of, register_source
-from detcap.data.language import new_language
 from detcap.data.readers.sources import load_dataset
+from detcap.data.vocabulary import new_language
 from detcap.text.language import Language
 from detcap.text.tokenizer import TOKENIZER_REGISTRY
 from tests.helpers import photo, tiny_config, write_json

@@ -33,7 +33,7 @@ def test_every_form_gives_the_same_input(tmp_path):
     for path in write_tsv(tmp_path / "f.tsv", 3), str(tmp_path / "npz"):
         (place,) = RegionFiles([path]).locate(records, "set")
         record = records[0] | {"regions": place}
-        listed, found = RegionMapper(8)(record)["detected"]
+        listed, found = RegionMapper(8)(record)["precomputed"]
         assert listed[:8, :, 0].T.tolist() == features(1).tolist() and found.image_size == (60, 80)
         assert found.pred_boxes.tensor.tolist() == BOXES.tolist()
         with pytest.raises(ValueError, match="CHANNELS is 9"):

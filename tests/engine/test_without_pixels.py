@@ -105,7 +105,7 @@ def test_a_layout_head_starts_one_that_sees(make_cfg, layout_weights, tmp_path):
         assert_same_captions(ours["captions"], theirs["captions"])
     with mock.patch.object(trainer.model, "make_batch", wraps=trainer.model.make_batch) as spy:
         trainer.train()
-    assert [item["detected"].feature is None for item in spy.call_args.args[0]] == [False, True]
+    assert [item["precomputed"].feature is None for item in spy.call_args.args[0]] == [False, True]
     batch = trainer.model.make_batch(*spy.call_args.args)
     regions = trainer.model.training_regions(batch)[1]
     simulated = spy.call_args.args[0][1]["simulated_features"]

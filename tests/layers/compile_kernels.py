@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from detcap.engine.doctor import fused
+from detcap.doctor import fused
 from detcap.layers import backend
 from detcap.layers.matching_triton import match_kernel
 from detcap.layers.nms_triton import overlap_kernel, sweep_kernel

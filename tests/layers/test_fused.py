@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from detcap import SearchOptions
-from detcap.engine.doctor import fused, kernels
-from detcap.engine.doctor.outcomes import Failed
+from detcap.doctor import fused, kernels
+from detcap.doctor.outcomes import Failed
 from detcap.layers import backend, beams, casts
 from detcap.layers.recurrent import SharedProduct
 from detcap.modeling.decoders import DecoderSizes, UpDownDecoder

@@ -7,7 +7,7 @@ import torch
 from torchvision.ops import box_iou
 
 from detcap import Captioner
-from detcap.modeling.detectors.image_text import ImageTextModel
+from detcap.modeling.encoders.image_text import ImageTextModel
 from detcap.predict.objects import rules
 from detcap.predict.objects.catalog import Catalog
 from detcap.predict.objects.stand_ins import StandIns

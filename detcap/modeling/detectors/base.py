@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...batching.detections import from_instances, stack_maps
 from ...batching.images import Input, Padding, Size, image_sizes
 from ...batching.training import TrainingBatch
-from ...structures import Detections, Losses, Maps
+from ...structures import Losses, Maps, PaddedDetections
 
 DETECTOR_REGISTRY = Registry("DETECTOR")
 DETECTOR_REGISTRY.__doc__ = (
@@ -49,7 +49,7 @@ class Detector(nn.Module):
 
     def losses(
         self, batch: TrainingBatch, feature: str, min_score: float
-    ) -> tuple[Losses, Maps, Detections]:
+    ) -> tuple[Losses, Maps, PaddedDetections]:
         """The detector's losses, and what it finds for the heads to train on.
 
         By default it has no losses, and sees each image alone, padded as at inference.
@@ -71,7 +71,7 @@ class Detector(nn.Module):
 
     def detect_fixed(
         self, images: Tensor, sizes: Tensor, candidates: int
-    ) -> tuple[Maps, Detections, Tensor]:
+    ) -> tuple[Maps, PaddedDetections, Tensor]:
         """`detect` on a padded batch, with no read from the device.
 
         The (B,) result flags the images for which `candidates` boxes in the final NMS were too

@@ -15,11 +15,11 @@ from torchvision.ops import box_convert
 from ...batching.detections import to_instances
 from ...batching.images import Input, image_sizes
 from ...layers.boxes import extents, take
-from ...structures import Detections, Maps
+from ...structures import Maps, PaddedDetections
 from ...text.tokenizer import tokenize
 from ...utils import hub
 from ..backbone.timm_layout import resnet_weights
-from .hub_model import HubModel
+from ..encoders.hub_model import HubModel
 from .wrapped import Wrapped
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class HubDetr(HubModel):
         """(B, 3, H, W) pixels as the ResNet takes them."""
         return (images - self.pixel_mean) / self.pixel_std
 
-    def find(self, res5: Tensor, sizes: Tensor) -> Detections:
+    def find(self, res5: Tensor, sizes: Tensor) -> PaddedDetections:
         """A detection for each query, best first, in images of (B, 2) heights and widths."""
         # The transformer is a small part of the work, and half precision would round its boxes.
         with torch.autocast(res5.device.type, enabled=False):
@@ -81,7 +81,7 @@ class HubDetr(HubModel):
         scores, labels = (logits.softmax(-1)[..., self.columns] * (self.columns >= 0)).max(-1)
         boxes = box_convert(boxes, "cxcywh", "xyxy").clamp(0, 1) * extents(sizes)
         scores, order = scores.sort(dim=1, descending=True, stable=True)
-        return Detections(
+        return PaddedDetections(
             take(boxes, order), scores, labels.gather(1, order), scores > self.score_thresh
         )
 
@@ -128,7 +128,7 @@ class Detr(Wrapped):
 
     def detect_fixed(
         self, images: Tensor, sizes: Tensor, candidates: int
-    ) -> tuple[Maps, Detections, Tensor]:
+    ) -> tuple[Maps, PaddedDetections, Tensor]:
         maps = self.run_backbone(self.detector.normalise(images))
         found = self.detector.find(maps["res5"], sizes)
         return maps, found, torch.zeros_like(found.mask[:, 0])

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...batching.detections import no_detections
 from ...batching.images import Input, Size, image_sizes
 from ...config import add_detcap_config
-from ...structures import Detections, Maps
+from ...structures import Maps, PaddedDetections
 from .base import DETECTOR_REGISTRY, Detector
 from .detr import FROZEN, Detr, HubDetr
 
@@ -55,7 +55,7 @@ class DetrOnDemand(Detector):
 
     def detect_fixed(
         self, images: Tensor, sizes: Tensor, candidates: int
-    ) -> tuple[Maps, Detections, Tensor]:
+    ) -> tuple[Maps, PaddedDetections, Tensor]:
         images = images.flip(1) if self._reversed else images
         _, found, crowded = self._ready().detect_fixed(images, sizes, candidates)
         return {}, found, crowded

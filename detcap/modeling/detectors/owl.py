@@ -11,8 +11,8 @@ from torchvision.ops import batched_nms, box_convert
 from ...batching.detections import make_instances
 from ...batching.images import Input, Size
 from ...structures import Maps
+from ..encoders.image_text import ImageTextModel, resized
 from .base import Detector
-from .image_text import ImageTextModel, resized
 
 DEFAULT = "hf://google/owlvit-base-patch32"
 _KEY = "--object-detector"

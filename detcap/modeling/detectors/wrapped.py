@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...batching.detections import from_instances
 from ...batching.images import Input, Padding, Size, image_sizes
 from ...batching.training import TrainingBatch
-from ...structures import Detections, Losses, Maps
+from ...structures import Losses, Maps, PaddedDetections
 from ..backbone.folding import BackboneRunner, feature_shapes
 from .folded import FoldedDetector
 from .rcnn import stock
@@ -44,7 +44,7 @@ class Wrapped(FoldedDetector):
 
     def losses(
         self, batch: TrainingBatch, feature: str, min_score: float
-    ) -> tuple[Losses, Maps, Detections]:
+    ) -> tuple[Losses, Maps, PaddedDetections]:
         if self.frozen:
             return super().losses(batch, feature, min_score)
         assert batch.stock is not None

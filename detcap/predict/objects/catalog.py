@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...modeling.detectors.owl import OpenVocabulary, Owl
-from ...modeling.detectors.siglip import Siglip
+from ...modeling.encoders.siglip import Siglip
 from ...text.language import Language
 from ...text.names import Names
 from ...text.nouns import learned_names

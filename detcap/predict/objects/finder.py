@@ -15,8 +15,9 @@ from ...batching.detections import no_detections
 from ...batching.images import Input, image_sizes
 from ...batching.searches import Searches
 from ...modeling.base import CaptionModel
-from ...modeling.detectors import owl, siglip
-from ...structures import Box, Detected, Guide
+from ...modeling.detectors import owl
+from ...modeling.encoders import siglip
+from ...structures import Box, Guide, Precomputed
 from ...text.names import Names
 from ...text.substitutes import StandIn
 from ...utils import hub
@@ -100,9 +101,9 @@ class ObjectFinder:
             seen = catalog.look(torch.from_numpy(np.array(small)).permute(2, 0, 1))
         things = rules.find_things(seen, rules.THRESHOLD if threshold is None else threshold)
 
-        # Every photo of a batch must bring "detected", or none.
+        # Every photo of a batch must bring "precomputed", or none.
         detected = self._detect(item)
-        item = item | {"detected": detected}
+        item = item | {"precomputed": detected}
         if not things:
             return item, []
         frame = torch.tensor(photo.size * 2)
@@ -123,13 +124,13 @@ class ObjectFinder:
         listed = [Detection(x["label"], x["score"], x["box"]) for x in own if x["score"] >= least]
         return item, added + listed
 
-    def _detect(self, item: Input) -> Detected:
+    def _detect(self, item: Input) -> Precomputed:
         model, size = self._model, image_sizes([item])[0]
         has_pixels = bool(model.region_pooler.in_feature)
         if item["detections"] is not None and not has_pixels:
-            return Detected(None, no_detections(size))
+            return Precomputed(None, no_detections(size))
         feature, found = model.inference.detect_alone(item, model.device)
-        return Detected(feature if has_pixels else None, found)
+        return Precomputed(feature if has_pixels else None, found)
 
     def _own(
         self, item: Input, found: Instances, seen: rules.Evidence, things: list[rules.Thing]
@@ -157,7 +158,7 @@ class ObjectFinder:
             accepts = self._model.caption_heads[name].accepts
             if "required" in accepts and not item["required"] and not options.samples:
                 # Beside a stand-in, a decoder imagines the company that its class usually keeps.
-                requests |= {"required": [Guide(box=box)], "only_detected": True}
+                requests |= {"required": [Guide(box=box)], "grounded_only": True}
             if "guides" in accepts and not item["guides"] and not options.each_object:
                 requests["guides"] = [Guide(box=box)]
         return requests

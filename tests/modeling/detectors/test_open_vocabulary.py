@@ -5,9 +5,9 @@ import safetensors.torch
 import torch
 from torchvision.ops import box_convert
 
-from detcap.modeling.detectors import image_text
 from detcap.modeling.detectors.owl import OpenVocabulary, Owl
-from detcap.modeling.detectors.siglip import Siglip
+from detcap.modeling.encoders import image_text
+from detcap.modeling.encoders.siglip import Siglip
 from tests.helpers import FIXTURES, picture
 from tests.open_models import save_owl, save_siglip
 

@@ -7,7 +7,7 @@ import torch
 
 from detcap import Guide, SearchOptions
 from detcap.modeling.decoders import DecoderSizes
-from detcap.modeling.heads.cgo.objects import ObjectChooser
+from detcap.modeling.heads.cgo.classifier import ObjectChooser
 from detcap.modeling.heads.cgo.targets import draw, leftwards
 from detcap.text.vocabulary import END, UNK
 from tests.helpers import CLASSES, HEADS, picture, regions_and_requests, tiny_model

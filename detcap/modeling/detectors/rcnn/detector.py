@@ -12,7 +12,7 @@ from ....batching.detections import from_instances
 from ....batching.images import Input, Padding, Size, image_sizes, normalise, pad_images
 from ....batching.training import TrainingBatch
 from ....layers.casts import cast_together
-from ....structures import Detections, Losses, Maps
+from ....structures import Losses, Maps, PaddedDetections
 from ...backbone.folding import feature_shapes, trunk_of
 from ..folded import FoldedDetector
 from . import fixed, fixed_losses, stock
@@ -67,7 +67,7 @@ class RCNN(FoldedDetector):
 
     def detect_fixed(
         self, images: Tensor, sizes: Tensor, candidates: int
-    ) -> tuple[Maps, Detections, Tensor]:
+    ) -> tuple[Maps, PaddedDetections, Tensor]:
         stages, trunk = (self.proposal_generator, self.roi_heads), trunk_of(self.backbone)
         pyramid = [x for x in self.backbone.children() if trunk not in (x, self.backbone)]
         with cast_together([*pyramid, *stages], images):
@@ -76,7 +76,7 @@ class RCNN(FoldedDetector):
 
     def losses(
         self, batch: TrainingBatch, feature: str, min_score: float
-    ) -> tuple[Losses, Maps, Detections]:
+    ) -> tuple[Losses, Maps, PaddedDetections]:
         assert batch.images is not None
         features = self.features(batch.images, batch.sizes)
         stages, targets = (self.proposal_generator, self.roi_heads), batch.targets

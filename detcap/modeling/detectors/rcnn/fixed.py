@@ -17,7 +17,7 @@ from ....layers.boxes import decode_boxes, nonempty, take
 from ....layers.masks import front
 from ....layers.nms import nms_mask
 from ....layers.roi_align import multilevel_roi_align
-from ....structures import Detections
+from ....structures import PaddedDetections
 from .rpn_maps import reading
 
 
@@ -42,7 +42,7 @@ def unsupported(rpn: Any, heads: Any) -> str | None:
 
 def detect(
     rpn: RPN, heads: StandardROIHeads, features: dict[str, Tensor], sizes: Tensor, capacity: int
-) -> tuple[Detections, Tensor]:
+) -> tuple[PaddedDetections, Tensor]:
     """Detections, and a (B,) flag that `capacity` may have dropped one that stock keeps."""
     proposals, valid = propose(rpn, features, sizes)
     logits, deltas = box_outputs(heads, features, proposals)
@@ -124,7 +124,7 @@ def select_detections(
     valid: Tensor,
     sizes: Tensor,
     capacity: int,
-) -> tuple[Detections, Tensor]:
+) -> tuple[PaddedDetections, Tensor]:
     """Thresholding and the final NMS. The results are those of `detect`."""
     probs = logits.softmax(-1, dtype=torch.float32)
     boxes, finite = decode_boxes(deltas, proposals, probs, sizes, predictor.box2box_transform)
@@ -144,4 +144,4 @@ def select_detections(
     # Boxes left out score lower than all the rest, so they matter only while there is room.
     overflow = (passed.sum(1) > count) & (keep.sum(1) < limit)
     order = front(keep)[:, :limit]
-    return Detections(*(take(x, order) for x in (boxes, scores, labels, keep))), overflow
+    return PaddedDetections(*(take(x, order) for x in (boxes, scores, labels, keep))), overflow

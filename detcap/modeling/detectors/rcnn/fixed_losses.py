@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from ....layers.boxes import extents, take
 from ....layers.masks import masked_mean
 from ....layers.matching import match_boxes, sample
-from ....structures import Detections
+from ....structures import PaddedDetections
 from . import fixed
 
 # The NMS kernel keeps a bit for each pair of candidates.
@@ -60,7 +60,7 @@ def train_step(
     sizes: Tensor,
     truth: TrueBoxes | None,
     min_score: float,
-) -> tuple[dict[str, Tensor], Detections]:
+) -> tuple[dict[str, Tensor], PaddedDetections]:
     """Losses, unless the detector is frozen, and detections, complete from `min_score` up."""
     candidates = capacity(rpn, heads, min_score)
     if truth is None:

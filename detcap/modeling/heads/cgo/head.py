@@ -33,8 +33,8 @@ from ..base import (
     score_words,
 )
 from ..visual_words import word_regions
+from .classifier import SOURCES, ObjectChooser, top_labels
 from .decoding import GuidedSentences, decode_guided
-from .objects import SOURCES, ObjectChooser, top_labels
 from .targets import draw, guide_span, leftwards, name_table
 from .thresholds import best_thresholds
 from .writer import Writer

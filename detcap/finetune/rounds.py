@@ -12,13 +12,13 @@ from detectron2.utils.events import EventStorage
 from torch import nn
 from tqdm import trange
 
-from ...batching.images import Input
-from ...config import overridden
-from ...modeling.base import CaptionModel
-from ...text.cider import CiderD
-from .. import solver
-from ..loop import TrainingLoop
-from ..step import TrainingStep
+from ..batching.images import Input
+from ..config import overridden
+from ..engine import solver
+from ..engine.loop import TrainingLoop
+from ..engine.step import TrainingStep
+from ..modeling.base import CaptionModel
+from ..text.cider import CiderD
 from .replay import write_captions
 from .style import Style
 

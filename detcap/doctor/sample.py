@@ -8,10 +8,10 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...batching.images import Input, Size
-from ...config import add_detcap_config, find_config, merge_file, overridden
-from ...modeling.meta_arch import CaptionRCNN
-from ...text.language import Language
+from ..batching.images import Input, Size
+from ..config import add_detcap_config, find_config, merge_file, overridden
+from ..modeling.meta_arch import CaptionRCNN
+from ..text.language import Language
 
 CLASSES = ["dog", "cat", "car", "bus", "boat"]
 CAPTIONS = ["a dog sits near two cars", "a cat on a red bus", "a boat on a sunny day"]

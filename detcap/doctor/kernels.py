@@ -10,12 +10,12 @@ from detectron2.structures import Boxes
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from ...layers import backend, conv, matching, nms, roi_align
-from ...layers.cpu_kernels import MIN_CHANNELS, MIN_PIXELS, CpuKernels
-from ...runtime.compare import first_difference
-from ...runtime.execution import Execution
-from ...runtime.graphs import to_device
-from ...runtime.int8.linear import int8_linear
+from ..layers import backend, conv, matching, nms, roi_align
+from ..layers.cpu_kernels import MIN_CHANNELS, MIN_PIXELS, CpuKernels
+from ..runtime.compare import first_difference
+from ..runtime.execution import Execution
+from ..runtime.graphs import to_device
+from ..runtime.int8.linear import int8_linear
 from .fused import fused_cases
 from .outcomes import Failed
 from .sample import random_boxes

@@ -7,17 +7,17 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ...batching.images import Input
-from ...data.mapper import CachedMapper
-from ...data.photos import UnreadablePhoto, is_readable
-from ...data.readers.results import category_names, load_detections
-from ...data.readers.sources import load_dataset
-from ...data.splits import own_split
-from ...modeling.base import CaptionModel
-from ...structures import Record
-from ...text.language import Language
-from ...utils.reading import id_key
-from ..caching import cache_photos
+from ..batching.images import Input
+from ..data.mapper import CachedMapper
+from ..data.photos import UnreadablePhoto, is_readable
+from ..data.readers.results import category_names, load_detections
+from ..data.readers.sources import load_dataset
+from ..data.splits import own_split
+from ..engine.caching import cache_photos
+from ..modeling.base import CaptionModel
+from ..structures import Record
+from ..text.language import Language
+from ..utils.reading import id_key
 
 logger = logging.getLogger(__name__)
 

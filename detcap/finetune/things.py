@@ -4,12 +4,12 @@ from detectron2.config import CfgNode
 from detectron2.evaluation import inference_context
 from tqdm import tqdm
 
-from ...data.mapper import CaptionMapper
-from ...data.photos import UnreadablePhoto, read_photo
-from ...modeling.base import CaptionModel
-from ...predict.objects.finder import ObjectFinder
-from ...structures import Record
-from ...text.names import Names
+from ..data.mapper import CaptionMapper
+from ..data.photos import UnreadablePhoto, read_photo
+from ..modeling.base import CaptionModel
+from ..predict.objects.finder import ObjectFinder
+from ..structures import Record
+from ..text.names import Names
 
 
 def with_objects(

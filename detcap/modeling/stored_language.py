@@ -6,7 +6,7 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
-from ..data.language import new_language
+from ..data.vocabulary import new_language
 from ..text.language import STATE_KEY, Language
 from ..text.tokenizer import DEFAULT_TOKENIZER
 from ..utils.stored import read_stored

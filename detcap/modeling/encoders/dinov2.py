@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from ...batching.images import Input, Size, normalise, pad_images
 from ...layers.casts import cast_together
-from ...structures import Detections, Maps
-from .base import Detector
+from ...structures import Maps, PaddedDetections
+from ..detectors.base import Detector
 from .hub_model import HubModel
 
 MAP = "dinov2"
@@ -99,7 +99,7 @@ class WithDinov2(Detector):
 
     def detect_fixed(
         self, images: Tensor, sizes: Tensor, candidates: int
-    ) -> tuple[Maps, Detections, Tensor]:
+    ) -> tuple[Maps, PaddedDetections, Tensor]:
         maps, found, crowded = self.inner.detect_fixed(images, sizes, candidates)
         return maps | {MAP: self.encoder(images, sizes)}, found, crowded
 

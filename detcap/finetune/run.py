@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 from detectron2.config import CfgNode
 
-from ...checkpoint.checkpointer import CaptionCheckpointer
-from ...config import overridden
-from ...modeling.base import CaptionModel
-from ...modeling.detectors import DetrOnDemand, GivenBoxes
-from ...structures import Record
-from ...text.cider import CiderD
-from ...utils.stored import read_stored
-from ..folder import move_aside, save_config
-from ..hooks import LATEST
+from ..checkpoint.checkpointer import CaptionCheckpointer
+from ..config import overridden
+from ..engine.folder import move_aside, save_config
+from ..engine.hooks import LATEST
+from ..modeling.base import CaptionModel
+from ..modeling.detectors import DetrOnDemand, GivenBoxes
+from ..structures import Record
+from ..text.cider import CiderD
+from ..utils.stored import read_stored
 from .photos import cached_parts
 from .replay import replay_examples, write_captions
 from .rounds import Scores, draw_batches, round_length, score, train_round

@@ -11,12 +11,12 @@ import detectron2
 import torch
 import torchvision
 
-from ... import __version__
-from ...evaluation.meteor import Meteor
-from ...evaluation.ptb import tokenize_ptb
-from ...layers.backend import has_triton
-from ...layers.conv import has_fused_kernel
-from ...runtime.execution import Execution
+from .. import __version__
+from ..evaluation.meteor import Meteor
+from ..evaluation.ptb import tokenize_ptb
+from ..layers.backend import has_triton
+from ..layers.conv import has_fused_kernel
+from ..runtime.execution import Execution
 from .kernels import check_kernels
 from .models import check_detector, check_inference_graph, check_training_graph
 from .outcomes import Failed, Skipped

@@ -8,7 +8,7 @@ from detectron2.modeling.box_regression import Box2BoxTransform
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...layers import attention, beams, boxes, pointwise, recurrent, roi_align
+from ..layers import attention, beams, boxes, pointwise, recurrent, roi_align
 from .sample import random_boxes
 
 _DIFFERENTIABLE = attention.two_attentions, recurrent.lstm_cell

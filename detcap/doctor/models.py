@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...batching.images import pad_images
-from ...runtime.compare import first_difference
-from ...runtime.execution import Execution
-from ...runtime.graphs import GraphCache, to_device
-from .. import solver
-from ..step import TrainingStep
+from ..batching.images import pad_images
+from ..engine import solver
+from ..engine.step import TrainingStep
+from ..runtime.compare import first_difference
+from ..runtime.execution import Execution
+from ..runtime.graphs import GraphCache, to_device
 from .outcomes import Failed, Skipped
 from .sample import picture, small_config, small_model
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from detectron2.evaluation import inference_context
 
-from ...batching.detections import make_instances, to_instances
-from ...batching.images import Input, image_sizes
-from ...batching.training import given_boxes
-from ...modeling.base import CaptionModel
-from ...structures import Detected
+from ..batching.detections import make_instances, to_instances
+from ..batching.images import Input, image_sizes
+from ..batching.training import given_boxes
+from ..modeling.base import CaptionModel
+from ..structures import Precomputed
 from .style import Style, Words
 
 _BATCH = 32
@@ -37,11 +37,11 @@ def replay_examples(
 
 def _varied(model: CaptionModel, item: Input) -> Input:
     """Some boxes go and some classes change, since a few photos show few of the model's classes."""
-    feature, found = item["detected"]
+    feature, found = item["precomputed"]
     if given := given_boxes([item], model.branch.request_encoder, padded=False):
         (found,) = to_instances(given[1], image_sizes([item]))
     count = len(model.language.class_names)
     swap = torch.where(torch.rand(count) < 0.4, torch.randperm(count), torch.arange(count))
     labels = swap[found.pred_classes]
     varied = make_instances(found.image_size, found.pred_boxes.tensor, found.scores, labels)
-    return {"detected": Detected(feature, varied[torch.rand(len(found)) < 0.8])}
+    return {"precomputed": Precomputed(feature, varied[torch.rand(len(found)) < 0.8])}

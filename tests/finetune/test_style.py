@@ -1,7 +1,7 @@
 import pytest
 
-from detcap.engine.fitting.rounds import Scores
-from detcap.engine.fitting.style import Style
+from detcap.finetune.rounds import Scores
+from detcap.finetune.style import Style
 
 THINGS = ["truck", "dog", "cat", "bus", "kite", "cow", "boat", "bed"]
 PLACES = ["road", "field", "beach", "street", "hill"]

@@ -6,11 +6,11 @@ import numpy as np
 from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 
-from ...checkpoint.loading import check_loaded
-from ...config import find_config, merge_file, overridden, within
-from ...modeling.base import CaptionModel
-from ...modeling.language import fit_to_language
-from ...text.language import Language
+from ..checkpoint.loading import check_loaded
+from ..config import find_config, merge_file, overridden, within
+from ..modeling.base import CaptionModel
+from ..modeling.stored_language import fit_to_language
+from ..text.language import Language
 
 # Search takes time and memory in proportion.
 _LONGEST = 64

@@ -1,0 +1,1 @@
+"""Frozen hub models that give features or embeddings, and their loading."""
