@@ -25,6 +25,9 @@ def _defaults() -> CN:
     caption = cfg.MODEL.CAPTION = CN()
     # Names in CAPTION_HEADS_REGISTRY: "NBT", "CGO", "UpDown". The first picks the best checkpoint.
     caption.HEADS = ["NBT"]
+    # Where the heads start, beside the detector of MODEL.WEIGHTS: "layout", an export or a
+    # checkpoint, which also gives their sizes and language; or "new". Empty: from MODEL.WEIGHTS.
+    caption.WEIGHTS = ""
     # Where boxes come from: "detector", "ground_truth" (NBT's oracle) or "none".
     caption.SOURCE = "detector"
     # Train the heads alone, as both papers do.
@@ -183,6 +186,10 @@ def _defaults() -> CN:
     cfg.DATASETS.DETECTION_FILES_TEST = ()
     # Likewise for DATASETS.TRAIN: the boxes that the heads train on.
     cfg.DATASETS.DETECTION_FILES_TRAIN = ()
+    # Names for the class numbers in those files: a file with one a line, or "coco".
+    cfg.DATASETS.DETECTION_CLASSES = ""
+    # Training leaves out the images that are evaluated. True keeps them, to score the training set.
+    cfg.DATASETS.KEEP_TEST_IMAGES = False
     # For the detector "GivenRegions": bottom-up features, as TSV files or folders of .npz files.
     cfg.DATASETS.REGION_FEATURES = ()
 
@@ -191,6 +198,8 @@ def _defaults() -> CN:
 
     # "SGD" or "AdamW". Detectron2's other SOLVER keys apply to the detector.
     cfg.SOLVER.DETECTOR_OPTIMIZER = "SGD"
+    # The detector is frozen from this iteration on, and the heads go on alone. 0: never.
+    cfg.SOLVER.DETECTOR_STOP_ITER = 0
     # Each process splits its share of IMS_PER_BATCH into this many passes, to save memory.
     cfg.SOLVER.ACCUMULATION_STEPS = 1
     # How many of IMS_PER_BATCH come from DATASETS.TRAIN_LAYOUTS.
@@ -215,6 +224,8 @@ def _defaults() -> CN:
     solver.PARTS = []
 
     cfg.TEST.IMS_PER_BATCH = 1
+    # A checkpoint whose box AP is this much under that before training is never the best.
+    cfg.TEST.MAX_AP_DROP = 0.5
     # "SPICE" may be added; it needs Java 8 and CoreNLP.
     cfg.TEST.CAPTION_METRICS = ["BLEU", "METEOR", "ROUGE-L", "CIDEr"]
     # The names by which CHAIR and the other object metrics find classes. Empty: the model's.

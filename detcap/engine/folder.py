@@ -14,22 +14,15 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 
 from ..utils.files import locked, remove_partial, write_whole
-from ..utils.outputs import (
-    METRICS,
-    RUN_CONFIG,
-    TABLE,
-    Output,
-    check_outputs,
-    identity,
-    strings_in,
-)
+from ..utils.outputs import identity, strings_in
 from ..utils.stored import read_stored, weights_file
 
 logger = logging.getLogger(__name__)
 
 CONFIG = "config.yaml"
-_FILES = {CONFIG: RUN_CONFIG, "metrics.json": METRICS, "table.json": TABLE}
-_RESULTS = "inference", "rows"
+BEST_RESULTS = "inference_best"
+_FILES = CONFIG, "metrics.json", "table.json"
+_RESULTS = "inference", BEST_RESULTS, "rows"
 
 
 @contextlib.contextmanager
@@ -57,11 +50,24 @@ def hold_folder(cfg: CfgNode, *, fresh: bool, training: bool = True) -> Iterator
 def check_folder(
     folder: str, inputs: Sequence[str], *, fresh: bool, training: bool = True, option: str = ""
 ) -> None:
-    """Raise if a run in `folder` would replace or move an input, or a file that is not a run's."""
+    """Raise if a run in `folder` would replace or move an input, or a file that is not a run's.
+
+    Args:
+        inputs: strings that may name files which the run reads.
+        fresh, training: as in `hold_folder`.
+        option: the option that named the folder, if not OUTPUT_DIR.
+    """
     option, root = option or "OUTPUT_DIR", Path(folder)
-    names = list(_FILES) if training else ["table.json"]
-    check_outputs([Output(option, root / name, _FILES[name]) for name in names], inputs)
     read = {identity(path) for path in inputs if os.path.isfile(path)}
+    holds_run = (root / "log.txt").exists() or _checkpoints(root)
+    for path in filter(Path.exists, (root / x for x in (_FILES if training else ["table.json"]))):
+        if identity(path) in read:
+            raise ValueError(f"{option} would write {path}, which is the input; name a new folder")
+        # A trainer opens metrics.json before it writes anything.
+        if path.stat().st_size and not holds_run:
+            raise FileExistsError(
+                f"{option} {folder} holds {path.name} but no run; name a folder for this run alone"
+            )
     for path in _checkpoints(root):
         stored = _stored(path)
         if stored and not any("caption" in key for key in stored["model"]):
@@ -76,7 +82,7 @@ def check_folder(
                 f"{option} {folder} holds the input {path}, and a new run would take its place; "
                 "name another folder, or pass --resume to continue the run that is there"
             )
-    for path in filter(Path.is_dir, results):
+    for path in filter(Path.is_dir, [root, *results]):
         remove_partial(path)
 
 
@@ -138,7 +144,8 @@ def save_config(cfg: CfgNode) -> None:
 
 def _inputs(cfg: CfgNode) -> list[str]:
     declared = [os.path.join(cfg.DATASETS.ROOT, x) for x in strings_in(cfg.DATASETS.DECLARE)]
-    return [weights_file(cfg.MODEL.WEIGHTS), *strings_in(cfg), *declared]
+    weights = map(weights_file, (cfg.MODEL.WEIGHTS, cfg.MODEL.CAPTION.WEIGHTS))
+    return [*weights, *strings_in(cfg), *declared]
 
 
 def _checkpoints(folder: Path) -> list[Path]:

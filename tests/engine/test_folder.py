@@ -101,8 +101,16 @@ def test_a_detectors_folder_is_left_alone(cli, train, tmp_path):
     before = contents(folder)
     options = "--detector-config", config, "--detector-weights", weights, "--output", folder
     assert "is the input" in cli("fit", *options, "--images", "x", "--captions", "y", status=2).err
-    assert "not the saved config" in train("OUTPUT_DIR", folder, status=2).err
+    assert "without caption heads" in train("OUTPUT_DIR", folder, status=2).err
     assert contents(folder) == before
     config.unlink()
     assert "without caption heads" in train("--resume", "OUTPUT_DIR", folder, status=2).err
     assert contents(folder) == {weights: before[weights]}
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.json", "table.json"])
+def test_a_users_file_of_a_runs_name_is_left_alone(train, tmp_path, name):
+    (folder := tmp_path / "notes").mkdir()
+    (folder / name).write_text("mine")
+    assert f"holds {name} but no run" in train("OUTPUT_DIR", folder, status=2).err
+    assert contents(folder) == {folder / name: b"mine"}
