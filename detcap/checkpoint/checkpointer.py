@@ -1,7 +1,6 @@
 """Saving and loading checkpoints."""
 
 import os
-import pickle
 from http.client import HTTPException
 from typing import Any
 
@@ -12,18 +11,24 @@ from torch import nn
 
 from ..modeling.backbone.timm_layout import resnet_weights
 from ..modeling.base import CaptionModel
-from ..modeling.stored_language import fit_to_language
+from ..modeling.stored_language import check_head_shapes, fit_to_language, heads_file
 from ..utils import hub
 from ..utils.files import write_whole
-from ..utils.stored import CHECKPOINT_VERSION, check_has_content, read_stored, weights_file
-from .origin import origin_of
+from ..utils.stored import (
+    CHECKPOINT_VERSION,
+    check_has_content,
+    read_pickle,
+    read_stored,
+    weights_file,
+)
+from .origin import provenance
 
 
 class CaptionCheckpointer(DetectionCheckpointer):
-    """Detectron2's checkpointer, which here also stores the config and a format version.
+    """Detectron2's checkpointer, which here also stores the config and the weights' history.
 
     Beside Detectron2's files it loads exported models, and a backbone from `hf://owner/name` or
-    from a `.safetensors` file.
+    from a `.safetensors` file. No file runs code while it loads.
     """
 
     def __init__(
@@ -32,7 +37,10 @@ class CaptionCheckpointer(DetectionCheckpointer):
         super().__init__(model, save_dir, **kwargs)
         self._cfg = cfg
         self._match_names = False
-        self._origin: str | None = None
+        self._skip_heads = False
+        self._source = ""
+        # What checkpoints say of their past; see `origin.provenance`.
+        self.provenance: dict[str, Any] = {}
         # The model's keys that the last load left as they were.
         self.unloaded: list[str] = [key for key in self.model.state_dict() if key != "_extra_state"]
 
@@ -43,9 +51,7 @@ class CaptionCheckpointer(DetectionCheckpointer):
         data = {key: part.state_dict() for key, part in self.checkpointables.items()} | kwargs
         data["model"] = self.model.state_dict()
         config = None if self._cfg is None else self._cfg.dump()
-        data["detcap"] = {"version": CHECKPOINT_VERSION, "config": config}
-        if self._origin is not None:
-            data["detcap"]["origin"] = self._origin
+        data["detcap"] = {"version": CHECKPOINT_VERSION, "config": config, **self.provenance}
         path = os.path.join(self.save_dir, f"{name}.pth")
         self.logger.info("Saving checkpoint to %s", path)
         try:
@@ -60,14 +66,10 @@ class CaptionCheckpointer(DetectionCheckpointer):
             ) from error
 
     def stored_best(self, name: str) -> tuple[float | None, int]:
-        """`stored_score`, and the number of steps at which it was reached."""
+        """The score saved with `name`.pth, if any, and the steps after which it was reached."""
         path = os.path.join(self.save_dir, f"{name}.pth")
         stored = read_stored(path) if os.path.isfile(path) else {}
         return stored.get("score"), stored.get("iteration", -1) + 1
-
-    def stored_score(self, name: str) -> float | None:
-        """The `score` saved with `name`.pth, if there is such a file."""
-        return self.stored_best(name)[0]
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
         with write_whole(os.path.join(self.save_dir, "last_checkpoint")) as file:
@@ -76,6 +78,7 @@ class CaptionCheckpointer(DetectionCheckpointer):
     def load(self, path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
         # Release 0.6 of Detectron2 does not know this query, so it is never handed on.
         self._match_names = (path or "").endswith("?matching_heuristics=True")
+        self._source = f"MODEL.WEIGHTS {path}"
         path = reference = weights_file(path or "")
         if path and path.startswith(hub.PREFIX):
             path = os.path.join(hub.download(path), hub.WEIGHTS)
@@ -91,7 +94,8 @@ class CaptionCheckpointer(DetectionCheckpointer):
                 raise FileNotFoundError(f"MODEL.WEIGHTS {path} does not exist")
             check_has_content(path)
         if self._cfg is not None:
-            self._origin = origin_of(self._cfg, reference)
+            self.provenance = provenance(self._cfg, reference)
+            self._skip_heads = heads_file(self._cfg, reference) != reference
         return super().load(path, *args, **kwargs)
 
     def _load_file(self, filename: str) -> dict[str, Any]:
@@ -99,17 +103,20 @@ class CaptionCheckpointer(DetectionCheckpointer):
             return stored
         if filename.endswith(".safetensors"):
             return {"model": resnet_weights(filename, getattr(self.model, "detector", self.model))}
-        try:
-            return super()._load_file(filename)
-        except (pickle.UnpicklingError, EOFError) as error:
-            raise ValueError(
-                f"the weights {filename} are damaged or cut short ({error}); copy or download "
-                "them again"
-            ) from error
+        data = read_pickle(filename)
+        if "model" in data and "__author__" in data:
+            return data
+        blobs = {k: x for k, x in data.get("blobs", data).items() if not k.endswith("_momentum")}
+        return {"model": blobs, "__author__": "Caffe2", "matching_heuristics": True}
 
     def _load_model(self, checkpoint: dict[str, Any]) -> Any:
+        if self._skip_heads:  # they come from MODEL.CAPTION.WEIGHTS
+            state = checkpoint["model"]
+            for key in [key for key in state if key.startswith("caption")]:
+                del state[key]
         if isinstance(self.model, CaptionModel):
             fit_to_language(checkpoint["model"], self.model)
+            check_head_shapes(checkpoint["model"], self.model.state_dict(), self._source)
         if self._match_names:
             checkpoint["matching_heuristics"] = True
         incompatible = super()._load_model(checkpoint)

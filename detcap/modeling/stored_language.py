@@ -1,15 +1,27 @@
-"""Where a model's `Language` comes from, and how it travels with the weights."""
+"""Where a model's heads and `Language` come from, and how the language travels with them."""
 
+import hashlib
+import logging
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
+from ..config import overridden
 from ..data.vocabulary import new_language
 from ..text.language import STATE_KEY, Language
 from ..text.tokenizer import DEFAULT_TOKENIZER
 from ..utils.stored import read_stored
+
+logger = logging.getLogger(__name__)
+
+NEW_HEADS = "new"
+_HEADS = "caption_heads."
+_DECODER_SIZES = (
+    *("NAME", "LAYERS", "ATTENTION_HEADS"),
+    *("EMBED_DIM", "HIDDEN_DIM", "ATTENTION_DIM", "LOCATION_DIM"),
+)
 
 
 class StoredLanguage(nn.Module):
@@ -37,7 +49,7 @@ def language_mismatch(difference: str = "") -> ValueError:
 
 
 def language_for(cfg: CfgNode) -> Language:
-    """The language of MODEL.CAPTION.LANGUAGE, or else that stored in MODEL.WEIGHTS.
+    """The language of MODEL.CAPTION.LANGUAGE, or else that of the heads' weights.
 
     Only with neither is a data set read, which is what serves Detectron2's own trainers.
     """
@@ -46,16 +58,100 @@ def language_for(cfg: CfgNode) -> Language:
     return stored_language(cfg) or new_language(cfg)
 
 
+def heads_file(cfg: CfgNode, weights: str) -> str:
+    """The weights that give the heads, when `weights` give the detector.
+
+    That is MODEL.CAPTION.WEIGHTS if it is set, unless the heads in `weights` were trained from
+    it: a recipe's config then also evaluates the checkpoints of its run.
+    """
+    start = cfg.MODEL.CAPTION.WEIGHTS
+    if not start or read_stored(weights).get("detcap", {}).get("heads_start") == start_mark(start):
+        return weights
+    return start
+
+
+def start_mark(reference: str) -> str:
+    """Stands for a value of MODEL.CAPTION.WEIGHTS in a checkpoint, without telling its folder."""
+    return hashlib.sha256(reference.encode(errors="surrogateescape")).hexdigest()[:16]
+
+
+def with_head_sizes(cfg: CfgNode) -> CfgNode:
+    """The config with the sizes of the heads that MODEL.CAPTION.WEIGHTS stands for, if any."""
+    path = heads_file(cfg, cfg.MODEL.WEIGHTS)
+    if not cfg.MODEL.CAPTION.WEIGHTS or path == NEW_HEADS:
+        return cfg
+    stored = read_stored(path)
+    if STATE_KEY not in stored.get("model", {}):
+        raise ValueError(
+            f"MODEL.CAPTION.WEIGHTS {path} has no caption heads; name layout, an export or a "
+            "detcap checkpoint, and give a detector's weights as MODEL.WEIGHTS"
+        )
+    if not (text := stored.get("detcap", {}).get("config")):
+        return cfg
+    theirs, sized = CfgNode.load_cfg(text).MODEL.CAPTION, overridden(cfg, [])
+    # The first release had one decoder, and no keys for it.
+    decoder = {"NAME": "UpDownDecoder", **theirs.DECODER}
+    sized.MODEL.CAPTION.DECODER.update({x: decoder[x] for x in _DECODER_SIZES if x in decoder})
+    sized.MODEL.CAPTION.WORD_DIM = theirs.WORD_DIM
+    if cfg.is_frozen():
+        sized.freeze()
+    return sized
+
+
+def load_heads(branch: Any, cfg: CfgNode) -> bool:
+    """Load MODEL.CAPTION.WEIGHTS into a new `CaptionBranch`. False if there is nothing to load."""
+    path = heads_file(cfg, cfg.MODEL.WEIGHTS)
+    if path in (cfg.MODEL.WEIGHTS, NEW_HEADS):
+        return False
+    state, own = dict(read_stored(path)["model"]), branch.state_dict()
+    stored = Language.from_state_dict(state)
+    if not branch.language.difference(stored.extended(branch.language)):
+        branch.language.base = stored
+    fit_to_language(state, branch)
+    check_head_shapes(state, own, f"MODEL.CAPTION.WEIGHTS {path}")
+    # The layers that read features start at zero, so heads without pixels can do without them.
+    if missing := [key for key, value in own.items() if key not in state and value.any()]:
+        raise ValueError(
+            f"MODEL.CAPTION.WEIGHTS {path} lacks {missing[0]}; set MODEL.CAPTION.HEADS to heads "
+            "that it holds"
+        )
+    branch.load_state_dict({key: state.get(key, value) for key, value in own.items()})
+    logger.info("The caption heads come from %s", path)
+    return True
+
+
+def check_head_shapes(state: dict[str, Any], own: dict[str, Any], source: str) -> None:
+    """Refuse stored tensors that do not fit the model's head of the same name.
+
+    Args:
+        state: the stored state dict.
+        own: the model's.
+        source: the config key and file to blame.
+    """
+    heads = {key.split(".")[1] for key in own if key.startswith(_HEADS)}
+    stored = [key for key in state if key.startswith(_HEADS) and key.split(".")[1] in heads]
+    misfits = [key for key in stored if key not in own or state[key].shape != own[key].shape]
+    if misfits:
+        key = misfits[0]
+        wanted = tuple(own[key].shape) if key in own else "none"
+        raise ValueError(
+            f"{source} holds {len(misfits)} tensors of caption heads that do not fit the config's, "
+            f"such as {key}: {tuple(state[key].shape)} where the model has {wanted}. "
+            "MODEL.CAPTION.WEIGHTS takes the sizes from a file of heads that read these features "
+            f'or none, such as "layout"; with "{NEW_HEADS}" the heads start anew.'
+        )
+
+
 def stored_language(cfg: CfgNode) -> Language | None:
-    """The language in MODEL.WEIGHTS, if they have one."""
-    weights, tokenizer = cfg.MODEL.WEIGHTS, cfg.MODEL.CAPTION.TOKENIZER
-    state = read_stored(weights).get("model", {})
+    """The language of the weights that give the heads, if they have one."""
+    weights, tokenizer = heads_file(cfg, cfg.MODEL.WEIGHTS), cfg.MODEL.CAPTION.TOKENIZER
+    state = {} if weights == NEW_HEADS else read_stored(weights).get("model", {})
     if STATE_KEY not in state:
         return None
     try:
         stored = Language.from_state_dict(state)
     except ValueError as error:
-        raise ValueError(f"cannot read MODEL.WEIGHTS {weights}: {error}") from error
+        raise ValueError(f"cannot read the weights {weights}: {error}") from error
     if tokenizer not in (DEFAULT_TOKENIZER, stored.lexicon.tokenizer):
         raise ValueError(
             f"MODEL.CAPTION.TOKENIZER is {tokenizer!r}, but {weights} was trained with "

@@ -1,14 +1,16 @@
-"""Reading checkpoints and exported models. Neither format can run code."""
+"""Reading checkpoints, exported models and the model zoo's pickles, without running their code."""
 
 import json
 import os
 import pickle
 import re
 import zipfile
+from collections import OrderedDict
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -52,7 +54,7 @@ def read_stored(weights: str, mapped: bool = True) -> dict[str, Any]:
     """
     weights = weights_file(weights)
     check_has_content(weights)
-    if not weights or weights.startswith(hub.PREFIX) or weights.endswith((".pkl", ".pyth")):
+    if not weights or weights.startswith(hub.PREFIX) or weights.endswith(".pkl"):
         return {}
     try:
         path = local_path(weights)
@@ -71,6 +73,9 @@ def read_stored(weights: str, mapped: bool = True) -> dict[str, Any]:
         raise ValueError(f"{weights} is not a checkpoint")
     version = data.get("detcap", {}).get("version", 0)
     check_version(weights, "checkpoint", version, CHECKPOINT_VERSION)
+    if weights.endswith(".pyth") and "model_state" in data:  # pycls' format
+        state = {k: x for k, x in data["model_state"].items() if "num_batches_tracked" not in k}
+        return {"model": state, "__author__": "pycls", "matching_heuristics": True}
     return data if "model" in data else {"model": data}
 
 
@@ -82,3 +87,50 @@ def _read_export(path: str) -> dict[str, Any]:
         check_version(path, "export", about["version"], EXPORT_VERSION)
         names = file.keys()
         return {"model": {name: file.get_tensor(name) for name in names}, "detcap": about}
+
+
+def read_pickle(weights: str) -> dict[str, Any]:
+    """A `.pkl` of NumPy arrays in dicts, as the model zoo's are. Any other object is refused."""
+    try:
+        with open(local_path(weights), "rb") as file:
+            data = _ArraysOnly(file, encoding="latin1").load()
+    except (pickle.UnpicklingError, EOFError, ValueError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"the weights {weights} are damaged or cut short, or hold more than NumPy arrays "
+            f"({error}); download them again or, if you trust them, save their state dict with "
+            "torch.save and use that"
+        ) from error
+    if not isinstance(data, dict):
+        raise ValueError(f"{weights} is not a checkpoint")
+    return data
+
+
+def _numeric_dtype(*arguments: Any) -> np.dtype:
+    if (dtype := np.dtype(*arguments)).kind not in "biuf":
+        raise pickle.UnpicklingError(f"an array of {dtype}")
+    return dtype
+
+
+class _ArraysOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # NumPy's own constructors could make an array of forged object pointers.
+        allowed = {
+            "numpy.ndarray": None,
+            "numpy.dtype": _numeric_dtype,
+            "numpy._reconstruct": lambda *_: np.empty(0),
+            "numpy.scalar": lambda dtype, data: np.frombuffer(_as_bytes(data), dtype)[0],
+            "numpy._frombuffer": lambda data, dtype, shape, order: np.frombuffer(
+                data, dtype
+            ).reshape(shape, order=order),
+            "collections.OrderedDict": OrderedDict,
+            "_codecs.encode": lambda text, _: _as_bytes(text),
+            "__builtin__.bytes": lambda: b"",
+        }
+        if (key := f"{module.partition('.')[0]}.{name}") not in allowed:
+            raise pickle.UnpicklingError(f"{module}.{name}")
+        return allowed[key]
+
+
+def _as_bytes(data: str | bytes) -> bytes:
+    """Python 2, and pickle's second protocol, store bytes as Latin-1 text."""
+    return data.encode("latin1") if isinstance(data, str) else data
