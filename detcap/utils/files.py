@@ -6,8 +6,9 @@ import io
 import json
 import math
 import os
+import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -50,7 +51,10 @@ def open_output(path: StrPath, mode: str, shown: StrPath | None = None) -> IO[by
 
 @contextlib.contextmanager
 def write_whole(path: StrPath) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is complete and on the disk."""
+    """Open a file that replaces `path` only once it is complete and on the disk.
+
+    A replaced file keeps its permissions.
+    """
     if os.path.exists(path) and not os.path.isfile(path):  # /dev/stdout cannot be replaced
         with open_output(path, "wb") as file:
             yield file
@@ -60,6 +64,7 @@ def write_whole(path: StrPath) -> Iterator[IO[bytes]]:
     with locked(partial.with_suffix(".lock"), path):  # tells `remove_partial` that it is in use
         try:
             with open_output(partial, "wb", path) as file:
+                _copy_permissions(target, partial)  # first, so that nothing private is ever open
                 yield file
                 file.flush()
                 with writing(path):
@@ -68,6 +73,18 @@ def write_whole(path: StrPath) -> Iterator[IO[bytes]]:
                 os.replace(partial, target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    if not source.exists():
+        return
+    status = source.stat()
+    # Only root may give a file away, and some systems have no owners or modes.
+    for owner in (-1, status.st_gid), (status.st_uid, -1):
+        with contextlib.suppress(OSError, AttributeError):
+            os.chown(target, *owner)
+    with contextlib.suppress(OSError):
+        target.chmod(stat.S_IMODE(status.st_mode))
 
 
 def remove_partial(folder: StrPath) -> None:
@@ -80,14 +97,20 @@ def remove_partial(folder: StrPath) -> None:
 
 
 @contextlib.contextmanager
-def locked(lock_file: StrPath, output: StrPath) -> Iterator[None]:
-    """Keeps other processes and threads from `output`. It may be nested, and a kill frees it."""
+def locked(lock_file: StrPath, output: StrPath, wait: float = 0) -> Iterator[None]:
+    """Keep other processes and threads from writing `output`. It nests, and a kill frees it.
+
+    Args:
+        lock_file: made on entering, and removed on leaving.
+        output: what is protected, for messages.
+        wait: seconds to wait for another holder, before a `BlockingIOError`.
+    """
     key = os.getpid(), os.path.realpath(lock_file)
-    lock = _locks.get(key) or FileLock(key[1], timeout=0)
+    lock = _locks.get(key) or FileLock(key[1])
     with writing(output):
         os.makedirs(os.path.dirname(key[1]), exist_ok=True)
         try:
-            lock.acquire()
+            lock.acquire(timeout=wait)
         except Timeout:
             raise BlockingIOError(
                 f"another run is writing {os.fspath(output)}; wait for it to end, or write "
@@ -102,6 +125,25 @@ def locked(lock_file: StrPath, output: StrPath) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 os.remove(key[1])
         lock.release()
+
+
+def identity(path: StrPath) -> object:
+    """A value that is equal for all paths and links, symbolic or hard, to one file."""
+    real = os.path.realpath(path)
+    try:
+        status = os.stat(real)
+    except FileNotFoundError:
+        return real
+    return status.st_dev, status.st_ino
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """All strings in nested arguments or config values, any of which may name a file."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from strings_in(part)
 
 
 def cache_folder(kind: str) -> Path:

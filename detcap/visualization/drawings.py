@@ -1,8 +1,19 @@
 """Saving drawn photos so that they can be told from photos."""
 
+import contextlib
+import os
+
 from PIL import Image, PngImagePlugin
 
 from ..utils.files import StrPath, write_whole
+
+
+def is_drawing(path: str) -> bool:
+    """Whether `save_drawing` wrote this file."""
+    if path.endswith(".png") and os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(56)[37:] == b"tEXtSoftware\0detcap"  # the chunk after the header
+    return False
 
 
 def save_drawing(drawing: Image.Image, path: StrPath) -> None:

@@ -1,0 +1,86 @@
+"""The rule for every output of a command.
+
+An output is never an input or a photo, and an existing file is replaced only with `--overwrite`.
+"""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..data.folders import is_photo
+from ..data.photos import looks_like_photo
+from ..utils.files import StrPath, identity, remove_partial, strings_in, writing
+from ..visualization.drawings import is_drawing
+
+# Arguments that may name a folder whose files are read. Photos are protected wherever they lie.
+_FOLDER_ARGUMENTS = "captions", "detections", "document_frequencies", "results"
+
+
+def check_arguments(
+    args: argparse.Namespace, *names: str, inputs: Iterable[StrPath | None] = ()
+) -> None:
+    """`check_outputs` for a command, as in `check_arguments(args, "json", "html")`.
+
+    Args:
+        args: the command's arguments. Every file that they name is an input, except the outputs.
+        names: the arguments that are outputs.
+        inputs: further inputs, such as the files that a config names.
+    """
+    given = dict(vars(args))
+    outputs = [(f"--{name}", given.pop(name)) for name in names]
+    files = filter(os.path.isfile, strings_in(given))
+    folders = strings_in([given.get(name) for name in _FOLDER_ARGUMENTS])
+    check_outputs(outputs, [*inputs, *files, *folders], args.overwrite)
+
+
+def check_outputs(
+    outputs: Iterable[tuple[str, StrPath | None]],
+    inputs: Iterable[StrPath | None],
+    overwrite: bool,
+) -> None:
+    """Raise unless every output can be written without loss. Call it before any work.
+
+    Args:
+        outputs: for each, the option that asks for it, and its path or None.
+        inputs: the files that are read. A folder stands for all files in it.
+        overwrite: whether existing files may be replaced.
+    """
+    read = {identity(path): os.fspath(path) for path in inputs if path and os.path.exists(path)}
+    written: dict[object, str] = {}
+    folders: dict[str, StrPath] = {}
+    for option, path in outputs:
+        if not path:
+            continue
+        start = f"{option} would write {os.fspath(path)}, which"
+        if os.path.isdir(path) or os.fspath(path).endswith(os.sep):
+            raise IsADirectoryError(f"{start} is a folder; name a file")
+        if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/stdout
+            continue
+        with writing(path):
+            key, real = identity(path), os.path.realpath(path)
+        if key in written:
+            raise ValueError(f"{start} {written[key]} writes too; name another output")
+        if os.path.isfile(real):
+            _check_replaceable(real, read, start)
+            if not overwrite:
+                raise FileExistsError(f"{start} exists; pass --overwrite, or name another output")
+        written[key] = option
+        folders.setdefault(os.path.dirname(real), path)
+    for folder, path in folders.items():
+        remove_partial(folder)
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        with writing(path), tempfile.TemporaryFile(dir=folder):
+            pass
+
+
+def _check_replaceable(path: str, read: dict[object, str], start: str) -> None:
+    if source := read.get(identity(path)):
+        raise ValueError(f"{start} is the input {source}; name another output")
+    for folder in Path(path).parents:
+        if source := read.get(identity(folder)):
+            raise ValueError(f"{start} is in the input folder {source}; name another output")
+    if (is_photo(path) or looks_like_photo(path)) and not is_drawing(path):
+        raise FileExistsError(f"{start} is a photo; name another output")
