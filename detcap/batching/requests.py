@@ -59,7 +59,7 @@ class Request:
     allowed: Collection[int] | None = None
     present: Collection[int] = ()
     threshold: float | None = None
-    only_detected: bool = False  # whether NBT may name a class only by pointing at a region
+    grounded_only: bool = False  # whether NBT may name a class only by pointing at a region
     guides: list[Phrase] = field(default_factory=list)
     required: list[Phrase] = field(default_factory=list)
     by_words: dict[tuple[str, ...], int] = field(default_factory=dict, repr=False)
@@ -135,14 +135,14 @@ class RequestEncoder:
 
     def _banned(self, requests: Sequence[Request]) -> Tensor | None:
         """(B, words) the names of classes and new labels, where only slots may give them."""
-        if not any(request.only_detected for request in requests):
+        if not any(request.grounded_only for request in requests):
             return None
         language = self.substitutes.language
         banned = self._class_words.repeat(len(requests), 1)
         for row, request in zip(banned, requests, strict=True):
             new = request.label_names[len(language.class_names) :]
             row[language.vocabulary.encode(language.tokenize(name)[-1] for name in new)] = True
-            row &= request.only_detected
+            row &= request.grounded_only
         return banned
 
     @functools.cached_property
@@ -165,7 +165,9 @@ class RequestEncoder:
                 m.category for x in item.get("captions", ()) for m in lexicon.find(x)
             ]
 
-        request.only_detected = bool(item.get("grounded_only"))
+        request.grounded_only = item.get("grounded_only", False)
+        if not isinstance(request.grounded_only, bool):
+            raise ValueError(f'"grounded_only" is {request.grounded_only!r}; give True or False')
         request.threshold = checked_threshold(item.get("threshold"))
         if item.get("detections") is not None:
             request.given = self._read_detections(item["detections"], request, size)

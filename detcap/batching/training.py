@@ -72,7 +72,7 @@ def make_batch(
 
 
 def _simulated(inputs: Sequence[Input]) -> Tensor | None:
-    rows = [item.get("simulated_features") for item in inputs]
+    rows = [item.get("simulated_features", item["precomputed"].image_features) for item in inputs]
     blank = next((torch.zeros_like(row) for row in rows if row is not None), None)
     return None if blank is None else torch.stack([blank if x is None else x for x in rows])
 

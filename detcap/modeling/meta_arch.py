@@ -96,6 +96,7 @@ class CaptionedDetector(CaptionModel):
     """Any other detector with caption heads. Its weights keep their own names in the state dict."""
 
     detector: Any
+    takes_named_detector = True  # it builds MODEL.CAPTION.DETECTOR
 
     @configurable
     def __init__(self, *, detector: nn.Module, **captioning: Any) -> None:

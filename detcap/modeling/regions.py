@@ -17,6 +17,24 @@ from ..structures import PaddedDetections, Regions
 from .detectors.given_regions import pool_listed
 
 
+class OwnPooling(ShapeSpec):
+    """The shape of a feature map that is no grid of cells, and so says how it is pooled."""
+
+    def pool(self, feature: Tensor, boxes: Tensor, size: int, grid: bool) -> Tensor:
+        """What takes the place of RoIAlign.
+
+        Args:
+            feature: (B, channels, h, w) the inputs' maps, padded by repeating their edges.
+            boxes: (B, N, 4) in pixels.
+            size: the cells along each side of a box.
+            grid: whether the one box is the whole image.
+
+        Returns:
+            (B, N, size * size, channels)
+        """
+        raise NotImplementedError
+
+
 class RegionPooler(nn.Module):
     """Chooses an image's regions among its detections, and pools their features by RoIAlign.
 
@@ -122,6 +140,8 @@ class RegionPooler(nn.Module):
         if not self.in_feature or not features:  # layouts have no pixels
             return boxes.new_zeros(*boxes.shape[:2], size * size, self.shape.channels)
         feature = features[self.in_feature]
+        if isinstance(self.shape, OwnPooling):
+            return self.shape.pool(feature, boxes, size, grid)
         if not self.shape.stride:
             return pool_listed(feature, boxes, size, grid)
         feature = feature if self.grad_scale else feature.detach()

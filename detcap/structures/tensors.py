@@ -3,6 +3,7 @@
 Shapes: B images, D detections, R regions, C captions, T words, G guides, P words of a phrase.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from detectron2.structures import Instances
@@ -24,11 +25,23 @@ class PaddedDetections(NamedTuple):
     mask: Tensor  # (B, D) False at padding
 
 
-class Precomputed(NamedTuple):
-    """One image's detections and feature map, as a cache or a layout gives them."""
+@dataclass(frozen=True)
+class Precomputed:
+    """An input's "precomputed": what a detector would give for it, in place of its "image".
 
-    feature: Tensor | None  # (channels, height, width) to pool from; None without pixels
-    instances: Instances  # in pixels of the resized image
+    Feature caches, layouts and stored region features bring this. All inputs of a batch have it,
+    or none.
+    """
+
+    feature: Tensor | None
+    """(channels, h, w) the map that regions are pooled from; None without pixels."""
+    instances: Instances
+    """Detections in pixels of the resized image, whose size they hold."""
+    image_features: Tensor | None = None
+    """(channels,) features of the whole image, which training adds to each cell of its grid."""
+
+    def __iter__(self) -> Any:
+        return iter((self.feature, self.instances))
 
 
 class Regions(NamedTuple):

@@ -1,26 +1,21 @@
-"""What a detector is to detcap, and the registry of them."""
+"""What a detector is to detcap."""
 
 from collections.abc import Sequence
 
 import torch
 from detectron2.layers import ShapeSpec
 from detectron2.structures import Instances
-from detectron2.utils.registry import Registry
 from torch import Tensor, nn
 
 from ...batching.detections import from_instances, stack_maps
 from ...batching.images import Input, Padding, Size, image_sizes
 from ...batching.training import TrainingBatch
+from ...data.declarations import DETECTOR_REGISTRY as DETECTOR_REGISTRY
+from ...data.declarations import Declarations
 from ...structures import Losses, Maps, PaddedDetections
 
-DETECTOR_REGISTRY = Registry("DETECTOR")
-DETECTOR_REGISTRY.__doc__ = (
-    "Called as `obj(cfg, class_names)` for a `Detector`, or for a function from a photo to its "
-    "boxes, labels and scores."
-)
 
-
-class Detector(nn.Module):
+class Detector(nn.Module, Declarations):
     """Finds objects in images, and gives the feature maps that regions are pooled from.
 
     A frozen detector writes `detect`, and `output_shape` if it has maps. One that trains writes
@@ -32,8 +27,6 @@ class Detector(nn.Module):
     """How images are padded. At inference, a batch holds those of one padded shape."""
     stride = 1
     """What the sides of a training batch must be multiples of, on the stock path."""
-    needs_boxes = False
-    """Whether it finds nothing itself, so that every input must bring its "detections"."""
     on_demand = False
     """Whether `detect` passes over the inputs that bring boxes, which `detect_fixed` cannot."""
     frozen = False
@@ -82,6 +75,9 @@ class Detector(nn.Module):
     def refresh(self, device: torch.device) -> bool:
         """Update any copies of the weights before a batch. True if that outdates its graphs."""
         return False
+
+    def prepare(self) -> None:
+        """Download and build now whatever it would load for its first photo."""
 
     def parts(self) -> dict[str, nn.Module]:
         """The modules that hold its weights, by the names that they have in the model."""

@@ -20,6 +20,7 @@ class GivenBoxes(Detector):
     """
 
     needs_boxes = True
+    for_photos = "DetrOnDemand"
 
     def __init__(self, cfg: CfgNode | None = None, class_names: Sequence[str] = ()) -> None:
         super().__init__()

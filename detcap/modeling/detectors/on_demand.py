@@ -23,6 +23,7 @@ class DetrOnDemand(Detector):
     """
 
     on_demand = True
+    stored_as = "GivenBoxes"
 
     def __init__(self, cfg: CfgNode, class_names: Sequence[str]) -> None:
         super().__init__()
@@ -38,6 +39,9 @@ class DetrOnDemand(Detector):
                 detr = HubDetr(_detr_config(self._reference), self._class_names)
                 self._loaded.append(Detr(detr).requires_grad_(False).eval().to(self._device))
         return self._loaded[0]
+
+    def prepare(self) -> None:
+        self.load()
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
         found = [no_detections(size) for size in image_sizes(inputs)]

@@ -106,5 +106,8 @@ class WithDinov2(Detector):
     def refresh(self, device: torch.device) -> bool:
         return self.inner.refresh(device)
 
+    def prepare(self) -> None:
+        self.inner.prepare()
+
     def parts(self) -> dict[str, nn.Module]:
         return self.inner.parts() | {"caption_features": self.encoder}
