@@ -1,6 +1,7 @@
 """Box AP against a data set's records, so that it needs no file in COCO's format."""
 
 import contextlib
+import copy
 import io
 import json
 import math
@@ -20,10 +21,14 @@ from ..data.readers.coco import CocoSet
 from ..data.readers.results import load_detections
 from ..structures import Record
 from ..utils.reading import id_key
+from .table import UNSEEN
 
 
 class BoxEvaluator(COCOEvaluator):
     """Leaves out the images whose boxes were never labelled."""
+
+    unseen: Collection[Any] | None = None
+    """Image ids. If set, the results have the scores of these images too, under "unseen"."""
 
     def __init__(self, dataset_name: str, records: Sequence[Record], output_dir: str) -> None:
         metadata = MetadataCatalog.get(dataset_name)
@@ -42,6 +47,19 @@ class BoxEvaluator(COCOEvaluator):
                 super().__init__(name, output_dir=output_dir)
             finally:
                 MetadataCatalog.remove(name)
+
+    def _eval_predictions(self, predictions: list[Record], img_ids: Any = None) -> None:
+        unseen = set(self.unseen or ())
+        # A copy, since scoring renumbers the classes in place.
+        part = copy.deepcopy([x for x in predictions if x["image_id"] in unseen])
+        of_unseen: dict[str, Any] = {}
+        if part:
+            quiet = copy.copy(self)
+            quiet._output_dir, quiet._results = None, of_unseen
+            COCOEvaluator._eval_predictions(quiet, part, [x["image_id"] for x in part])
+        super()._eval_predictions(predictions, img_ids)
+        if self.unseen is not None:
+            self._results[UNSEEN] = of_unseen
 
     def _tasks_from_predictions(self, predictions: Any) -> list[str]:
         """Masks and keypoints are scored only where the labels have them too."""

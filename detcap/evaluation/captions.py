@@ -5,11 +5,11 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from detectron2.evaluation import DatasetEvaluator
+from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
 from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
 
@@ -24,6 +24,7 @@ from .judge import ObjectTruth, Results, judge
 from .robust import TrainingPairs
 from .scores import DEFAULT_METRICS, METRICS, Scorer, read_documents
 from .spice import spice_command
+from .table import UNSEEN
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,9 @@ class CaptionEvaluator(DatasetEvaluator):
     in COCO's results format; a further head's use "caption_<head>" likewise.
     `grounded_captions.json` has every caption with its groundings.
     """
+
+    unseen: Collection[Any] | None = None
+    """Image ids. If set, the results have the scores of these images too, under "unseen"."""
 
     def __init__(
         self,
@@ -92,7 +96,7 @@ class CaptionEvaluator(DatasetEvaluator):
             record = {key: item[key] for key in _KEPT if key in item}
             self._images.append((record, output["captions"]))
 
-    def evaluate(self) -> Results:
+    def evaluate(self) -> dict[str, Any]:
         images = [image for part in comm.gather(self._images) for image in part]
         if not comm.is_main_process():
             return {}
@@ -119,7 +123,7 @@ class CaptionEvaluator(DatasetEvaluator):
             logger.warning("%d images have no reference captions", len(images) - len(records))
         return self._score(records, systems) if records else {}
 
-    def _score(self, records: dict[Any, Record], systems: dict[str, Any]) -> Results:
+    def _score(self, records: dict[Any, Record], systems: dict[str, Any]) -> dict[str, Any]:
         if self._dataset_name is not None:
             for record in DatasetCatalog.get(self._dataset_name):
                 if record["image_id"] in records:
@@ -128,6 +132,8 @@ class CaptionEvaluator(DatasetEvaluator):
         tokenize = own.tokenize if own and own.tokenizer != DEFAULT_TOKENIZER else None
         references = {image: record["captions"] for image, record in records.items()}
         results: Results = {}
+        of_unseen: Results = {}
+        unseen = set(self.unseen or ())
         truth = self._object_truth()
         with contextlib.closing(
             Scorer(references, self._metrics, tokenize, self._documents)
@@ -136,11 +142,14 @@ class CaptionEvaluator(DatasetEvaluator):
                 written = {image: x for image, x in written.items() if image in records}
                 families, scores = judge(scorer, records, written, truth)
                 results |= {family + suffix: values for family, values in families.items()}
+                if part := {i: x for i, x in written.items() if i in unseen}:
+                    families = judge(scorer, records, part, truth)[0]
+                    of_unseen |= {family + suffix: values for family, values in families.items()}
                 if self._gallery and self._output_dir:
                     path = os.path.join(self._output_dir, f"gallery{suffix}.html")
                     write_worst_first(path, records, written, scores.by_image, self._gallery)
         self.tokenizer = scorer.tokenizer
-        return results
+        return results if self.unseen is None else {**results, UNSEEN: of_unseen}
 
     def _classes(self) -> Sequence[str]:
         name = self._dataset_name
@@ -164,3 +173,16 @@ class CaptionEvaluator(DatasetEvaluator):
             PathManager.mkdirs(self._output_dir)
             with PathManager.open(os.path.join(self._output_dir, f"{name}.json"), "w") as file:
                 json.dump(content, file)
+
+
+class JointEvaluators(DatasetEvaluators):
+    """`DatasetEvaluators` that also merges the evaluators' results under "unseen"."""
+
+    def evaluate(self) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        for evaluator in self._evaluators:
+            for task, values in (evaluator.evaluate() or {}).items():
+                if task in results and task != UNSEEN:
+                    raise ValueError(f"two evaluators give results under {task!r}")
+                results[task] = results[task] | values if task in results else values
+        return results

@@ -56,6 +56,7 @@ class Scorer:
         self._documents = documents or list(references.values())
         self._words = Tokenizer([x for texts in references.values() for x in texts], tokenize)
         self._ciders: dict[str, CiderD] = {}  # by tokenizer, which changes if Java fails
+        self._known: dict[tuple[str, str, Any, str], float] = {}
         self._meteor: Meteor | None = None
         if "METEOR" in self.metrics and shutil.which("java") is None:
             logger.warning("METEOR is left out: it needs Java")
@@ -102,9 +103,15 @@ class Scorer:
                 elif metric == "METEOR":
                     scores.totals |= self.meteor(list(candidates.items()))
                 else:
-                    values = [100 * float(x) for x in by_image[metric](truth, written)]
-                    scores.by_image[metric] = dict(zip(truth, values, strict=True))
-                    scores.totals[metric] = fmean(values)
+                    keys = {i: (metric, self.tokenizer, i, candidates[i]) for i in truth}
+                    if new := [i for i in truth if keys[i] not in self._known]:
+                        found = by_image[metric](
+                            {i: truth[i] for i in new}, {i: written[i] for i in new}
+                        )
+                        for image, value in zip(new, found, strict=True):
+                            self._known[keys[image]] = 100 * float(value)
+                    scores.by_image[metric] = {i: self._known[keys[i]] for i in truth}
+                    scores.totals[metric] = fmean(scores.by_image[metric].values())
         return scores
 
     def score_part(

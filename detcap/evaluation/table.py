@@ -5,6 +5,9 @@ from typing import Any
 
 from tabulate import tabulate
 
+UNSEEN = "unseen"
+"""The key under which an evaluator repeats its results for the images that no training saw."""
+
 _BOX_METRICS = ("AP", "AP50", "AP75")
 
 
@@ -14,12 +17,20 @@ def split_task(task: str) -> tuple[str, str]:
     return family, head
 
 
-def by_head(results: Mapping[str, Any], first: str) -> dict[str, dict[str, Any]]:
-    """An evaluator's results regrouped by head; `first` names the one without a suffix."""
+def by_head(results: Mapping[str, Any], first: str, mark: str = "") -> dict[str, dict[str, Any]]:
+    """An evaluator's results as columns for `format_table`.
+
+    Args:
+        results: scores by task. Those under "unseen" follow in columns "<head>, unseen".
+        first: the name of the head whose tasks have no suffix.
+        mark: is added to the headings of the other columns, such as ", leaked".
+    """
     columns: dict[str, dict[str, Any]] = {}
-    for task, values in results.items():
-        family, head = split_task(task)
-        columns.setdefault(head or first, {})[family] = values
+    for part, suffix in (results, mark), (results.get(UNSEEN, {}), f", {UNSEEN}"):
+        for task, values in part.items():
+            family, head = split_task(task)
+            if task != UNSEEN:
+                columns.setdefault((head or first) + suffix, {})[family] = values
     return columns
 
 
