@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import detectron2
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import (
@@ -17,8 +16,9 @@ from detectron2.data import (
     build_detection_train_loader,
 )
 from detectron2.data.build import trivial_batch_collator
-from detectron2.data.samplers import InferenceSampler, RepeatFactorTrainingSampler, TrainingSampler
+from detectron2.data.samplers import InferenceSampler
 from detectron2.utils.file_io import PathManager
+from detectron2.utils.logger import log_first_n
 from torch.utils.data import ConcatDataset, DataLoader, get_worker_info
 
 from ..config import overridden, within
@@ -29,15 +29,16 @@ from .catalog import check_registered, has_photos, records_of, register_declared
 from .folders import fingerprint
 from .layouts import LayoutMapper
 from .mapper import CachedMapper, CaptionMapper
+from .overlap import without_test_images
 from .photos import UnreadablePhoto
 from .prepared import prepared
 from .readers import ultralytics
 from .readers.bottom_up import RegionFiles, open_region_files
 from .readers.results import load_detections
-from .records import Records, summary
+from .records import Records
 from .regions import RegionMapper
+from .samplers import build_sampler
 from .simulated_features import FeatureSimulator
-from .splits import boxed
 
 logger = logging.getLogger(__name__)
 
@@ -48,10 +49,30 @@ _NO_PIXELS = (
 
 
 def build_train_loader(cfg: CfgNode, cache: FeatureCache | None = None) -> Iterable[list[Record]]:
-    """Endless training batches: of photos, of a cache's entries, or of layouts."""
+    """Endless batches of `training_records`: of photos, of a cache's entries, or of layouts.
+
+    Their order is drawn from NumPy's global generator during this call.
+    """
+    own, *more = _streams(cfg)
+    sets = _trainable(own)
+    loader = _train_loader(own, sets, cache)
+    if not more:
+        return loader
+    photos = [record for records in sets for record in records]
+    simulator = None if cache is None else FeatureSimulator.from_cache(photos, cache)
+    return _WithLayouts(loader, _train_loader(more[0], _trainable(more[0]), None), simulator)
+
+
+def training_records(cfg: CfgNode) -> list[Records]:
+    """What is trained on, for each of DATASETS.TRAIN and then each of DATASETS.TRAIN_LAYOUTS."""
+    return [records for stream in _streams(cfg) for records in _trainable(stream)]
+
+
+def _streams(cfg: CfgNode) -> list[CfgNode]:
+    """The config of each part of a batch: the model's own inputs, then any layouts."""
     names, total = cfg.DATASETS.TRAIN_LAYOUTS, cfg.SOLVER.IMS_PER_BATCH
     if not names and not cfg.SOLVER.LAYOUTS_PER_BATCH:
-        return _train_loader(cfg, cache)
+        return [cfg]
     if not names or not cfg.MODEL.CAPTION.FEATURE_CACHE:
         raise ValueError(
             "SOLVER.LAYOUTS_PER_BATCH, DATASETS.TRAIN_LAYOUTS and MODEL.CAPTION.FEATURE_CACHE "
@@ -60,15 +81,7 @@ def build_train_loader(cfg: CfgNode, cache: FeatureCache | None = None) -> Itera
     count = within("SOLVER.LAYOUTS_PER_BATCH", cfg.SOLVER.LAYOUTS_PER_BATCH, 1, total - 1)
     layouts = ["SOLVER.IMS_PER_BATCH", count, "DATASETS.TRAIN", tuple(names), *_NO_PIXELS]
     layouts += ["DATASETS.DETECTION_FILES_TRAIN", ()]
-    simulator = None
-    if cache is not None:
-        photos = [record for name in cfg.DATASETS.TRAIN for record in load_records(cfg, name)]
-        simulator = FeatureSimulator.from_cache(photos, cache)
-    return _WithLayouts(
-        _train_loader(overridden(cfg, ["SOLVER.IMS_PER_BATCH", total - count]), cache),
-        _train_loader(overridden(cfg, layouts), None),
-        simulator,
-    )
+    return [overridden(cfg, ["SOLVER.IMS_PER_BATCH", total - count]), overridden(cfg, layouts)]
 
 
 def reads_photos(cfg: CfgNode) -> bool:
@@ -99,24 +112,26 @@ class _WithLayouts:
             yield [*photos, *layouts]
 
 
-def _train_loader(cfg: CfgNode, cache: FeatureCache | None) -> Iterable[list[Record]]:
-    # Detectron2's own gathering of records drops images without boxes, and in release 0.6 it
-    # fails under NumPy 2.
-    sets = _trainable(cfg, [_with_boxes(cfg, name, "TRAIN") for name in cfg.DATASETS.TRAIN])
-    sampler = None
-    # Detectron2's `main` would seed these with SEED, even -1, and so repeat them at each resume.
-    if cfg.DATALOADER.SAMPLER_TRAIN == "TrainingSampler":
-        sampler = TrainingSampler(sum(map(len, sets)))
-    elif cfg.DATALOADER.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
-        factors = _repeat_factors(sets, cfg.DATALOADER.REPEAT_THRESHOLD)
-        sampler = RepeatFactorTrainingSampler(torch.tensor(factors))
+def _train_loader(
+    cfg: CfgNode, sets: list[Records], cache: FeatureCache | None
+) -> Iterable[list[Record]]:
     mapper = build_mapper(cfg, cfg.DATASETS.TRAIN[0], True, cache)
     photos = _TrainingPhotos(sets, mapper, cfg.DATALOADER.MAX_UNREADABLE)
+    sampler = build_sampler(cfg, sets)
     return build_detection_train_loader(cfg, dataset=photos, mapper=_as_it_is, sampler=sampler)
 
 
-def _trainable(cfg: CfgNode, sets: list[Records]) -> list[Records]:
-    """The records that have something for this model to learn."""
+def _trainable(cfg: CfgNode) -> list[Records]:
+    """The records of DATASETS.TRAIN that are no test images, and have something to learn from."""
+    # Detectron2's own gathering of records drops images without boxes, and in release 0.6 it
+    # fails under NumPy 2.
+    whole = [_with_boxes(cfg, name, "TRAIN") for name in cfg.DATASETS.TRAIN]
+    sets = without_test_images(cfg, whole)
+    for name, before, after in zip(cfg.DATASETS.TRAIN, whole, sets, strict=True):
+        if count := len(before) - len(after):
+            message = f"Leaving {count} of the {len(before)} images of {name} out of training, "
+            message += "since they are evaluated on. DATASETS.KEEP_TEST_IMAGES True keeps them."
+            log_first_n(logging.WARNING, message, name=__name__, key="message")
     outlines = [records.outlines() for records in sets]
     if not any(x["captioned"] for part in outlines for x in part):
         raise ValueError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no captions")
@@ -137,16 +152,6 @@ def _trainable(cfg: CfgNode, sets: list[Records]) -> list[Records]:
         records.where(has_content(x) and (needed is None or x[needed]) for x in part)
         for records, part in zip(sets, outlines, strict=True)
     ]
-
-
-def _repeat_factors(sets: list[Records], threshold: float) -> list[float]:
-    def count() -> list[float]:
-        classes = [boxed(record) for records in sets for record in records]
-        boxes = [{"annotations": [{"category_id": c} for c in found]} for found in classes]
-        factors = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency
-        return factors(boxes, threshold).tolist()
-
-    return summary(sets, ["repeat factors", threshold, detectron2.__version__], count)
 
 
 class _TrainingPhotos(torch.utils.data.Dataset[Record]):

@@ -69,7 +69,7 @@ class CaptionMapper:
         if self.keeps_truth and "annotations" in record:
             self._stock._transform_annotations(record, transforms, size)
         record.pop("annotations", None)
-        if self._stock.is_train:
+        if self.keeps_truth:
             for phrase in (phrase for caption in record.get("phrases", ()) for phrase in caption):
                 phrase["box"] = transforms.apply_box([phrase["box"]])[0].tolist()
         return record

@@ -13,6 +13,7 @@ from ..text.lexicon import Lexicon, Name, build_lexicon
 from ..text.vectors import read_phrase_vectors
 from ..text.vocabulary import Vocabulary
 from .catalog import records_of, register_declared
+from .overlap import without_test_images
 from .prepared import content_of, remembered
 from .records import Records, lexicon_key, summary, tokenizer_key
 
@@ -26,7 +27,8 @@ def training_captions(cfg: CfgNode) -> list[list[str]]:
 
 def _training_sets(cfg: CfgNode) -> list[Records]:
     register_declared(cfg)
-    return list(map(records_of, dict.fromkeys([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TRAIN_LAYOUTS])))
+    names = dict.fromkeys([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TRAIN_LAYOUTS])
+    return without_test_images(cfg, list(map(records_of, names)))
 
 
 def _captions(sets: Sequence[Records]) -> Iterator[list[str]]:
