@@ -1,1 +1,14 @@
-"""One reader for each family of annotation formats."""
+"""Readers of annotation and result files."""
+
+from .results import category_names, detections_for, load_detections, match_results
+from .rows import Keys
+from .sources import load_dataset
+
+__all__ = [
+    "Keys",
+    "category_names",
+    "detections_for",
+    "load_dataset",
+    "load_detections",
+    "match_results",
+]

@@ -20,6 +20,7 @@ from ...utils.reading import (
 )
 from ..matching import Reference, match_photos
 from . import schema, ultralytics
+from .rows import USUAL_KEYS, Keys
 from .schema import DetectionEntry
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,9 @@ def read_entries(path: str) -> list[tuple[str, dict[str, Any]]]:
     return [(where, entry) for where, entry in rows if not entry.get("error")]
 
 
-def match_results(path: str, records: Sequence[Record], subset: bool) -> dict[Any, dict[str, Any]]:
+def match_results(
+    path: str, records: Sequence[Record], subset: bool, keys: Keys = USUAL_KEYS
+) -> dict[Any, dict[str, Any]]:
     """Each image's one entry, by image id, with its place as "where"."""
     entries = [(where, x, _reference(where, x)) for where, x in read_entries(path)]
     positions = match_photos({reference for *_, reference in entries}, records, path)
@@ -73,7 +76,7 @@ def match_results(path: str, records: Sequence[Record], subset: bool) -> dict[An
 
 
 def detections_for(
-    path: str, photos: Sequence[str], categories: dict[int, str]
+    path: str, photos: Sequence[str], categories: dict[int, str], classes: str | None = None
 ) -> list[list[Detection]]:
     """Each photo's boxes, from `detcap caption` records, or COCO's or Ultralytics' results.
 
@@ -103,7 +106,10 @@ def detections_for(
 
 
 def load_detections(
-    path: str, names: dict[int, Any], records: Sequence[Record] | None = None
+    path: str,
+    names: dict[int, Any],
+    records: Sequence[Record] | None = None,
+    classes: str | None = None,
 ) -> dict[Any, list[Detection]]:
     """A results file as each image's "detections", by the `id_key` of its image id.
 

@@ -37,6 +37,18 @@ _LIST = re.compile(rf"\[\s*(?:(?:{_STRING.pattern})\s*(?:,\s*)?)*\]")
 _NUMBERED_PHOTO = re.compile(rf"({PHOTO}){TOKEN}")
 
 
+class Keys(NamedTuple):
+    """The user's choice of the keys or columns that hold the caption and name the photo."""
+
+    caption: str | None = None
+    photo: str | None = None
+    optional: bool = False
+    """Whether a file may lack them, as when one option serves both references and results."""
+
+
+USUAL_KEYS = Keys()
+
+
 class Row(NamedTuple):
     """One line or object of a captions file."""
 

@@ -18,7 +18,7 @@ from ..matching import Reference, folders_agree, match_photos
 from . import coco, karpathy, lines, objects, tables
 from .classes import with_classes
 from .coco import CocoSet
-from .rows import to_records
+from .rows import USUAL_KEYS, Keys, to_records
 
 
 def load_dataset(
@@ -26,6 +26,7 @@ def load_dataset(
     image_root: str | None,
     instances: str | None = None,
     classes: Sequence[str] = (),
+    keys: Keys = USUAL_KEYS,
 ) -> CocoSet:
     """The images of either file. COCO's captions join the boxes by id, all others by file name.
 
