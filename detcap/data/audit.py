@@ -10,9 +10,10 @@ from detectron2.structures import BoxMode
 
 from ..structures import Record
 from ..text.lexicon import Lexicon
+from ..utils.store import cached, stamp_of
+from .catalog import Records, lexicon_key
 from .photos import UnreadablePhoto, read_photo
-from .prepared import content_of
-from .records import Records, lexicon_key, summary
+from .splits import Pair, pairs_of
 
 # Below this share of captions that name a class, grounding cannot be learned.
 MIN_GROUNDABLE = 0.02
@@ -128,26 +129,35 @@ def caption_audit(
         return astuple(audit_captions(records, classes, lexicon, min_count, max_length))
 
     options = "captions", classes, lexicon_key(lexicon), min_count, max_length
-    return Audit(*summary(sets, options, count))
+    return Audit(*cached(lambda: [*options, *(records.digest for records in sets)], count))
 
 
 def bad_photos(records: Records) -> list[str]:
-    """Why photos are unreadable or of another size. It is kept until a photo's bytes change."""
+    """Why photos are unreadable or of another size. It is kept until a photo changes."""
+    outlines = records.outlines()
 
     def decode() -> list[str]:
-        audit, outlines = Audit(), records.outlines()
-        for record in outlines:
-            content_of(record["file_name"])
-        audit_photos(outlines, audit)
+        audit_photos(outlines, audit := Audit())
         return [*audit.faults["unreadable images"], *audit.faults["sizes that disagree"]]
 
-    return summary([records], ["photos"], decode)
+    def key() -> list[object]:
+        return ["photos", records.digest, [stamp_of(x["file_name"]) for x in outlines]]
+
+    return cached(key, decode)
 
 
 def boxes_without(records: Records, key: str) -> int:
     """The number of boxes, crowds apart, that lack a key such as "segmentation"."""
     boxes = (x for record in records for x in record.get("annotations", ()) if not x.get("iscrowd"))
-    return summary([records], ["boxes without", key], lambda: sum(key not in x for x in boxes))
+    options = ["boxes without", key, records.digest]
+    return cached(lambda: options, lambda: sum(key not in x for x in boxes))
+
+
+def count_pairs(records: Records, lexicon: Lexicon) -> Counter[Pair]:
+    """How many images have each of `pairs_of`, kept between runs."""
+    pairs = (pair for record in records for pair in pairs_of(record, lexicon))
+    options = ["pairs", records.digest, lexicon_key(lexicon)]
+    return Counter(cached(lambda: options, lambda: dict(Counter(pairs))))
 
 
 def _fault_of(annotation: Record, width: int | None, height: int | None) -> str | None:

@@ -3,11 +3,12 @@
 import functools
 import os
 import re
+from typing import Any
 
 from ..structures import Record
 from ..utils.reading import read_json, without_collector
 from .catalog import Source, register_coco_captions, register_source
-from .prepared import watched
+from .folders import fingerprint
 from .readers import coco, sources
 from .readers.coco import CocoSet
 from .readers.karpathy import read_karpathy
@@ -52,12 +53,12 @@ def _annotation_files(root: str, kind: str) -> list[str]:
     )
 
 
-def _files(root: str, karpathy: str | None) -> list[str]:
-    instances = _annotation_files(root, "instances")
-    return [*instances, *([karpathy] if karpathy else _annotation_files(root, "captions"))]
+def _contents(root: str, karpathy: str | None) -> list[Any]:
+    captions = [karpathy] if karpathy else _annotation_files(root, "captions")
+    files = [*_annotation_files(root, "instances"), *captions]
+    return [*map(fingerprint, files), sorted(_photos_by_id(root).values())]
 
 
-@watched
 def _photos_by_id(root: str) -> dict[int, str]:
     folders = [os.path.join(root, f"{x}{year}") for year in (2014, 2017) for x in PARTS[:2]]
     return {
@@ -70,19 +71,26 @@ def _photos_by_id(root: str) -> dict[int, str]:
 
 def _register(datasets: str) -> None:
     root = os.path.join(datasets, "coco")
+
+    def files(part: str) -> tuple[str, str, str]:
+        notes = os.path.join(root, "annotations", "")
+        return (
+            f"{notes}captions_{part}.json",
+            os.path.join(root, part),
+            f"{notes}instances_{part}.json",
+        )
+
     for year in 2014, 2017:
         for part in "train", "val":
-            register_coco_captions(
-                f"coco_{year}_{part}_captions",
-                os.path.join(root, "annotations", f"captions_{part}{year}.json"),
-                os.path.join(root, f"{part}{year}"),
-                os.path.join(root, "annotations", f"instances_{part}{year}.json"),
-            )
+            register_coco_captions(f"coco_{year}_{part}_captions", *files(f"{part}{year}"))
+    register_source("coco_2017_train_aside", Source.of_files(*files("train2017")), "val")
     for kind, name in SPLIT_FILES.items():
         split = os.path.join(root, name)
         arguments = root, split if kind == "karpathy" else None
         load = functools.partial(load_all_of_coco, *arguments)
-        source = Source(load, (root, split), split, files=functools.partial(_files, *arguments))
+        source = Source(
+            load, (root, split), split, contents=functools.partial(_contents, *arguments)
+        )
         for part in PARTS:
             register_source(f"coco_{kind}_{part}", source, part)
 

@@ -1,10 +1,11 @@
-"""Registering caption data sets with Detectron2's catalogs."""
+"""Caption data sets in Detectron2's catalogs. Their records are read once, and kept packed."""
 
 import functools
+import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,85 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..config import one_of
 from ..structures import Record
+from ..text import tokenizer
+from ..text.lexicon import Lexicon
 from ..utils.files import StrPath
-from .folders import fingerprint
+from ..utils.reading import without_collector
+from ..utils.store import PackedList, cached_list, stamp_of
+from .folders import fingerprint, photos_under
 from .photos import is_readable
-from .prepared import Items, content_of, prepared, stamp_of
-from .readers import flickr
+from .readers import Keys, flickr, load_dataset
 from .readers.coco import CocoSet
-from .readers.sources import load_dataset
-from .records import Records, outline
+from .readers.rows import USUAL_KEYS
 from .splits import PARTS, Split, own_split, read_split
 
 _PATHS = ("IMAGES", "CAPTIONS", "INSTANCES", "ENTITIES", "SPLIT")
-_KEYS = ("NAME", *_PATHS, "PART", "CLASSES", "MIN_COUNT")
+_KEYS = ("NAME", *_PATHS, "PART", "CLASSES", "MIN_COUNT", "CAPTION_KEY", "PHOTO_KEY")
+_OUTLINE_KEYS = "image_id", "file_name", "imgid", "height", "width"
 _RIGHT = {"left": "right", "Left": "Right", "LEFT": "RIGHT"}
+
+
+@dataclass(frozen=True, eq=False)
+class Records(Sequence[Record]):
+    """A data set's records: the `rows` at `positions`, each decoded when it is asked for."""
+
+    rows: Sequence[Record]
+    positions: np.ndarray
+    added: dict[str, tuple[Sequence[Any], np.ndarray]] = field(default_factory=dict)
+    """More keys: the values of each, and which of those each record has."""
+
+    @classmethod
+    def of(cls, records: Sequence[Record]) -> "Records":
+        """Records that are in memory."""
+        return cls(records, np.arange(len(records)))
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        record = self.rows[int(self.positions[index])]
+        more = {key: values[int(which[index])] for key, (values, which) in self.added.items()}
+        return record | more if more else record
+
+    @without_collector()
+    def unpacked(self) -> list[Record]:
+        """All records as a list, which at COCO's size takes gigabytes."""
+        return list(self)
+
+    @without_collector()
+    def outlines(self) -> list[Record]:
+        """Each record's ids, file name and size, and "captioned", "labelled" and "has_object"."""
+        packed = isinstance(self.rows, PackedList)
+        outlines: Any = self.rows[-2] if packed else list(map(_outline, self.rows))
+        return [outlines[position] for position in self.positions.tolist()]
+
+    def where(self, flags: Iterable[bool]) -> "Records":
+        """The records whose flag is set."""
+        keep = np.fromiter(flags, bool, len(self))
+        added = {key: (values, which[keep]) for key, (values, which) in self.added.items()}
+        return replace(self, positions=self.positions[keep], added=added)
+
+    def with_key(self, key: str, values: Sequence[Any]) -> "Records":
+        """The records, each with one of `values` under `key`."""
+        return replace(self, added=self.added | {key: (values, np.arange(len(self)))})
+
+    @property
+    def digest(self) -> str | None:
+        """The records, without added keys, as part of a store's key. None unless packed."""
+        if not isinstance(self.rows, PackedList):
+            return None
+        return hashlib.sha256(self.rows.digest.encode() + self.positions.tobytes()).hexdigest()
+
+
+def tokenizer_key(name: str) -> str | None:
+    """A tokenizer as part of a store's key. None for a user's own, which may be edited."""
+    module = getattr(tokenizer.get_tokenizer(name), "__module__", None)
+    return name if module == tokenizer.__name__ else None
+
+
+def lexicon_key(lexicon: Lexicon) -> Any:
+    """A lexicon as part of a store's key."""
+    return tokenizer_key(lexicon.tokenizer) and (lexicon.tokenizer, lexicon.names)
 
 
 @dataclass(frozen=True)
@@ -39,8 +106,8 @@ class Source:
     has_photos: bool = True
     root: str = ""
     """The image folder, which a split's file names leave out."""
-    files: Callable[[], Sequence[str]] | None = field(default=None, compare=False)
-    """Gives the annotation files and folders that `load` reads. Without it, nothing is kept."""
+    contents: Callable[[], list[Any]] = field(default=lambda: [None], compare=False)
+    """Gives what `load` finds on the disk, for the store's key. Without it, nothing is kept."""
 
     @classmethod
     def of_files(
@@ -50,18 +117,23 @@ class Source:
         instances: str | None = None,
         split: str | None = None,
         classes: Sequence[str] = (),
+        keys: Keys = USUAL_KEYS,
     ) -> "Source":
-        """Captions of any format, with COCO's instances if given."""
-        load = functools.partial(load_dataset, captions, images, instances, classes)
-        key = captions, images, instances, split, tuple(classes)
-        files = [captions] if instances is None else [captions, instances]
-        return cls(load, key, split, images is not None, images or "", files.copy)
+        """The source of what `load_dataset` reads with these arguments."""
+
+        def contents() -> list[Any]:
+            files = map(fingerprint, filter(None, (captions, instances)))
+            return [*files, photos_under(images) if images else []]
+
+        load = functools.partial(load_dataset, captions, images, instances, classes, keys)
+        key = captions, images, instances, split, tuple(classes), keys
+        return cls(load, key, split, images is not None, images or "", contents)
 
     @classmethod
     def of_entities(
         cls, folder: str, images: str, split: str | None = None, min_count: int = 100
     ) -> "Source":
-        """A folder in Flickr30k Entities' format."""
+        """A folder in Flickr30k Entities' format; a class needs `min_count` training phrases."""
 
         def load() -> CocoSet:
             records = flickr.read_entities(folder, images)
@@ -71,8 +143,8 @@ class Source:
             return flickr.label(records, flickr.mine_classes(train, min_count))
 
         files = [os.path.join(folder, name) for name in ("Sentences", "Annotations")]
-        key = files[0], images, split, min_count
-        return cls(load, key, split, bool(images), images, files.copy)
+        key = *files, images, split, min_count
+        return cls(load, key, split, bool(images), images, lambda: list(map(fingerprint, files)))
 
 
 @dataclass(frozen=True)
@@ -86,8 +158,8 @@ class _Loader:
     def __call__(self) -> list[Record]:
         return self.records().unpacked()
 
-    def records(self) -> Records:
-        records, about = _select(self.source, self.part)
+    def records(self, anew: bool = False) -> Records:
+        records, about = _select(self.source, self.part, anew)
         metadata = MetadataCatalog.get(self.name)
         if categories := about["categories"]:
             metadata.set(
@@ -103,10 +175,10 @@ class _Loader:
         return records
 
 
-def records_of(name: str) -> Records:
-    """`DatasetCatalog.get`, but the records of a data set of ours stay packed."""
+def records_of(name: str, anew: bool = False) -> Records:
+    """`DatasetCatalog.get`, but packed. `anew` bypasses the store, so the files' warnings show."""
     load = DatasetCatalog.data.get(name)
-    return load.records() if isinstance(load, _Loader) else Records.of(DatasetCatalog.get(name))
+    return load.records(anew) if isinstance(load, _Loader) else Records.of(DatasetCatalog.get(name))
 
 
 def register_coco_captions(
@@ -114,17 +186,25 @@ def register_coco_captions(
     captions_json: StrPath,
     image_root: StrPath | None = None,
     instances_json: StrPath | None = None,
+    *,
+    caption_key: str | None = None,
+    photo_key: str | None = None,
 ) -> None:
     """Register a data set. Its files are read when it is first used.
 
-    The captions may be in any format that detcap reads, and the boxes are in COCO's. Images that
-    `instances_json` does not list count as having no box labels, and train only the caption
-    heads. Images that it alone lists train only the detector. Without `image_root`, file names
-    stay as they are written.
+    Args:
+        name: its name in `DatasetCatalog` and in configs.
+        captions_json: a file or folder of captions, in any format that detcap reads.
+        image_root: the photos' folder. Without it, file names stay as they are written.
+        instances_json: boxes in COCO's format. Images that it does not list train only the caption
+            heads, and images that it alone lists train only the detector.
+        caption_key: the key or column of the captions, if its name does not say so.
+        photo_key: the same for the one that names the photo.
     """
     instances = None if instances_json is None else os.fspath(instances_json)
     images = None if image_root is None else os.fspath(image_root)
-    register_source(name, Source.of_files(os.fspath(captions_json), images, instances))
+    keys = Keys(caption_key, photo_key)
+    register_source(name, Source.of_files(os.fspath(captions_json), images, instances, keys=keys))
     if images is not None:
         MetadataCatalog.get(name).set(image_root=images)
     if instances is not None:
@@ -132,7 +212,7 @@ def register_coco_captions(
 
 
 def register_source(name: str, source: Source, part: str | None = None) -> None:
-    """Register a source, or one part of it, under a name."""
+    """Register a source under a name: all of it, or its `part` "train", "val" or "test"."""
     metadata = MetadataCatalog.get(name)
     if name in DatasetCatalog:
         if metadata.get("caption_sources") == (source, part):
@@ -146,6 +226,12 @@ def has_photos(name: str) -> bool:
     """False for a data set that was registered without an image folder."""
     source, _ = MetadataCatalog.get(name).get("caption_sources", (None, None))
     return source is None or source.has_photos
+
+
+def files_of(name: str) -> list[str]:
+    """The annotation files and folders that a data set was registered with."""
+    source, _ = MetadataCatalog.get(name).get("caption_sources", (None, None))
+    return [x for x in source.key if isinstance(x, str) and x != source.root] if source else []
 
 
 def robust_training_part(name: str) -> Records | None:
@@ -174,54 +260,61 @@ def check_registered(name: str) -> None:
 
 
 def _declare(entry: Any, root: str) -> None:
-    keys = {k for k, value in entry.items() if value is not None} if isinstance(entry, dict) else {}
-    if not {"NAME"} <= set(keys) <= set(_KEYS) or (("CAPTIONS" in keys) == ("ENTITIES" in keys)):
+    given = {k for k, x in entry.items() if x is not None} if isinstance(entry, dict) else set()
+    if not {"NAME"} <= given <= set(_KEYS) or ("CAPTIONS" in given) == ("ENTITIES" in given):
         raise ValueError(
             f"DATASETS.DECLARE: {entry!r} must have NAME and either CAPTIONS or ENTITIES; its "
             f"keys may be {', '.join(_KEYS)}"
         )
     images, captions, instances, entities, split = (
-        os.path.join(root, os.path.expanduser(entry[key])) if key in keys else "" for key in _PATHS
+        os.path.join(root, os.path.expanduser(entry[key])) if key in given else "" for key in _PATHS
     )
     name, part = entry["NAME"], entry.get("PART")
     if split or part is not None:
         one_of(f"DATASETS.DECLARE: the PART of {name}", part, PARTS)
+    files = captions, images or None, instances or None
+    keys = Keys(entry.get("CAPTION_KEY"), entry.get("PHOTO_KEY"))
     if entities:
         source = Source.of_entities(entities, images, split or None, entry.get("MIN_COUNT", 100))
-    elif part is not None or "CLASSES" in keys:
-        classes = entry.get("CLASSES") or ()
-        source = Source.of_files(
-            captions, images or None, instances or None, split or None, classes
-        )
+    elif part is not None or "CLASSES" in given:
+        source = Source.of_files(*files, split or None, entry.get("CLASSES") or (), keys)
     else:
-        return register_coco_captions(name, captions, images or None, instances or None)
+        return register_coco_captions(name, *files, caption_key=keys.caption, photo_key=keys.photo)
     register_source(name, source, part)
 
 
-def _select(source: Source, part: str | None) -> tuple[Records, dict[str, Any]]:
+def _select(source: Source, part: str | None, anew: bool = False) -> tuple[Records, dict[str, Any]]:
     """A part's records, and the source's "categories" and "kind" of split."""
     stamps = tuple(stamp_of(x) for x in source.key if isinstance(x, str))
-    items = _read_once(source, part is not None, stamps)
-    about = items[-1]
+    rows = _packed(source, part is not None, anew, stamps)
+    about = rows[-1]
     positions = np.array(about["parts"][part], int)
     if part == "test" and not len(positions) and not source.split:
         raise ValueError(f"{source.key[0]} marks no image as test, so PART: test needs a SPLIT")
-    return Records(items, functools.partial(items.__getitem__, -2), positions, items.digest), about
+    return Records(rows, positions), about
 
 
 @functools.lru_cache(maxsize=16)
-def _read_once(source: Source, in_parts: bool, stamps: tuple[Any, ...]) -> Items:
-    def key() -> list[Any]:
-        if source.files is None:
-            return [None]
-        files = [*source.files(), *([source.split] if source.split else [])]
-        return ["records", source.key, in_parts, *map(fingerprint, files)]
+def _packed(source: Source, in_parts: bool, anew: bool, stamps: tuple[Any, ...]) -> PackedList:
+    """Opened once in a process, for as long as the `stamps` of the source's files stay the same."""
 
-    return prepared(key, functools.partial(_read, source, in_parts))
+    def key() -> list[Any]:
+        if anew:
+            return [None]
+        parts = ["records", source.key, in_parts, *source.contents()]
+        if source.split:
+            parts.append(fingerprint(source.split))
+        elif in_parts and source.root:  # which photos are set aside depends on which are readable
+            parts.append(
+                [stamp_of(os.path.join(source.root, x)) for x in photos_under(source.root)]
+            )
+        return parts
+
+    return cached_list(key, functools.partial(_read, source, in_parts))
 
 
 def _read(source: Source, in_parts: bool) -> Iterator[Any]:
-    """Each record, then all their outlines, and then what `_select` needs."""
+    """Each record, then the list of their outlines, and then what `_select` needs."""
     split = read_split(source.split) if source.split else None
     dataset = source.load()
     records, about = dataset.records, dict[str, Any](categories=dataset.categories)
@@ -235,8 +328,16 @@ def _read(source: Source, in_parts: bool) -> Iterator[Any]:
     else:
         about["parts"] = {None: list(range(len(records)))}
     yield from records
-    yield list(map(outline, records))
+    yield list(map(_outline, records))
     yield about
+
+
+def _outline(record: Record) -> Record:
+    return {key: record[key] for key in _OUTLINE_KEYS if key in record} | {
+        "captioned": bool(record.get("captions")),
+        "labelled": "annotations" in record,
+        "has_object": any(not box.get("iscrowd") for box in record.get("annotations", ())),
+    }
 
 
 def _split_of(source: Source, given: Split | None, records: list[Record]) -> Split:
@@ -246,8 +347,4 @@ def _split_of(source: Source, given: Split | None, records: list[Record]) -> Spl
         pairs = zip(records, names, strict=True)
         return given.among([{"image_id": x["image_id"], "file_name": name} for x, name in pairs])
     # Training can skip an unreadable image, and evaluation must not.
-    return own_split(records, _is_readable if source.has_photos else bool)
-
-
-def _is_readable(path: str) -> bool:
-    return content_of(path) is not None and is_readable(path)
+    return own_split(records, is_readable if source.has_photos else bool)

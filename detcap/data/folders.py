@@ -5,17 +5,23 @@ import glob
 import hashlib
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 
 from ..utils.reading import local_file
+from ..utils.store import content_of
 from .matching import PhotoIndex
 from .photos import EXTENSIONS, looks_like_photo
-from .prepared import content_of, is_file, is_folder, watched
 
 logger = logging.getLogger(__name__)
 
 # All that the readers of a folder of captions, lists or entities open.
-_TEXTS = ".txt", ".txt.gz", ".caption", ".xml"
+_TEXTS = ".txt", ".txt.gz", ".caption", ".xml", ".csv", ".jsonl"
+# Hidden folders, and the thumbnails, bins and snapshots that macOS, Windows and NAS boxes keep.
+_SYSTEM_FOLDER = re.compile(
+    r"\..*|__MACOSX|System Volume Information|[@#$](?:eaDir|.*(?:recycle|snapshot|thumb).*)",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 class PhotoFolder:
@@ -29,24 +35,28 @@ class PhotoFolder:
         if self.root is None:
             return name
         path = os.path.join(self.root, name)
-        if is_file(path) or not is_folder(self.root):
+        if os.path.isfile(path) or not os.path.isdir(self.root):
             return path
         found = self._index.find(name, where)
         return path if found is None else os.path.join(self.root, self._index.paths[found])
 
     def has(self, path: str) -> bool:
         """Whether there is a photo at a path that `locate` gave."""
-        return self.root is not None and is_file(path)
+        return self.root is not None and os.path.isfile(path)
 
     @functools.cached_property
     def _index(self) -> PhotoIndex:
         assert self.root is not None
-        return PhotoIndex(_photos_under(self.root))
+        return PhotoIndex(photos_under(self.root))
 
 
-@watched
-def _photos_under(root: str) -> list[str]:
-    return [os.path.relpath(x, root) for x in walk(root) if is_photo(x) or looks_like_photo(x)]
+def photos_under(root: str) -> list[str]:
+    """The paths of all photos in a folder, from that folder."""
+    if not os.path.isdir(root):
+        return []
+    files = (x for x in walk(root) if not x.lower().endswith(_TEXTS))
+    start = len(os.path.join(root, ""))
+    return [x[start:] for x in files if is_photo(x) or looks_like_photo(x)]
 
 
 def fingerprint(path: str) -> str | None:
@@ -94,7 +104,7 @@ def find_photos(patterns: Sequence[str], leave_out: str | None = None) -> list[s
 
 
 def walk(root: str, leave_out: str | None = None) -> Iterator[str]:
-    """Files that are not hidden, in order. Links are followed, to each folder once."""
+    """Files that are not hidden or a system's, in order. Links are followed, to a folder once."""
     seen = {os.path.realpath(leave_out)} - {os.path.realpath(root)} if leave_out else set()
 
     def refuse(error: OSError) -> None:
@@ -105,5 +115,5 @@ def walk(root: str, leave_out: str | None = None) -> Iterator[str]:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(x for x in folders if not x.startswith(".") and x != "__MACOSX")
+        folders[:] = sorted(x for x in folders if not _SYSTEM_FOLDER.fullmatch(x))
         yield from (os.path.join(folder, x) for x in sorted(names) if not x.startswith("."))

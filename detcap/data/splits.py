@@ -19,7 +19,6 @@ from .matching import Reference, match_photos
 from .readers.karpathy import has_coco_ids, is_karpathy, read_karpathy
 from .readers.rows import PHOTO, part_of
 from .readers.schema import SplitEntry, listed
-from .records import Records, lexicon_key, summary
 
 logger = logging.getLogger(__name__)
 
@@ -175,10 +174,9 @@ def pairs_of(record: Record, lexicon: Lexicon) -> set[Pair]:
     return set(itertools.combinations(sorted(mentioned(record, lexicon) & boxed(record)), 2))
 
 
-def count_pairs(records: Records, lexicon: Lexicon) -> Counter[Pair]:
-    """How many images have each of `pairs_of`, kept between runs."""
-    pairs = (pair for record in records for pair in pairs_of(record, lexicon))
-    return Counter(summary([records], ["pairs", lexicon_key(lexicon)], lambda: {**Counter(pairs)}))
+def count_pairs(records: Any, lexicon: Lexicon) -> Counter[Pair]:
+    """Moved to `audit`."""
+    return Counter(pair for record in records for pair in pairs_of(record, lexicon))
 
 
 def build_robust(records: Sequence[Record], lexicon: Lexicon, seed: int = 123) -> dict[str, Any]:

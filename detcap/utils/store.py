@@ -20,9 +20,8 @@ from typing import IO, Any, TypeVar
 import numpy as np
 from detectron2.structures import BoxMode
 from detectron2.utils.logger import log_first_n
-from filelock import FileLock
 
-from .files import remove_partial, write_whole
+from .files import locked, remove_partial, write_whole
 from .reading import local_path, without_collector
 
 VERSION = 1
@@ -116,7 +115,7 @@ def _entry(parts: Sequence[Any], key: Key, make: Callable[[], Iterable[Any]]) ->
         return entry
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):  # the lock only saves work
-            stack.enter_context(FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS))
+            stack.enter_context(locked(path.with_suffix(".lock"), path, _LOCK_SECONDS))
         if (entry := _open(path)) is None:
             content = _pack(name, make)
             if len(content) <= MAX_BYTES and key() == parts:  # or an input changed meanwhile
@@ -182,7 +181,6 @@ def _make_room(folder: Path, needed: int) -> None:
         if needed > MAX_BYTES or count > MAX_ENTRIES:
             with contextlib.suppress(OSError):
                 path.unlink()
-                path.with_suffix(".lock").unlink()
 
 
 def _inherited(descriptor: Any) -> PackedList:

@@ -1,6 +1,6 @@
 """Readers of annotation and result files."""
 
-from .results import category_names, detections_for, load_detections, match_results
+from .results import category_names, detections_for, detections_key, load_detections, match_results
 from .rows import Keys
 from .sources import load_dataset
 
@@ -8,6 +8,7 @@ __all__ = [
     "Keys",
     "category_names",
     "detections_for",
+    "detections_key",
     "load_dataset",
     "load_detections",
     "match_results",

@@ -18,6 +18,7 @@ from ...utils.reading import (
     read_text,
     without_collector,
 )
+from ...utils.store import content_of, stamp_of
 from ..matching import Reference, match_photos
 from . import schema, ultralytics
 from .rows import USUAL_KEYS, Keys
@@ -132,6 +133,16 @@ def load_detections(
         found.setdefault(key, []).extend(detections)
         schema.check_box_count(path, key, len(found[key]))
     return found
+
+
+def detections_key(path: str, records: Sequence[Record], classes: str | None = None) -> list[Any]:
+    """All on the disk that `load_detections` depends on, as part of a store's key."""
+    if ultralytics.holds_results(path):
+        return [None]
+    unsized = [
+        stamp_of(x["file_name"]) for x in records if not (x.get("width") and x.get("height"))
+    ]
+    return [path, content_of(path), classes or "", unsized]
 
 
 def category_names(classes: Sequence[str], ids: Sequence[int | None] = ()) -> dict[int, str]:

@@ -1,4 +1,4 @@
-"""Prepared annotations against the same files read directly."""
+"""Stored annotations against the same files read directly."""
 
 import multiprocessing
 import os
@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 from detectron2.data import DatasetCatalog
 
-from detcap.data import catalog, prepared
+from detcap.data import catalog
 from detcap.data.audit import bad_photos
 from detcap.data.build import load_test_records
 from detcap.data.catalog import Source, records_of, register_source
@@ -20,6 +20,7 @@ from detcap.data.readers.sources import load_dataset
 from detcap.data.vocabulary import new_language
 from detcap.text.language import Language
 from detcap.text.tokenizer import TOKENIZER_REGISTRY
+from detcap.utils import store
 from tests.helpers import photo, tiny_config, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("DETCAP_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache/annotations"
+    return tmp_path / "cache/store"
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def images(tmp_path):
 
 def started(captions, images, part=None, instances=None, split=None):
     """A data set as a new process would have it, and whether its files were parsed."""
-    catalog._read_once.cache_clear()
+    catalog._packed.cache_clear()
     with mock.patch.object(catalog, "load_dataset", wraps=load_dataset) as read:
         classes = () if instances else ["dog"]
         source = Source.of_files(str(captions), str(images), instances, split, classes)
@@ -69,11 +70,11 @@ def test_a_second_start_parses_nothing_and_has_the_same_records(scenes):
         os.utime(files[0])
 
 
-def test_warnings_are_given_at_every_start(images, caplog):
-    for _ in range(2):
-        caplog.clear()
-        started(images.parent / "c.csv", images)
-        assert caplog.text.count("without a caption") == 1
+def test_reading_anew_gives_the_files_warnings_again(images, caplog):
+    name, _ = started(images.parent / "c.csv", images)
+    caplog.clear()
+    assert list(records_of(name, anew=True)) == list(records_of(name))
+    assert caplog.text.count("without a caption") == 1
 
 
 @pytest.mark.parametrize("captions", ["c.csv", "images"])
@@ -140,21 +141,21 @@ def test_given_boxes_follow_their_file(images, tmp_path):
 
 def test_any_damage_is_mended(cache):
     work = mock.Mock(return_value=["a", {"b": 1.5}])
-    prepared.prepared(lambda: ["other"], lambda: ["wrong"])
+    store.cached_list(lambda: ["other"], lambda: ["wrong"])
     other = (path := next(cache.iterdir())).read_bytes()
     path.unlink()
-    prepared.prepared(list, work)
+    store.cached_list(list, work)
     whole = (path := next(cache.iterdir())).read_bytes()
     flipped = [whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in range(0, len(whole), 9)]
     for content in b"", whole[:20], whole[:-1], whole + b"0", other, *flipped:
         path.write_bytes(content)
-        assert list(prepared.prepared(list, work)) == work.return_value
+        assert list(store.cached_list(list, work)) == work.return_value
         assert path.read_bytes() == whole
 
 
 def test_an_entry_runs_no_code():
     with pytest.raises(pickle.UnpicklingError, match="getpid"):
-        prepared.remembered(list, lambda: os.getpid)
+        store.cached(list, lambda: os.getpid)
 
 
 def test_a_folder_that_cannot_be_written_only_costs_time(images, cache, caplog):
@@ -165,16 +166,16 @@ def test_a_folder_that_cannot_be_written_only_costs_time(images, cache, caplog):
 
 def test_a_file_that_changes_while_it_is_read_is_not_kept(tmp_path, cache):
     (path := tmp_path / "a").write_text("old")
-    prepared.remembered(lambda: [prepared.content_of(str(path))], lambda: path.write_text("new"))
+    store.cached(lambda: [store.content_of(str(path))], lambda: path.write_text("new"))
     assert not list(cache.iterdir())
 
 
 def test_the_least_used_entries_go_and_stay_readable_where_they_are_open(cache, monkeypatch):
-    monkeypatch.setattr(prepared, "MAX_BYTES", 3500)
+    monkeypatch.setattr(store, "MAX_BYTES", 3500)
 
     def entry(letter, size=1000):
         work = mock.Mock(return_value=[letter * size])
-        items = prepared.prepared(lambda: [letter], work)
+        items = store.cached_list(lambda: [letter], work)
         for path in cache.iterdir():  # as if a minute passed
             os.utime(path, (0, path.stat().st_mtime - 60))
         assert sum(x.stat().st_size for x in cache.iterdir()) <= 3500
@@ -193,7 +194,7 @@ def test_of_several_processes_one_does_the_work(tmp_path):
         return "done"
 
     def run():
-        os._exit(prepared.remembered(list, work) != "done")
+        os._exit(store.cached(list, work) != "done")
 
     processes = [multiprocessing.get_context("fork").Process(target=run) for _ in range(3)]
     for step in "start", "join":
@@ -203,7 +204,7 @@ def test_of_several_processes_one_does_the_work(tmp_path):
 
 
 def test_a_spawned_worker_gets_the_open_file(cache):
-    items = prepared.prepared(list, lambda: ["a" * 10_000])
+    items = store.cached_list(list, lambda: ["a" * 10_000])
     shutil.rmtree(cache)
     popen = mock.Mock(duplicate_for_child=os.dup, DupFd=popen_spawn_posix._DupFd)
     with mock.patch("multiprocessing.context.get_spawning_popen", return_value=popen):
