@@ -5,7 +5,7 @@ import logging
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 logger = logging.getLogger(__name__)
@@ -41,11 +41,25 @@ def conv_relu_reference(
     return (result if residual is None else result.add_(residual)).relu_()
 
 
+def breaks_channels_last(module: nn.Module) -> bool:
+    """Whether training this layer on a CPU is unsafe with channels-last inputs or filters.
+
+    oneDNN's AVX2 kernel for the weight gradient of a strided 1x1 convolution overruns its buffer
+    with fewer than 8 input channels. It then crashes, hangs, or gives a wrong gradient.
+    """
+    if not isinstance(module, nn.Conv2d):
+        return False
+    is_narrow = module.in_channels // module.groups < 8
+    return is_narrow and module.kernel_size == (1, 1) and max(module.stride) > 1
+
+
 @functools.cache
 def has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     """Tries it on a small case, since these kernels depend on the build and the processor."""
-    if device.type not in ("cpu", "cuda") or (device.type, dtype) == ("cuda", torch.bfloat16):
-        return False  # cuDNN's fusion has no bf16
+    # cuDNN's fusion has no bf16. oneDNN's works in place, and so could hide an overflow of fp16.
+    unfused = {"cuda": torch.bfloat16, "cpu": torch.float16}
+    if device.type not in unfused or dtype == unfused[device.type]:
+        return False
     values = torch.arange(2 * 8 * 4 * 4, device=device).sin().to(dtype)
     x, weight, bias = values.view(2, 4, 4, 8), values[:64].view(8, 1, 1, 8), values[:8]
     args = x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), bias, Geometry()

@@ -1,7 +1,9 @@
 import pytest
 import torch
 from detectron2.layers import FrozenBatchNorm2d
-from detectron2.modeling import build_backbone
+from detectron2.modeling import ResNet, build_backbone
+from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
+from torch.overrides import TorchFunctionMode
 
 from detcap.modeling.backbone.folding import BackboneRunner
 from tests.helpers import config, picture, tiny_model
@@ -70,3 +72,28 @@ def test_hooks_on_the_backbone_still_fire(backbone):
     runner.refresh(CPU)
     runner(torch.randn(1, 3, 32, 32))
     assert seen == [1]
+
+
+class StridedPointwise(TorchFunctionMode):
+    """Notes whether each strided 1x1 convolution runs channels last."""
+
+    def __init__(self):
+        super().__init__()
+        self.channels_last = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.conv2d and args[1].shape[2:] == (1, 1) and max(args[3]) > 1:
+            self.channels_last.append(args[0].stride(3) > 1 or args[1].stride(3) > 1)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("norm", ["FrozenBN", "BN"])
+@pytest.mark.parametrize("channels, stride", [(2, 2), (4, 2), (7, 3), (8, 2)])
+def test_onednn_trains_no_narrow_strided_layer_channels_last(channels, stride, norm):
+    """With AVX2 alone, that would corrupt the heap."""
+    block = BottleneckBlock(channels, 16, bottleneck_channels=4, stride=stride, norm=norm)
+    runner = BackboneRunner(ResNet(BasicStem(3, channels, norm), [[block]]).train())
+    runner.refresh(CPU)
+    with StridedPointwise() as seen:
+        runner(torch.randn(2, 24, 24, 3).permute(0, 3, 1, 2))
+    assert seen.channels_last == [channels >= 8]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...layers.casts import scaled_filters
-from ...layers.conv import Geometry, conv_relu
+from ...layers.conv import Geometry, breaks_channels_last, conv_relu
 from ...runtime.int8.engine import run_in_int8
 from ...runtime.precision import compute_dtype
 
@@ -48,6 +48,7 @@ class BackboneRunner:
         self._convs = {conv: _FoldedConv(conv) for block in blocks for conv in block.children()}
         self._modules = [module for block in blocks for module in block.modules()]
         self._parents = list(backbone.modules())
+        self._needs_channels_first = any(map(breaks_channels_last, self._parents))
         self._built_for = self._structure()
         self._fresh_for: tuple[torch.dtype, int] | None = None
 
@@ -79,6 +80,9 @@ class BackboneRunner:
         trunk = self._trunk
         if trunk is not self.backbone and (maps := run_in_int8([trunk], trunk, images)):
             return self._with_pyramid(maps, images)
+        if self._needs_channels_first and images.is_cpu and torch.is_grad_enabled():
+            images = images.contiguous()  # and unfolded, since folded filters are channels last
+            return self._with_pyramid(self._trunk(images), images)
         if isinstance(self._trunk, ResNet):
             images = images.contiguous(memory_format=torch.channels_last)
         dtype = compute_dtype(images.device)
