@@ -26,7 +26,8 @@ Cases = Iterator[tuple[str, Any, Any, float]]
 
 def check_kernels(device: torch.device) -> str:
     """The `kernels` check."""
-    if device.type == "cuda" and (problem := backend.triton_problem(device)):
+    left_out = backend.too_old(device) if device.type == "cuda" else "Triton's kernels need a GPU."
+    if not left_out and (problem := backend.triton_problem(device)):
         raise Failed(problem)
     torch.manual_seed(0)
     names = []
@@ -35,8 +36,8 @@ def check_kernels(device: torch.device) -> str:
             if difference := first_difference(actual, expected, tolerance, tolerance):
                 raise Failed(f"{name}: {difference}")
             names.append(name)
-    left_out = "" if device.type == "cuda" else "; Triton's kernels need a GPU, and were not run"
-    return f"equal to their references: {', '.join(dict.fromkeys(names))}{left_out}"
+    compared = f"equal to their references: {', '.join(dict.fromkeys(names))}"
+    return f"{compared}. Not run: {left_out}" if left_out else compared
 
 
 def _boxes(device: torch.device) -> Cases:

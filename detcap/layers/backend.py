@@ -16,6 +16,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 FUSED: list[Callable[..., Any]] = []
 """The functions that are marked `fused`."""
 
+# Box matching and RoIAlign's gradient use atomics that do not compile for Pascal or older cards.
+MIN_CAPABILITY = 7, 0
+
 REMEDY = (
     "Triton needs a C compiler, CUDA's headers and ptxas. In a conda environment, install gcc and "
     "cuda-cudart-dev from conda-forge, and activate the environment so that its bin is on PATH."
@@ -75,8 +78,18 @@ def has_triton(device: torch.device) -> bool:
     return not problem
 
 
+def too_old(device: torch.device) -> str | None:
+    """Why a GPU is too old for Triton's kernels; None if it is not."""
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) >= MIN_CAPABILITY:
+        return None
+    return f"Triton needs compute capability 7.0 (Volta), and this GPU has {major}.{minor}."
+
+
 def triton_problem(device: torch.device) -> str | None:
     """Why Triton cannot start on a GPU, with the remedy; None if a small kernel ran."""
+    if problem := too_old(device):
+        return problem
     try:
         from .nms_triton import nms_mask_triton
 

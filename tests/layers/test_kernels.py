@@ -46,5 +46,12 @@ def test_a_triton_that_cannot_start_is_reported_once_with_the_remedy(monkeypatch
         raise RuntimeError("Failed to find C compiler")
 
     monkeypatch.setattr(torch, "zeros", fail)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
     assert not any(has_triton(torch.device("cuda", 99)) for _ in range(2))
     assert caplog.text.count("C compiler). ") == caplog.text.count("cuda-cudart-dev") == 1
+
+
+def test_a_pascal_card_gets_the_references(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1))
+    assert not has_triton(torch.device("cuda", 98))
+    assert "capability 7.0 (Volta), and this GPU has 6.1" in caplog.text

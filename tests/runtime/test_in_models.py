@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from detcap.layers import conv
 from detcap.runtime.graphs import GraphCache
 from tests.helpers import FIXED, HEADS, STOCK, assert_same_captions, picture, tiny_model
 
@@ -41,6 +42,43 @@ def test_an_overflow_is_redone_in_fp32(graph_device, path, place, caplog):
         assert_same_captions(ours["captions"], expected["captions"])
     assert caplog.text.count("overflowed fp16") == 1 and half.inference.overflows == 2
     assert half.path_counts == {path[1]: 2} and half.graphs.failure is None
+
+
+@pytest.fixture
+def cudnn(monkeypatch):
+    """cuDNN's fused operators on the CPU, with its ReLU that turns NaN into 0."""
+
+    def add_relu(x, weight, residual, alpha, bias, *geometry):
+        result = torch.conv2d(x, weight, bias, *geometry) + residual
+        return torch.where(result > 0, result, 0)
+
+    def fused(x, weight, bias, geometry, residual):
+        if residual is None:
+            return torch.cudnn_convolution_relu(x, weight, bias, *geometry)
+        return torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *geometry)
+
+    monkeypatch.setattr(conv, "_fused", fused)
+    monkeypatch.setattr(conv, "has_fused_kernel", lambda *_: True)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("cudnn_convolution_add_relu", add_relu, "CPU")
+        library.impl("cudnn_convolution_relu", lambda x, w, *r: add_relu(x, w, 0, 1, *r), "CPU")
+        yield
+
+
+@pytest.mark.parametrize("path", [FIXED, STOCK])
+@pytest.mark.parametrize("stage", ["res2", "res4"])
+@torch.no_grad()
+def test_an_overflow_that_a_fused_relu_hides_is_noticed(cudnn, path, stage):
+    half, full = (tiny_model(*NBT, *path, *x) for x in (FP16, ()))
+    half([picture()])
+    assert half.inference.overflows == 0
+    for model in half, full:
+        block = getattr(model.backbone.bottom_up, stage)[-1]
+        block.conv1.norm.bias[0] = 70000
+        block.conv2.weight[:, 0] = 0  # and 0 times infinity is NaN
+    ours, expected = (model([picture()])[0]["instances"] for model in (half, full))
+    assert half.inference.overflows == 1
+    torch.testing.assert_close(ours.scores, expected.scores)
 
 
 def test_the_feature_cache_gets_no_overflow():
