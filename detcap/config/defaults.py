@@ -92,7 +92,7 @@ def _defaults() -> CN:
     # "int8" is for inference on a CPU; a training run takes "auto" in its place.
     caption.PRECISION = "auto"
     # For "int8": a folder or glob of photos like those to come, of which 16 are used. Empty: the
-    # ranges that detcap has for its DETR, and for any other backbone a stock photo.
+    # first 16 photos that the model is given.
     caption.CALIBRATION = ""
     # Boxes that enter the fixed-shape final NMS. A batch that needs more reruns on "stock".
     caption.NMS_CANDIDATES = 2048
@@ -180,6 +180,9 @@ def _defaults() -> CN:
     cfg.DATASETS.DECLARE = []
     # Data sets that join training without their pixels, beside cached photos.
     cfg.DATASETS.TRAIN_LAYOUTS = ()
+    # What gives those images features: a name in LAYOUT_FEATURES_REGISTRY, or "" for none. This
+    # one is registered by projects/starter.
+    cfg.DATASETS.LAYOUT_FEATURES = "FeatureSimulator"
     # Folder for the relative paths in DECLARE.
     cfg.DATASETS.ROOT = ""
     # One COCO results file per entry of DATASETS.TEST; its boxes replace the detector's.
@@ -190,7 +193,7 @@ def _defaults() -> CN:
     cfg.DATASETS.DETECTION_CLASSES = ""
     # Training leaves out the images that are evaluated. True keeps them, to score the training set.
     cfg.DATASETS.KEEP_TEST_IMAGES = False
-    # For the detector "GivenRegions": bottom-up features, as TSV files or folders of .npz files.
+    # For projects/bottom_up: region features, as TSV files or folders of .npz files.
     cfg.DATASETS.REGION_FEATURES = ()
 
     # Training images that may be skipped because they cannot be read. One more ends the run.

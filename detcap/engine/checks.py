@@ -10,8 +10,9 @@ from detectron2.utils import comm
 
 from ..config import overridden, within
 from ..data.audit import bad_photos, boxes_without, caption_audit
-from ..data.build import build_mapper, load_test_records, reads_regions
+from ..data.build import build_mapper, load_test_records
 from ..data.catalog import records_of
+from ..data.declarations import declared
 from ..modeling.base import CaptionModel
 
 logger = logging.getLogger(__name__)
@@ -85,7 +86,8 @@ def check_captions(cfg: CfgNode, model: CaptionModel) -> None:
 def check_labels(cfg: CfgNode, model: CaptionModel) -> None:
     """The training data must have what the detector learns from, and the heads point at."""
     options = cfg.MODEL.CAPTION
-    if reads_regions(cfg) and options.SOURCE == "detector":
+    source = declared(cfg).source
+    if source and not source.has_classes and options.SOURCE == "detector":
         given = all(cfg.DATASETS[f"DETECTION_FILES_{x}"] or not cfg.DATASETS[x] for x in _PARTS)
         for name in (x for x, head in model.caption_heads.items() if head.grounds and not given):
             raise ValueError(

@@ -13,8 +13,7 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from ..utils.files import locked, remove_partial, write_whole
-from ..utils.outputs import identity, strings_in
+from ..utils.files import identity, locked, remove_partial, strings_in, write_whole
 from ..utils.stored import read_stored, weights_file
 
 logger = logging.getLogger(__name__)

@@ -32,14 +32,13 @@ from ..data.build import (
     build_train_loader,
     detection_file,
     largest_training_size,
-    reads_photos,
 )
+from ..data.declarations import declared, reads_photos
 from ..data.vocabulary import extended_language, new_language
 from ..evaluation.boxes import BoxEvaluator
 from ..evaluation.captions import CaptionEvaluator
 from ..evaluation.table import split_task
 from ..modeling.base import CaptionModel
-from ..modeling.detectors import GivenBoxes
 from ..modeling.heads import CAPTION_HEADS_REGISTRY
 from ..modeling.stored_language import stored_language
 from ..structures import Record
@@ -222,13 +221,13 @@ class CaptionTrainer(DefaultTrainer):
         evaluators: list[DatasetEvaluator] = []
         # Box AP is the detector's, so it is left out when other boxes take its place.
         detects = options.SOURCE == "detector" and not detection_file(cfg, dataset_name)
-        detects = detects and reads_photos(cfg) and GivenBoxes.__name__ != options.DETECTOR
+        detects = detects and reads_photos(cfg) and not declared(cfg).needs_boxes
         records = DatasetCatalog.get(dataset_name)
         classes = MetadataCatalog.get(dataset_name).get("thing_classes")
         if detects and classes and any(record.get("annotations") for record in records):
             evaluators.append(BoxEvaluator(dataset_name, records, folder))
         captions = CaptionEvaluator(
-            folder,
+            output_dir=folder,
             metrics=cfg.TEST.CAPTION_METRICS,
             dataset_name=dataset_name,
             lexicon=cfg.TEST.LEXICON,
