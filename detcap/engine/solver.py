@@ -15,8 +15,6 @@ from ..config import one_of
 from ..modeling.base import CaptionModel
 from ..modeling.heads import CAPTION_HEADS_REGISTRY
 
-_HEADS = "caption_heads."
-
 
 class JointOptimizer(Optimizer):
     """Steps several fused optimisers as one. A group's "clip_norm" bounds its gradients first.
@@ -47,7 +45,7 @@ class JointOptimizer(Optimizer):
                 group.update(lr=rate, capturable=capturing)
                 if group.get("clip_norm"):
                     nn.utils.clip_grad_norm_(group["params"], group["clip_norm"], foreach=True)
-            for optimizer in self.optimizers.values():
+            for optimizer in filter(_has_gradients, self.optimizers.values()):
                 _start_momentum(optimizer)
                 vars(optimizer)["found_inf"] = skip  # what GradScaler hands to fused kernels
                 optimizer.step()
@@ -67,6 +65,11 @@ class JointOptimizer(Optimizer):
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    """False for the optimiser of a detector that was frozen in the middle of a run."""
+    return any(x.grad is not None for group in optimizer.param_groups for x in group["params"])
 
 
 def _start_momentum(optimizer: Optimizer) -> None:
@@ -92,7 +95,11 @@ def scale_schedule(cfg: CfgNode, scale: float) -> None:
 def build_optimizer(cfg: CfgNode, model: CaptionModel) -> JointOptimizer:
     """The detector's optimiser, unless it is frozen, joined with AdamW for the heads."""
     optimizers: dict[str, Optimizer] = {}
-    detector = nn.ModuleList(m for name, m in model.named_children() if f"{name}." != _HEADS)
+    detector = nn.ModuleList(
+        m for m in model.children() if m not in (model.branch, model.caption_heads)
+    )
+    if own := list(model.parameters(recurse=False)):  # a subclass's, which are in no child
+        detector.append(nn.ParameterList(own))
     if any(parameter.requires_grad for parameter in detector.parameters()):
         optimizers["detector"] = _detector_optimizer(cfg, detector)
 
