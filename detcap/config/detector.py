@@ -5,7 +5,7 @@ import os
 from detectron2.config import CfgNode, get_cfg
 
 from .defaults import add_detcap_config
-from .files import merge_file, named_config
+from .files import merge_file, named_config, zoo_weights
 from .variants import WITH_ROI_HEADS, check_variant, drop_unknown_heads
 
 
@@ -23,20 +23,13 @@ def find_detector(name: str, weights: str | None) -> tuple[CfgNode, str]:
     detector = read_detector_config(path)
     if weights or "CAPTION" in detector.MODEL:
         return detector, weights or detector.MODEL.WEIGHTS
-    from detectron2 import model_zoo
-
-    try:
-        return detector, model_zoo.get_checkpoint_url(name.removeprefix("detectron2://"))
-    except RuntimeError:
-        raise ValueError(
-            f"the model zoo has no trained model of {name}; pass --detector-weights"
-        ) from None
+    if url := zoo_weights(name):
+        return detector, url
+    raise ValueError(f"the model zoo has no trained model of {name}; pass --detector-weights")
 
 
 def read_detector_config(path: str) -> CfgNode:
     """A detector's YAML, which may come from another release of Detectron2."""
-    if path.endswith(".py"):
-        raise ValueError(f"{path} is a LazyConfig; use `attach_caption_heads` with it")
     detector = get_cfg()
     detector.set_new_allowed(True)
     merge_file(detector, path)

@@ -1,5 +1,6 @@
 """Finding config files, and merging files and overrides into a config."""
 
+import ast
 import contextlib
 import io
 import logging
@@ -8,15 +9,28 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.request import urlopen
 
+import detectron2
 import yaml
 from detectron2.config import CfgNode
 
 from .checks import one_of
 
+# The zoo is read as files, since importing it needs `pkg_resources`, which setuptools has dropped.
+_ZOO = Path(detectron2.__file__).with_name("model_zoo")
+_ZOO_URL = "https://dl.fbaipublicfiles.com/detectron2"
+# The expression for the anchors in the zoo's RetinaNet, without its spaces, for any base sizes.
+_ANCHORS = re.compile(
+    re.escape("[[x,x*2**(1.0/3),x*2**(2.0/3)]forxin[") + r"((?:\d+(?:\.\d*)?(?:,|(?=\])))+)\]\]"
+)
+
 
 def find_config(path: str, shipped: bool = False) -> str:
-    """A file, or else (with `shipped`, only) the name of one of the configs that detcap ships."""
+    """The path of a config file, or of the one of that name that detcap ships.
+
+    With `shipped`, only detcap's own are considered.
+    """
     package = Path(__file__).parents[1]
     folders = [package / "configs", package.parent / "configs"]  # in a wheel, in a checkout
     for folder in folders if shipped else [Path(), *folders, *(x.parent for x in folders)]:
@@ -33,21 +47,33 @@ def named_config(name: str) -> str | None:
     name = name if name.endswith((".yaml", ".py")) else f"{name}.yaml"
     with contextlib.suppress(FileNotFoundError):
         return find_config(name, shipped=True)
-    from detectron2 import model_zoo
+    path = _ZOO / "configs" / name
+    return str(path) if path.is_file() else None
 
-    with contextlib.suppress(RuntimeError):
-        return model_zoo.get_config_file(name)
-    return None
+
+def zoo_weights(name: str) -> str | None:
+    """The URL of the model zoo's trained weights for a config's name, if it has any."""
+    name = re.sub(r"^detectron2://|^(\.\./)*configs/|\.(yaml|py)$", "", name)
+    table = next(
+        ast.literal_eval(node.value)
+        for node in ast.walk(ast.parse((_ZOO / "model_zoo.py").read_bytes()))
+        if isinstance(node, ast.Assign)
+        and ast.unparse(node.targets[0]) == "CONFIG_PATH_TO_URL_SUFFIX"
+    )
+    return f"{_ZOO_URL}/{name}/{table[name]}" if name in table else None
 
 
 def merge_file(cfg: CfgNode, path: str) -> None:
-    """Detectron2's `merge_from_file`, in which a `_BASE_` may also be a `named_config`."""
+    """Merge a YAML file into a config, as `cfg.merge_from_file` does, but run no code from it.
+
+    A `_BASE_` may also be the name of a config that detcap or the model zoo ships.
+    """
     if not os.path.isfile(path):
         raise FileNotFoundError(f"the config {path} does not exist")
     silence_telemetry()
-    vars(cfg)["load_yaml_with_base"] = _WithNamedBases.load_yaml_with_base
+    vars(cfg)["load_yaml_with_base"] = _PlainFiles.load_yaml_with_base
     try:
-        cfg.merge_from_file(path)
+        cfg.merge_from_file(path, allow_unsafe=False)
     except (AssertionError, KeyError, yaml.YAMLError) as error:  # yacs asserts on a bad key
         raise ValueError(f"bad config {path}: {error}") from None
     except RecursionError:
@@ -56,23 +82,59 @@ def merge_file(cfg: CfgNode, path: str) -> None:
         del vars(cfg)["load_yaml_with_base"]
 
 
-class _WithNamedBases(CfgNode):
-    """Opens each file with the names in its `_BASE_` turned into paths."""
+class _PlainFiles(CfgNode):
+    """Hands Detectron2 each file as plain YAML, with the names in its `_BASE_` made paths."""
 
     @classmethod
     def _open_cfg(cls, filename: str) -> io.StringIO:
-        with super()._open_cfg(filename) as file:
-            root = yaml.compose(file, yaml.SafeLoader)
-        if not isinstance(root, yaml.MappingNode):
+        if filename.endswith(".py"):
+            raise ValueError(
+                f"{filename} is a LazyConfig, which is Python code, and detcap's commands read "
+                "only YAML; build its model in a script, and call `attach_caption_heads` on it"
+            )
+        try:
+            # A URL is not cached: Detectron2's cache would confuse two hosts, and never expire.
+            with urlopen(filename, timeout=60) if _is_url(filename) else open(filename, "rb") as f:
+                values = yaml.load(f, _Loader)
+        except yaml.reader.ReaderError as error:
+            raise ValueError(
+                f"the config {filename} is not UTF-8 text (at position {error.position}); name a "
+                "YAML file, saved as UTF-8"
+            ) from None
+        except OSError as error:
+            raise OSError(f"cannot read the config {filename}: {error}") from error
+        if not isinstance(values, dict):
             raise ValueError(f"bad config {filename}: it must map keys to values")
-        for bases in (value for key, value in root.value if key.value == "_BASE_"):
-            for base in bases.value if isinstance(bases, yaml.SequenceNode) else [bases]:
-                base.value = _base_path(str(base.value), filename)
-        return io.StringIO(yaml.serialize(root))
+        if "_BASE_" in values:
+            bases = values["_BASE_"] if isinstance(values["_BASE_"], list) else [values["_BASE_"]]
+            values["_BASE_"] = [_base_path(str(base), filename) for base in bases]
+        return io.StringIO(yaml.safe_dump(values, sort_keys=False))
+
+
+class _Loader(yaml.SafeLoader):
+    """Of Python's tags it knows tuples and RetinaNet's anchors, and computes those itself."""
+
+    def construct_python(self, tag: str, node: Any) -> Any:
+        if tag == "tuple":
+            return self.construct_sequence(node, deep=True)
+        if tag in ("object/apply:eval", "object/apply:builtins.eval"):
+            code = "".join(map(str, self.construct_sequence(node)))
+            if match := _ANCHORS.fullmatch("".join(code.split())):
+                sizes = yaml.safe_load(f"[{match[1].replace(',', ', ')}]")
+                return [[x, x * 2 ** (1.0 / 3), x * 2 ** (2.0 / 3)] for x in sizes]
+        problem = f"!!python/{tag} would run code; write the value itself in its place"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
+
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.construct_python)
+
+
+def _is_url(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
 
 
 def _base_path(base: str, child: str) -> str:
-    if any(x.startswith(("http://", "https://")) for x in (base, child)):
+    if _is_url(base) or _is_url(child):
         return base
     path = os.path.join(os.path.dirname(child), os.path.expanduser(base))
     if os.path.isfile(path) and not os.path.samefile(path, child):
@@ -97,7 +159,13 @@ def overridden(cfg: CfgNode, options: Sequence[Any]) -> CfgNode:
 
 
 def merge_options(node: CfgNode, options: Mapping[str, Any], name: str) -> None:
-    """Set the keys of a node from nested mappings, such as LazyConfig's."""
+    """Set the keys of a node from nested mappings, such as LazyConfig's.
+
+    Args:
+        node: changed in place.
+        options: may hold only keys that the node has.
+        name: what errors call the options.
+    """
     for key, value in options.items():
         one_of(f"a key of {name}", key, node)
         if isinstance(node[key], CfgNode):
@@ -107,7 +175,7 @@ def merge_options(node: CfgNode, options: Mapping[str, Any], name: str) -> None:
 
 
 def silence_telemetry() -> None:
-    """iopath 0.1.9 logs a harmless traceback when a second file is opened through it."""
+    """Hide the harmless traceback that iopath 0.1.9 logs when it opens a second file."""
     logging.getLogger("iopath.common.file_io").addFilter(_is_not_telemetry)
 
 
