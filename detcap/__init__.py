@@ -10,8 +10,11 @@ if find_spec("detectron2") is None:
         "`conda install -c conda-forge detectron2 py-opencv`, or, after PyTorch, with "
         "`pip install --no-build-isolation git+https://github.com/facebookresearch/detectron2`."
     )
-if import_module("torch").__version__ < "2.6":  # it compares as a version, not as text
-    raise ImportError("detcap needs PyTorch 2.6 or later, and a Detectron2 that is built for it")
+if import_module("torch").__version__ < "2.10":  # it compares as a version, not as text
+    raise ImportError(
+        "detcap needs PyTorch 2.10 or later, and a Detectron2 that is built for it. Earlier "
+        "releases can run code from a checkpoint (CVE-2026-24747)."
+    )
 
 from .checkpoint.checkpointer import CaptionCheckpointer
 from .config import add_detcap_config
