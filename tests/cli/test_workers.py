@@ -2,6 +2,7 @@ import json
 import multiprocessing
 import os
 import signal
+from multiprocessing.connection import Connection
 
 import pytest
 import torch
@@ -50,6 +51,14 @@ def test_the_first_photo_runs_here_and_workers_draw_their_own_random_numbers():
     assert others[0].height != others[1].height
 
 
+def die_while_sending():
+    def send_half(pipe, data):
+        os.write(pipe.fileno(), bytes(data[: len(data) // 2]))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    Connection._send = send_half  # in the worker alone
+
+
 def fail():
     raise ValueError("its own words")
 
@@ -59,6 +68,7 @@ def fail():
     [
         (fail, ValueError, "^its own words$"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), OSError, "fewer --workers, and --resume"),
+        (die_while_sending, OSError, "a worker was killed"),
     ],
 )
 def test_a_workers_failure_is_reported_and_leaves_no_process(mishap, kind, words):
