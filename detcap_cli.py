@@ -7,9 +7,11 @@ import argparse
 import importlib
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 _CAPTION_FORMATS = (
@@ -48,6 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def build_parser() -> argparse.ArgumentParser:
     """The parser of all commands."""
     parser = argparse.ArgumentParser("detcap", description="Grounded image captioning.")
+    parser.add_argument("--version", action="version", version=f"detcap {_version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for add in _caption, _fit, _train, _check, _evaluate, _export, _split, _doctor:
         command = commands.add_parser(add.__name__[1:], help=add.__doc__, description=add.__doc__)
@@ -56,6 +59,12 @@ def build_parser() -> argparse.ArgumentParser:
             "-v", "--verbose", action="store_true", help="show all logs and errors"
         )
     return parser
+
+
+def _version() -> str:
+    """The package's `__version__`, read without importing it."""
+    source = Path(__file__).with_name("detcap").joinpath("__init__.py").read_text("utf-8")
+    return re.findall(r'^__version__ = "(.+)"', source, re.M)[0]
 
 
 def _caption(parser: argparse.ArgumentParser) -> None:
@@ -86,14 +95,13 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add("--details", action="store_true", help="in --jsonl, each word's probability and attention")
     add = parser.add_argument_group("where to write it").add_argument
     add("--jsonl", metavar="OUT", help="one JSON record per photo; - is standard output")
-    existing = parser.add_mutually_exclusive_group().add_argument
-    existing("--resume", action="store_true", help="add the photos that OUT lacks, or that failed")
-    existing("--overwrite", action="store_true", help="replace OUT, and the files of --txt")
+    add("--resume", action="store_true", help="add the photos that are new to OUT, or changed")
     add("--coco", metavar="FILE", help="COCO results: each photo's first caption")
     add("--csv", metavar="FILE", help="a table with a row for each caption")
     add("--txt", action="store_true", help="a text file beside each photo")
     add("--draw", metavar="DIR", help="each photo with its words coloured like their boxes")
     add("--html", metavar="FILE", help="a gallery in one file")
+    add("--overwrite", action="store_true", help="replace existing files; with --resume, not OUT")
     add = parser.add_argument_group("model").add_argument
     add("--weights", metavar="FILE", help="a checkpoint, an export, starter (default) or layout")
     add("--detector", metavar="DIR", help="the hub detector's files, for use without a network")
@@ -103,7 +111,7 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add("--object-classifier", metavar="MODEL", help="for --objects: another SigLIP, or none")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add("--precision", choices=["auto", "fp32", "bf16", "fp16", "int8"], default="auto")
-    add("--calibration", metavar="PHOTOS", help="for int8: a folder of photos like those to come")
+    add("--calibration", metavar="PHOTOS", help="for int8 (default: the first 16 photos)")
     add("--batch-size", type=int, metavar="N", help="default: 8 on a GPU, 1 on a CPU")
     add("--workers", type=int, metavar="N", help="on a CPU (default: one a core, up to 8)")
 

@@ -6,12 +6,11 @@ import itertools
 from pathlib import Path
 
 from detcap import CaptionTrainer
+from detcap.cli.outputs import check_outputs
 from detcap.data.photos import read_photo
 from detcap.engine.setup import load_config, silence_known_noise
-from detcap.predict.draw import draw_captions
 from detcap.utils.files import suffixed
-from detcap.utils.outputs import DRAWING, Output, check_outputs
-from detcap.visualization.drawings import save_drawing
+from detcap.visualization.drawings import draw_captions, save_drawing
 
 
 def main(args: argparse.Namespace) -> None:
@@ -23,7 +22,8 @@ def main(args: argparse.Namespace) -> None:
     photos = [item["file_name"] for item in items]
     names = [suffixed(f"{number:03}_{Path(x).stem}", ".png") for number, x in enumerate(photos)]
     paths = [Path(cfg.OUTPUT_DIR, "drawn", name) for name in names]
-    check_outputs([Output("OUTPUT_DIR", path, DRAWING) for path in paths], photos)
+    # The folder is the run's own, so its earlier drawings are replaced.
+    check_outputs([("OUTPUT_DIR", path) for path in paths], photos, overwrite=True)
     model = CaptionTrainer.load_trained(cfg)
     for item, path in zip(items, paths, strict=True):
         captions = model([item])[0]["captions"]

@@ -3,13 +3,16 @@
 import argparse
 import os
 
+from PIL import Image
+
 from ..checkpoint.export import export
-from ..export.files import outputs_of, write_graph
+from ..data.declarations import declared
+from ..export.files import paths_of, write_graph
 from ..export.graph import CaptionGraph
+from ..predict.captioner import Captioner
 from ..predict.pretrained import load_pretrained
-from ..utils.files import refuse_existing
-from ..utils.outputs import EXPORT, Output, check_outputs
 from ..utils.stored import weights_file
+from .outputs import check_outputs
 
 _ENDINGS = {"safetensors": ".safetensors", "pt2": ".pt2", "onnx": "_onnx"}
 _FOR_GRAPHS = "head", "detector", "detector_config", "detector_weights"
@@ -22,14 +25,33 @@ def run(args: argparse.Namespace) -> None:
     for name in () if is_graph else _FOR_GRAPHS:
         if getattr(args, name) is not None:
             raise ValueError(f"--{name.replace('_', '-')} needs --format onnx or pt2")
-    outputs = outputs_of(args.format, out) if is_graph else [Output("export", out, EXPORT)]
+    if args.format != "onnx" and not out.endswith(ending := _ENDINGS[args.format]):
+        raise ValueError(f"{out} must end in {ending}; or pass another --format")
+    paths = paths_of(args.format, out) if is_graph else [out]
     detector = args.detector, args.detector_config, args.detector_weights
-    check_outputs(outputs, [weights_file(args.checkpoint), *detector])
-    for output in outputs:
-        refuse_existing(os.fspath(output.path), args.overwrite)
+    inputs = weights_file(args.checkpoint), *detector
+    check_outputs([("export", path) for path in paths], inputs, args.overwrite)
+    if args.set:
+        _try_overrides(args)
     if is_graph:
         model, cfg = load_pretrained(args.checkpoint, "cpu", "fp32", *detector, args.set)
         write_graph(CaptionGraph(model, cfg, args.head), args.format, out)
     else:
         export(args.checkpoint, out, half=not args.fp32, overrides=args.set)
-    print(f"{out}: {sum(os.path.getsize(output.path) for output in outputs) / 1e6:.1f} MB")
+    print(f"{out}: {sum(map(os.path.getsize, paths)) / 1e6:.1f} MB")
+
+
+def _try_overrides(args: argparse.Namespace) -> None:
+    """Raise unless the model loads with --set, and each of its heads writes a caption."""
+    if keys := {"MODEL.WEIGHTS", "MODEL.CAPTION.WEIGHTS"}.intersection(args.set[::2]):
+        raise ValueError(f"--set cannot change {keys.pop()}; export those weights instead")
+    detector = args.detector, args.detector_config, args.detector_weights
+    try:
+        model, cfg = load_pretrained(args.checkpoint, "cpu", "fp32", *detector, args.set)
+        boxes = [{"box": (8, 8, 40, 40), "label": model.language.class_names[0]}]
+        for head in () if declared(cfg).source else model.caption_heads:
+            Captioner(model, cfg)(Image.new("RGB", (64, 64)), detections=boxes, head=head)
+    except Exception as error:  # Detectron2 and PyTorch raise all kinds on a bad value
+        raise ValueError(
+            f"{args.checkpoint} does not run with --set {' '.join(args.set)}: {error}"
+        ) from error

@@ -1,19 +1,24 @@
 """A JSON Lines file of results that a killed run can continue.
 
-Beside OUT lies the hidden `.OUT.run`, in JSON: "version" (1), the "options" that shape the
-captions, and the "folder" from which the records' paths start, relative to OUT's.
+Beside OUT lies its note, the hidden `.OUT.run`, in JSON: "version" (1), the "options" that change
+captions, and the "folder" from which the records' paths start, relative to OUT's. A run that
+replaces OUT writes the hidden `.OUT.new`, which takes OUT's place when the run ends.
 """
 
 import contextlib
+import functools
 import json
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 from ..utils.files import (
     check_version,
+    copy_permissions,
+    file_digest,
     locked,
     open_output,
     suffixed,
@@ -21,98 +26,213 @@ from ..utils.files import (
     write_whole,
     writing,
 )
-from ..utils.outputs import is_cut_record, is_record
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
 
+class _Earlier(NamedTuple):
+    """What is held in memory of an earlier record."""
+
+    file: str
+    sha256: str | None  # None for a failure, for a URL, and in older records
+    failed: bool
+
+
 class Journal:
-    """The records of `--jsonl`. Entering it locks the file and readies it for `photos`.
+    """The records of `--jsonl`. Entering locks and reads the file; only `start` changes it.
 
     Args:
         path: "-" is standard output.
-        options: a value for each flag that shapes the captions; a resumed run must have the same.
-        resume: keep the records that are there, but for those of photos to try again.
+        photos: those of this run.
+        options: a value for each flag that changes captions; a resumed run must have the same.
+        resume: keep the earlier records that still hold.
+        overwrite: with `resume`, continue an interrupted replacement of the file, if there is one.
+
+    Attributes:
+        done: the photos that have a record already.
     """
 
     def __init__(
-        self, path: str, photos: Sequence[str], options: dict[str, Any], resume: bool
+        self,
+        path: str,
+        photos: Sequence[str],
+        options: dict[str, Any],
+        resume: bool,
+        overwrite: bool,
     ) -> None:
-        self._path, self._photos, self._options = path, photos, options
-        self._resume = resume and os.path.isfile(path)
+        self._target = self._path = path
+        self._is_file = path != "-" and (os.path.isfile(path) or not os.path.exists(path))
+        self._photos, self._options = photos, options
+        self._resume, self._overwrite = resume, overwrite
         self._stack = contextlib.ExitStack()
-        self._file: IO[bytes] = sys.stdout.buffer
+        self._file: IO[bytes] | None = None
         self._folder = os.getcwd()
-        self._done: set[str] = set()
-        self._heads: set[str] = set()  # of earlier records, where their options are not known
+        self._digest = functools.cache(file_digest)
+        self._kept: dict[int, str] = {}  # each kept record's number, and its photo's path now
+        self._unchecked_heads: set[str] = set()  # of earlier records whose options are not known
+        self._captioned = False
+        self.done: set[str] = set()
 
     def __enter__(self) -> "Journal":
-        if self._path == "-":
-            return self
-        with contextlib.ExitStack() as stack:
-            if os.path.isfile(self._path) or not os.path.exists(self._path):
-                stack.enter_context(locked(self._beside(".lock"), self._path))
-                if self._resume and any(self._lines()):
-                    self._continue()
-                else:
-                    open_output(self._path, "wb").close()
-                    self._note_options()
-            self._file = stack.enter_context(open_output(self._path, "ab"))
-            self._stack = stack.pop_all()
+        if self._is_file:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(locked(_beside(self._target, ".lock"), self._target))
+                new = _beside(self._target, ".new")
+                if not self._resume:
+                    self._path = new if _has_content(self._target) else self._target
+                elif self._overwrite and _has_content(new):
+                    self._path = new
+                if self._resume and _has_content(self._path):
+                    self._read_earlier()
+                self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *_: Any) -> None:
-        self._stack.close()
+    def __exit__(self, error_type: Any, *_: Any) -> None:
+        with self._stack:
+            if self._file is None or self._path == self._target:
+                return
+            if not self._captioned:
+                self._discard_new()
+            elif error_type is None:
+                self._replace_target()
+            else:
+                message = "%s is left as it was; to finish replacing it, pass --resume --overwrite"
+                logger.warning(message, self._target)
+
+    def start(self) -> None:
+        """Drop the records that no longer hold, and open the file for new ones."""
+        if self._is_file:
+            if self._path == self._target:
+                self._discard_new()
+            with write_whole(self._path) as file:
+                copy_permissions(self._target, file.name)
+                for number, record in enumerate(self._records() if self._kept else ()):
+                    if number in self._kept:
+                        file.write(_line(record | {"file": self._kept[number]}))
+            if not self._unchecked_heads:
+                note = _beside(self._path, ".run")
+                folder = os.path.relpath(self._folder, os.path.dirname(note))
+                about = {"version": FORMAT_VERSION, "folder": folder, "options": self._options}
+                write_json(note, about)
+        if self._path == "-":
+            self._file = sys.stdout.buffer
+        else:
+            self._file = self._stack.enter_context(open_output(self._path, "ab"))
+
+    def earlier_files(self) -> list[str]:
+        """The photos of the kept records, as paths from the current folder."""
+        return [_rebased(file, self._folder, os.getcwd()) for file in self._kept.values()]
 
     def earlier(self) -> Iterator[dict[str, Any]]:
-        """The records that were kept, with paths that hold from the current folder."""
-        for line in self._lines() if self._resume else ():
-            record = json.loads(line)
-            yield record | {"file": _rebased(record["file"], self._folder, os.getcwd())}
-
-    def has(self, photo: str) -> bool:
-        """Whether an earlier run captioned it."""
-        return _place(photo) in self._done
+        """The kept records, each naming its photo as this run does. Call it after `start`."""
+        ours = {_place(photo): photo for photo in self._photos}
+        for file, record in zip(self.earlier_files(), self._records(), strict=False):
+            yield record | {"file": ours.get(_place(file), file)}
 
     def add(self, record: dict[str, Any]) -> None:
-        """Append a record, and hand it to the system."""
-        if self._heads and (heads := _heads(record)) and not heads & self._heads:
+        """Append a record, and flush it."""
+        assert self._file is not None
+        theirs, ours = self._unchecked_heads, _heads(record)
+        if theirs and ours and not theirs & ours:
             raise ValueError(
-                f"{self._path} has captions by {', '.join(sorted(self._heads))}, and these "
-                f"options give {', '.join(sorted(heads))}; pass its options, or name another file"
+                f"{self._target} has captions by {', '.join(sorted(theirs))}, and these options "
+                f"give {', '.join(sorted(ours))}; pass its options, or name another file"
             )
         record = record | {"file": _rebased(record["file"], os.getcwd(), self._folder)}
-        with writing("standard output" if self._path == "-" else self._path):
-            self._file.write(json.dumps(record).encode() + b"\n")
+        with writing("standard output" if self._path == "-" else self._target):
+            self._file.write(_line(record))
             self._file.flush()
+        self._captioned |= bool(ours)
 
-    def _continue(self) -> None:
-        files = []
-        for record in map(json.loads, self._lines()):
-            files.append(record["file"])
-            self._heads |= _heads(record)
-        self._folder = self._find_folder(files, self._check_options())
-        again = set(map(_place, self._photos))
-        with write_whole(self._path) as file:
-            for line in self._lines():
-                record = json.loads(line)
-                place = _place(os.path.join(self._folder, record["file"]))
-                if "error" not in record:
-                    self._done.add(place)
-                if "error" not in record or place not in again:
-                    file.write(line.rstrip() + b"\n")
+    def _read_earlier(self) -> None:
+        earlier = []
+        for record in self._records():
+            earlier.append(_Earlier(record["file"], record.get("sha256"), "error" in record))
+            self._unchecked_heads |= _heads(record)
+        if not earlier:
+            return
+        self._captioned, here = bool(self._unchecked_heads), os.getcwd()
+        noted = self._check_note() or here
 
-    def _check_options(self) -> str | None:
-        """The folder in which the earlier run began, if that was noted."""
-        note = self._beside(".run")
+        def has_photos(folder: str) -> bool:
+            return any(self._is_current(record, folder) for record in earlier)
+
+        # The noted folder is wrong once it is renamed, or once OUT and its note are moved.
+        self._folder = here if not has_photos(noted) and has_photos(here) else noted
+        self._match(earlier)
+        if any(not (x.sha256 or x.failed or _is_url(x.file)) for x in earlier):
+            message = '%s has records without a "sha256", so a change to their photos goes unseen'
+            logger.warning(message, self._target)
+
+    def _match(self, earlier: Sequence[_Earlier]) -> None:
+        """Decide which records stay, and for which photos."""
+        new = {_place(photo): photo for photo in self._photos}  # the photos without a record
+        lost: dict[int, _Earlier] = {}  # the records whose photo has changed, moved or gone
+        for number, record in enumerate(earlier):
+            path = _rebased(record.file, self._folder, os.getcwd())
+            photo = new.pop(_place(path), None)
+            if record.failed:
+                if photo is None and os.path.exists(path):  # those of this run are tried again
+                    self._kept[number] = record.file
+            elif self._is_current(record, self._folder) or _is_url(path):
+                self._kept[number] = record.file
+                self.done.update([photo] if photo else [])
+            else:
+                lost[number] = record
+
+        self._follow_moves(lost, list(new.values()))
+        self._kept = dict(sorted(self._kept.items()))
+
+    def _follow_moves(self, lost: dict[int, _Earlier], new: Sequence[str]) -> None:
+        """Give lost records to the new photos of the same content. Drop those of changed photos."""
+        by_content: dict[object, list[str]] = {}
+        for photo in reversed(new) if lost else ():
+            by_content.setdefault(self._key(photo, self._digest(photo)), []).append(photo)
+        renamed: dict[str, str] = {}  # folders
+        for number, (file, sha256, _) in list(lost.items()):
+            if sha256 and (same := by_content.get(self._key(file, sha256))):
+                self.done.add(photo := same.pop())
+                self._kept[number] = _rebased(photo, os.getcwd(), self._folder)
+                renamed[os.path.dirname(file)] = os.path.dirname(self._kept[number])
+                del lost[number]
+        new_names = set(map(os.path.basename, new))
+        for number, (file, sha256, _) in lost.items():
+            folder, name = os.path.split(file)
+            if not sha256 and name in new_names:
+                raise ValueError(
+                    f"{self._target} has a record of {file}, which cannot be found from here and "
+                    "might be repeated; resume from the folder in which it was begun, with the "
+                    "photos under their old paths, or delete such records"
+                )
+            if self._key(file, sha256) in by_content:  # an equal record has taken its photo
+                continue
+            places = (
+                os.path.join(self._folder, x, name) for x in (folder, renamed.get(folder, folder))
+            )
+            if not any(self._digest(x) not in (None, sha256) for x in places):  # it may come back
+                self._kept[number] = file
+
+    def _is_current(self, record: _Earlier, folder: str) -> bool:
+        """Whether the record's photo is at its path and, as far as can be told, unchanged."""
+        path = os.path.join(folder, record.file)
+        if record.sha256:
+            return self._digest(path) == record.sha256
+        return not record.failed and os.path.exists(path)
+
+    def _key(self, file: str, sha256: str | None) -> object:
+        # Given boxes are looked up by a photo's name, so under another name it may get others.
+        return sha256, "--detections" in self._options and os.path.basename(file)
+
+    def _check_note(self) -> str | None:
+        """Refuse other options than the noted ones, and return the noted folder."""
+        note = _beside(self._path, ".run")
         if not os.path.exists(note):
             logger.warning("%s does not say with which options it began; give the same", self._path)
             return None
         try:
-            with open(note, "rb") as file:
-                stored = json.load(file)
+            stored = json.loads(Path(note).read_bytes())
             version, folder = int(stored["version"]), str(stored["folder"])
             theirs = dict(stored["options"])
         except (ValueError, KeyError, TypeError):
@@ -128,54 +248,78 @@ class Journal:
                 f"{self._path} was begun with other options: {'; '.join(changes)}. Pass the same, "
                 f"or name another file. To mix them on purpose, delete {note}."
             )
-        self._heads.clear()
+        self._unchecked_heads.clear()
         return os.path.realpath(os.path.join(os.path.dirname(note), folder))
 
-    def _find_folder(self, files: Sequence[str], noted: str | None) -> str:
-        here = os.getcwd()
-        for folder in noted or here, here:
-            if noted == here or any(os.path.exists(os.path.join(folder, x)) for x in files):
-                return folder
-        if set(map(os.path.basename, files)).isdisjoint(map(os.path.basename, self._photos)):
-            return here
-        raise ValueError(
-            f"{self._path} has records of photos such as {files[0]}, which cannot be found from "
-            "here and would be repeated; resume from the folder in which it was begun"
-        )
-
-    def _note_options(self) -> None:
-        note = self._beside(".run")
-        folder = os.path.relpath(self._folder, os.path.dirname(note))
-        write_json(note, {"version": FORMAT_VERSION, "folder": folder, "options": self._options})
-
-    def _lines(self) -> Iterator[bytes]:
-        """The whole records. A last line that was cut short is passed over."""
+    def _records(self) -> Iterator[dict[str, Any]]:
+        """The whole records. A last line that a kill cut short is passed over."""
         with open(self._path, "rb") as file:
             for number, line in enumerate(file, 1):
-                if is_record(line):
-                    yield line
-                elif line.strip() and not is_cut_record(line):
+                try:
+                    record = json.loads(line)
+                except (ValueError, RecursionError):
+                    is_cut = not line.endswith(b"\n") and b'{"file": '.startswith(line[:9])
+                    if is_cut or not line.strip():
+                        continue
+                    record = None
+                if not _is_record(record):
                     raise ValueError(
                         f"{self._path}: line {number} is not a record of `detcap caption`; name "
                         "another file"
                     )
+                yield record
 
-    def _beside(self, suffix: str) -> str:
-        folder, name = os.path.split(os.path.realpath(self._path))
-        return os.path.join(folder, suffixed(f".{name}", suffix))
+    def _replace_target(self) -> None:
+        # A kill between these steps leaves records without a note, never with another run's.
+        note = Path(_beside(self._target, ".run"))
+        with writing(self._target):
+            note.unlink(missing_ok=True)
+            os.replace(self._path, os.path.realpath(self._target))
+            with contextlib.suppress(FileNotFoundError):
+                os.replace(_beside(self._path, ".run"), note)
+
+    def _discard_new(self) -> None:
+        new = _beside(self._target, ".new")
+        for path in new, _beside(new, ".run"):
+            Path(path).unlink(missing_ok=True)
+
+
+def _is_record(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("file"), str):
+        return False
+    return "error" in value or {"width", "height", "captions", "detections"} <= set(value)
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"
 
 
 def _heads(record: dict[str, Any]) -> set[str]:
     return {caption["head"] for caption in record.get("captions", ())}
 
 
+def _has_content(path: str) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) > 0
+
+
+def _beside(path: str, suffix: str) -> str:
+    """The hidden file with this suffix that belongs to `path`."""
+    folder, name = os.path.split(os.path.realpath(path))
+    return os.path.join(folder, suffixed(f".{name}", suffix))
+
+
+def _is_url(path: str) -> bool:
+    return "://" in path
+
+
 def _place(path: str) -> str:
-    """The same for all routes to a photo's folder. Two links to one photo stay two photos."""
+    """A path that is the same by every route to its folder. Two links to a photo stay two."""
     folder, name = os.path.split(path)
-    return os.path.join(os.path.realpath(folder), name)
+    return path if _is_url(path) else os.path.join(os.path.realpath(folder), name)
 
 
 def _rebased(path: str, start: str, new_start: str) -> str:
-    if start == new_start or os.path.isabs(path):
+    """A path from the folder `start`, as a path from `new_start`."""
+    if start == new_start or os.path.isabs(path) or _is_url(path):
         return path
     return os.path.relpath(_place(os.path.join(start, path)), new_start)

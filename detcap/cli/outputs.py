@@ -39,13 +39,15 @@ def check_outputs(
     outputs: Iterable[tuple[str, StrPath | None]],
     inputs: Iterable[StrPath | None],
     overwrite: bool,
+    way_out: str = "--overwrite",
 ) -> None:
     """Raise unless every output can be written without loss. Call it before any work.
 
     Args:
         outputs: for each, the option that asks for it, and its path or None.
         inputs: the files that are read. A folder stands for all files in it.
-        overwrite: whether existing files may be replaced.
+        overwrite: whether existing files may be replaced. An empty one always may.
+        way_out: what the message for an existing file says to pass.
     """
     read = {identity(path): os.fspath(path) for path in inputs if path and os.path.exists(path)}
     written: dict[object, str] = {}
@@ -64,8 +66,8 @@ def check_outputs(
             raise ValueError(f"{start} {written[key]} writes too; name another output")
         if os.path.isfile(real):
             _check_replaceable(real, read, start)
-            if not overwrite:
-                raise FileExistsError(f"{start} exists; pass --overwrite, or name another output")
+            if os.path.getsize(real) and not overwrite:
+                raise FileExistsError(f"{start} exists; pass {way_out}, or name another output")
         written[key] = option
         folders.setdefault(os.path.dirname(real), path)
     for folder, path in folders.items():

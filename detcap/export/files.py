@@ -14,30 +14,30 @@ from pathlib import Path
 import torch
 
 from ..utils.files import StrPath, write_whole
-from ..utils.outputs import GRAPH_WORDS, ONNX_GRAPH, PT2_GRAPH, Output
 from .graph import CaptionGraph
 
 GRAPH, VOCABULARY = "model.onnx", "vocabulary.json"
 
 
-def outputs_of(kind: str, target: StrPath) -> list[Output]:
+def paths_of(kind: str, target: str) -> list[str]:
     """The files that `write_graph` would write. It raises if that could not work."""
-    if torch.__version__ < "2.9":
-        raise ImportError(f"--format {kind} needs PyTorch 2.9 or later")
     if kind == "pt2":
-        if not os.fspath(target).endswith(".pt2"):
-            raise ValueError(f"{os.fspath(target)} must end in .pt2")
-        return [Output("export", target, PT2_GRAPH)]
+        return [target]
     if missing := [name for name in ("onnx", "onnxscript") if find_spec(name) is None]:
         raise ImportError(f"--format onnx needs `pip install {' '.join(missing)}`")
     if os.path.exists(target) and not os.path.isdir(target):
-        raise NotADirectoryError(f"{os.fspath(target)} is a file; --format onnx writes a folder")
-    kinds = {GRAPH: ONNX_GRAPH, VOCABULARY: GRAPH_WORDS}
-    return [Output("export", os.path.join(target, name), x) for name, x in kinds.items()]
+        raise NotADirectoryError(f"{target} is a file; --format onnx writes a folder")
+    return [os.path.join(target, name) for name in (GRAPH, VOCABULARY)]
 
 
 def write_graph(graph: CaptionGraph, kind: str, target: StrPath) -> None:
-    """Trace the graph and write it, as "onnx" or "pt2"."""
+    """Trace the graph and write it, as "onnx" or "pt2".
+
+    Args:
+        graph: the model to trace.
+        kind: the format.
+        target: a folder for ONNX, and else a file.
+    """
     program, description = graph.trace(), json.dumps(graph.description(), ensure_ascii=False)
     if kind == "pt2":
         archive = io.BytesIO()

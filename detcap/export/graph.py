@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_map_only
 from ..config import one_of
 from ..layers.boxes import extents, take
 from ..modeling.base import CaptionModel
-from ..predict.pretrained import load_detector
 from ..text.tokenizer import DEFAULT_TOKENIZER, POSSESSIVE, UNSPACED
 from ..utils.stored import GRAPH_VERSION
 from .operators import StandardOperators
@@ -49,7 +48,7 @@ class CaptionGraph(nn.Module):
         vars(self)["model"] = model.eval().requires_grad_(False)
         # A graph has no stock path to fall back on, so the final NMS must see every box.
         model.execution.nms_candidates = sys.maxsize
-        load_detector(model)
+        model.detection.prepare()
         model.inference.refresh(model.device)
 
         branch = model.branch
@@ -113,10 +112,11 @@ def trace(module: nn.Module, example: tuple[Tensor, ...], shapes: Any) -> Export
             strict=False,
             prefer_deferred_runtime_asserts_over_guards=True,
         )
-    for node in list(program.graph.nodes):
-        node.meta.pop("stack_trace", None)
-        if _is_idle_check(node):
-            program.graph.erase_node(node)
+    for part in program.graph_module.modules():  # blocks under autocast are graphs of their own
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+    for node in list(filter(_is_idle_check, program.graph.nodes)):
+        program.graph.erase_node(node)
     program.graph.eliminate_dead_code()
     program.graph_module.recompile()
     return program

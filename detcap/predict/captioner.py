@@ -24,9 +24,9 @@ from ..modeling.detectors.function import DetectorFunction, call_detector
 from ..structures import Caption, Guide, SearchOptions
 from ..text.editing import neutralise
 from ..text.names import Names, read_names
-from ..utils.files import StrPath
+from ..utils.files import StrPath, file_digest
 from ..utils.stored import SHIPPED
-from .draw import preview
+from ..visualization.drawings import preview
 from .objects.finder import ObjectFinder
 from .options import changed, search_changes
 from .pretrained import load_pretrained
@@ -276,6 +276,7 @@ class Captioner:
         return list(dict.fromkeys(chosen or list(heads)[:1]))
 
     def _prepare(self, source: Photo, detections: Any, job: _Job) -> _Prepared:
+        digest = file_digest(name_of(source))  # first, so that a later change is never missed
         photo = open_photo(source)
         if detections is None and self._detector is not None:
             with self._lock:
@@ -290,7 +291,8 @@ class Captioner:
             "threshold": job.threshold,
             **job.requests,
         }
-        result = Result(name_of(source), photo.width, photo.height, preview=preview(photo))
+        result = Result(name_of(source), photo.width, photo.height, sha256=digest)
+        result.preview = preview(photo)
         with self._lock:
             item, result.detections = self._finder.complete(item, photo, job.names, job.searches)
         # Parsed here, so that a bad request fails for this photo alone, not for its batch.

@@ -1,6 +1,5 @@
 """Loading stored heads for captioning, with their own detector or with one that the user names."""
 
-import logging
 import os
 from collections.abc import Sequence
 
@@ -12,17 +11,16 @@ from ..checkpoint.export import stored_config
 from ..checkpoint.loading import load_trained, load_with_detector
 from ..config import overridden
 from ..config.detector import around_detector, class_count, find_detector
+from ..data.declarations import declared
 from ..modeling.base import CaptionModel
-from ..modeling.detectors import DetrOnDemand, GivenBoxes
 from ..modeling.stored_language import language_for
 from ..text.language import STATE_KEY, Language
 from ..text.tokenizer import tokenize
 from ..utils import hub
-from ..utils.stored import SHIPPED, read_stored
-
-logger = logging.getLogger(__name__)
+from ..utils.stored import read_stored
 
 _HUB_FILES = "config.json", hub.WEIGHTS
+_WITHOUT_FEATURES = "Or pass --weights layout, a smaller model that needs only boxes."
 
 
 def load_pretrained(
@@ -36,17 +34,25 @@ def load_pretrained(
     *,
     calibration: str = "",
 ) -> tuple[CaptionModel, CfgNode]:
-    """The model and config behind `Captioner.from_pretrained`; `folder` is its `detector`."""
+    """Build the model of `Captioner.from_pretrained`, and return it with its config.
+
+    Args:
+        weights: a checkpoint, an export, "starter" or "layout".
+        device, precision, calibration: take the place of the stored config's.
+        folder: holds the files of the model's hub detector.
+        detector_config, detector_weights: another detector, for heads that fit any.
+        overrides: `KEY VALUE ...` for the stored config.
+    """
     if detector_weights and not detector_config:
         raise ValueError("--detector-weights needs --detector-config")
     if folder is not None and detector_config:
         raise ValueError("--detector and --detector-config each name a detector; pass one")
-    cfg = _offline(stored_config(weights), needs_detr=folder is None and not detector_config)
+    cfg = stored_config(weights)
     options = cfg.MODEL.CAPTION
     if detector_config:
         detector_weights = _put_detector(cfg, detector_config, detector_weights)
-    elif GivenBoxes.__name__ == options.DETECTOR:
-        options.DETECTOR = DetrOnDemand.__name__
+    elif for_photos := declared(cfg).for_photos:
+        options.DETECTOR = for_photos
         if folder is not None:
             options.DETR = hub.download(os.path.abspath(folder), _HUB_FILES)
     elif folder is not None:
@@ -61,36 +67,17 @@ def load_pretrained(
         options.SOURCE = "detector"
     if options.CGO.GUIDE_SOURCE in ("ground_truth", "captions"):
         options.CGO.GUIDE_SOURCE = "detector"
+    if options.FEATURES:
+        hub.download(options.FEATURES, _HUB_FILES, "MODEL.CAPTION.FEATURES", _WITHOUT_FEATURES)
     with torch.random.fork_rng([]):
         model = load_with_detector(cfg, detector_weights) if detector_weights else load_trained(cfg)
     return model, cfg
 
 
-def load_detector(model: CaptionModel) -> None:
-    """Load now the detector that the model would load for its first photo without boxes."""
-    for module in model.modules():
-        if isinstance(module, DetrOnDemand):
-            module.load()
-
-
-def _offline(cfg: CfgNode, needs_detr: bool) -> CfgNode:
-    """The detector is all that a user without a network was told to bring."""
-    if str(SHIPPED["starter"]) == cfg.MODEL.WEIGHTS and cfg.MODEL.CAPTION.FEATURES:
-        try:
-            hub.download(cfg.MODEL.CAPTION.FEATURES, _HUB_FILES)
-        except OSError:
-            if needs_detr:
-                hub.download(cfg.MODEL.CAPTION.DETR, _HUB_FILES)
-            message = "Cannot download %s, so `layout` takes the place of the starter model"
-            logger.warning(message, cfg.MODEL.CAPTION.FEATURES)
-            return stored_config(str(SHIPPED["layout"]))
-    return cfg
-
-
 def _put_detector(cfg: CfgNode, name: str, weights: str | None) -> str:
     """Put a detector's settings under the heads of `cfg`, and return its weights."""
     options = cfg.MODEL.CAPTION
-    if GivenBoxes.__name__ != options.DETECTOR:
+    if not declared(cfg).for_photos:
         raise ValueError(
             f"the heads of {cfg.MODEL.WEIGHTS} fit only the detector that they were trained on; "
             "leave out --detector-config, or pass --weights layout"

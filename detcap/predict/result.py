@@ -8,8 +8,7 @@ from typing import Any
 from PIL import Image
 
 from ..structures import Box, Caption, Grounding
-from .draw import draw_attention, draw_captions
-from .figure import failure, figure
+from ..visualization.drawings import draw_attention, draw_captions
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,8 @@ class Result:
     error: str | None = None
     preview: bytes = field(default=b"", repr=False, compare=False)
     """A small JPEG of the photo."""
+    sha256: str | None = field(default=None, repr=False)
+    """The hash of the photo's file, by which a record finds its photo under any name."""
 
     @property
     def text(self) -> str:
@@ -63,12 +64,6 @@ class Result:
         photo = Image.open(io.BytesIO(self.preview))
         return draw_attention(photo, self.captions[index].words, (self.width, self.height))
 
-    def to_html(self) -> str:
-        """A figure for a gallery."""
-        if self.error is not None:
-            return failure(self.error)
-        return figure(self.file or "", self.preview, (self.width, self.height), self.captions)
-
     def to_dict(self) -> dict[str, Any]:
         """The record that `detcap caption --jsonl` writes."""
         if self.error is not None:
@@ -83,6 +78,7 @@ class Result:
                 for x in self.detections
             ],
             "supported": self.supported,
+            **({"sha256": self.sha256} if self.sha256 else {}),
         }
 
     def _repr_png_(self) -> bytes | None:

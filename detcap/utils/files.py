@@ -8,7 +8,7 @@ import math
 import os
 import stat
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -64,7 +64,7 @@ def write_whole(path: StrPath) -> Iterator[IO[bytes]]:
     with locked(partial.with_suffix(".lock"), path):  # tells `remove_partial` that it is in use
         try:
             with open_output(partial, "wb", path) as file:
-                _copy_permissions(target, partial)  # first, so that nothing private is ever open
+                copy_permissions(target, partial)  # first, so that no content is ever exposed
                 yield file
                 file.flush()
                 with writing(path):
@@ -75,16 +75,17 @@ def write_whole(path: StrPath) -> Iterator[IO[bytes]]:
             partial.unlink(missing_ok=True)
 
 
-def _copy_permissions(source: Path, target: Path) -> None:
-    if not source.exists():
+def copy_permissions(source: StrPath, target: StrPath) -> None:
+    """Give `target` the owner, group and mode of `source`, if that exists."""
+    if not os.path.exists(source):
         return
-    status = source.stat()
+    status = os.stat(source)
     # Only root may give a file away, and some systems have no owners or modes.
     for owner in (-1, status.st_gid), (status.st_uid, -1):
         with contextlib.suppress(OSError, AttributeError):
             os.chown(target, *owner)
     with contextlib.suppress(OSError):
-        target.chmod(stat.S_IMODE(status.st_mode))
+        os.chmod(target, stat.S_IMODE(status.st_mode))
 
 
 def remove_partial(folder: StrPath) -> None:
@@ -144,6 +145,24 @@ def strings_in(value: Any) -> Iterator[str]:
     elif isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from strings_in(part)
+
+
+def short_names(paths: Iterable[str]) -> dict[str, str]:
+    """The name of each file that exists, from the folder that they have in common."""
+    whole = {path: os.path.abspath(path) for path in paths if os.path.isfile(path)}
+    root = os.path.commonpath([os.path.dirname(path) for path in whole.values()] or [os.sep])
+    return {path: os.path.relpath(absolute, root) for path, absolute in whole.items()}
+
+
+def file_digest(path: StrPath | None) -> str | None:
+    """The SHA-256 of a file's content in hex, or None if it is no readable file."""
+    if path and os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            digest = hashlib.sha256()
+            while block := file.read(2**20):
+                digest.update(block)
+            return digest.hexdigest()
+    return None
 
 
 def cache_folder(kind: str) -> Path:

@@ -1,16 +1,17 @@
 """One self-contained web page of photos, in which pointing at a word lights its box."""
 
+import base64
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from html import escape
+from typing import IO, Any
 
 from ..data.photos import UnreadablePhoto, read_photo
-from ..predict.draw import preview
-from ..predict.figure import failure, figure
 from ..structures import Caption, Record
-from ..utils.files import StrPath, write_whole
+from ..utils.files import StrPath, short_names, write_whole
+from .drawings import colours_of, preview
 
 logger = logging.getLogger(__name__)
 
@@ -55,13 +56,69 @@ for (const [name, lit] of [["mouseover", true], ["mouseout", false],
 """
 
 
+class Gallery:
+    """A page that is being written. Each figure goes straight to the disk."""
+
+    def __init__(self, file: IO[bytes], photos: Iterable[str]) -> None:
+        self._file, self._names = file, short_names(photos)
+        self.has_photo = False
+
+    def add(
+        self,
+        path: str,
+        captions: Sequence[Caption],
+        references: Sequence[str] = (),
+        note: str = "",
+        shown: tuple[bytes, tuple[int, int]] | None = None,
+    ) -> None:
+        """Add a photo with its captions.
+
+        Args:
+            path: the photo's file.
+            captions: their boxes are in pixels of the upright photo.
+            references: listed below the captions.
+            note: put before the photo's name, such as its scores.
+            shown: the photo's `preview` and its full width and height, to save reading it.
+        """
+        if shown is None:
+            try:
+                photo = read_photo(path)
+            except UnreadablePhoto as error:
+                return self.add_failure(path, str(error))
+            shown = preview(photo), photo.size
+        self._write(_figure(self._name(path), *shown, captions, references, note))
+        self.has_photo = True
+
+    def add_failure(self, path: str, message: str) -> None:
+        """Add a message in place of a photo."""
+        text = escape(message.replace(path, self._name(path)))
+        self._write(f'<figure><figcaption><p class="error">{text}</p></figcaption></figure>\n')
+
+    def _name(self, path: str) -> str:
+        # A URL's password and query are left out with its folders.
+        return self._names.get(path) or os.path.basename(path.partition("?")[0])
+
+    def _write(self, html: str) -> None:
+        self._file.write(html.encode(errors="replace"))
+
+
+class _KeepEarlierPage(Exception):
+    pass
+
+
 @contextlib.contextmanager
-def open_gallery(path: StrPath) -> Iterator[Callable[[str], object]]:
-    """Gives a function that adds a figure. Each goes straight to the disk."""
-    with write_whole(path) as file:
+def open_gallery(path: StrPath, photos: Iterable[str]) -> Iterator[Gallery]:
+    """Write a gallery that names `photos` from their common folder.
+
+    One that is interrupted, or that shows no photo, leaves an earlier file alone.
+    """
+    with contextlib.suppress(_KeepEarlierPage), write_whole(path) as file:
         file.write(_HEAD.encode())
-        yield lambda html: file.write(html.encode(errors="replace"))
+        yield (gallery := Gallery(file, photos))
         file.write(_TAIL.encode())
+        if not gallery.has_photo and os.path.isfile(path):
+            logger.warning("No photo could be shown, so %s is left as it was", path)
+            raise _KeepEarlierPage
 
 
 def write_worst_first(
@@ -71,18 +128,59 @@ def write_worst_first(
     scores: Mapping[str, Mapping[Any, float]],
     limit: int,
 ) -> None:
-    """Evaluated images with their references and scores, by rising CIDEr."""
+    """Write a gallery of evaluated images with their references and scores, by rising CIDEr.
+
+    Args:
+        path: the page to write.
+        records: the data set's records, by image id.
+        written: the model's captions, by image id.
+        scores: for each metric, its values by image id.
+        limit: the most images to show.
+    """
     order = sorted(written, key=lambda image: scores.get("CIDEr", {}).get(image, 0))
     if len(order) > limit:
         logger.info("%s shows the worst %d of %d images", path, limit, len(order))
-    with open_gallery(path) as add:
+    with open_gallery(path, [records[image]["file_name"] for image in order]) as gallery:
         for image in order[:limit]:
-            file, references = records[image]["file_name"], records[image]["captions"]
             note = " · ".join(f"{metric} {values[image]:.1f}" for metric, values in scores.items())
-            try:
-                photo = read_photo(file)
-            except UnreadablePhoto as error:
-                add(failure(str(error)))
-            else:
-                name = os.path.basename(file)
-                add(figure(name, preview(photo), photo.size, written[image], references, note))
+            record = records[image]
+            gallery.add(record["file_name"], written[image], record["captions"], note)
+
+
+def _figure(
+    name: str,
+    jpeg: bytes,
+    size: tuple[int, int],
+    captions: Sequence[Caption],
+    references: Sequence[str],
+    note: str,
+) -> str:
+    colours = colours_of(captions)
+    marks = {
+        box: f'data-box="{i}" style="--ink:{ink}' for i, (box, ink) in enumerate(colours.items())
+    }
+    boxes = []
+    for box, mark in marks.items():
+        x0, y0, x1, y1 = (100 * side / whole for side, whole in zip(box, size * 2, strict=True))
+        place = f"left:{x0:.2f}%;top:{y0:.2f}%;width:{x1 - x0:.2f}%;height:{y1 - y0:.2f}%"
+        boxes.append(f'<div class="box" {mark};{place}"></div>')
+    lines = []
+    for caption in captions:
+        line, done = "", 0
+        for word in sorted(caption.groundings, key=lambda grounding: grounding.span):
+            start, end = word.span
+            opening = f'<span class="word" tabindex="0" title="{escape(word.category)}" '
+            line += f'{escape(caption.text[done:start])}{opening}{marks[word.box]}">'
+            line, done = f"{line}{escape(caption.text[start:end])}</span>", end
+        lines.append(f"<p>{line}{escape(caption.text[done:])}</p>")
+        if not caption.supported:
+            lines.append('<p class="guess">A guess: no detection supports this caption</p>')
+    if references:
+        lines.append(f"<ul>{''.join(f'<li>{escape(text)}</li>' for text in references)}</ul>")
+    source = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+    photo = f'<img src="{source}" alt="{escape(captions[0].text if captions else name)}">'
+    footer = f"<p><small>{escape(' · '.join(filter(None, [note, name])))}</small></p>"
+    return (
+        f'<figure><div class="photo">{photo}{"".join(boxes)}</div>'
+        f"<figcaption>{''.join(lines)}{footer}</figcaption></figure>\n"
+    )

@@ -1,4 +1,6 @@
+import hashlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,7 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from detcap import Captioner
+from detcap import Captioner, __version__
+from detcap.cli.caption import SHIPPED_DIGESTS
+from detcap.utils.stored import read_stored
 from tests.helpers import ROOT, photo, run, write_json
 
 NAMES = ["a b.JPG", "one/x.png", "two/x.png", "two/x.webp", "é <b>&.png"]
@@ -36,6 +40,12 @@ def test_help_imports_nothing_heavy():
     assert not {"torch", "numpy", "detcap"} & set(run([sys.executable, "-c", code]).split())
 
 
+def test_the_version_is_the_packages(cli, capfd):
+    with pytest.raises(SystemExit):
+        cli("--version")
+    assert capfd.readouterr().out == f"detcap {__version__}\n"
+
+
 def test_records_are_the_captioners_and_bad_files_do_not_stop_the_rest(
     caption, photos, tiny_weights, tmp_path
 ):
@@ -51,7 +61,16 @@ def test_records_are_the_captioners_and_bad_files_do_not_stop_the_rest(
 
     captioner = Captioner.from_pretrained(tiny_weights)
     for name, record in found.items():
-        assert list(record) == ["file", "width", "height", "captions", "detections", "supported"]
+        assert list(record) == [
+            "file",
+            "width",
+            "height",
+            "captions",
+            "detections",
+            "supported",
+            "sha256",
+        ]
+        assert record["sha256"] == hashlib.sha256((photos / name).read_bytes()).hexdigest()
         (written,) = record["captions"]
         assert written.pop("supported", True) == record["supported"]
         assert list(written) == ["text", "score", "head", "groundings"]
@@ -81,7 +100,7 @@ def test_an_existing_file_is_kept_and_any_cut_resumes_to_the_same(caption, photo
     first = whole.index(b"\n")
     for cut in 0, 3, first, first + 1, len(whole) // 2, len(whole):
         out.write_bytes(whole[:cut])
-        caption(photos, "--jsonl", out, "--resume", "--html", tmp_path / "g.html")
+        caption(photos, "--jsonl", out, "--resume", "--html", tmp_path / "g.html", "--overwrite")
         assert out.read_bytes() == whole
         assert (tmp_path / "g.html").read_text().count("<img") == len(NAMES)
     out.write_text("my notes")
@@ -148,11 +167,140 @@ def test_records_without_a_note_of_their_options_resume(caption, photos, tmp_pat
     assert "--beam was 2, and is not given" in caption("one", *options, status=2).err
 
 
+@pytest.fixture
+def captioned(monkeypatch):
+    """The photos that reach the model. A name put in `stop_at` is met with Ctrl-C."""
+
+    class Seen(list):
+        stop_at = None
+
+    def stream(self, photos, **options):
+        for result in real(self, photos, **options):
+            if os.path.basename(result.file) == seen.stop_at:
+                raise KeyboardInterrupt
+            seen.append(os.path.basename(result.file))
+            yield result
+
+    seen, real = Seen(), Captioner.stream
+    monkeypatch.setattr(Captioner, "stream", stream)
+    return seen
+
+
+def contents(folder):
+    return {x: x.read_bytes() for x in folder.rglob("[!.]*") if x.is_file()}
+
+
+@pytest.mark.parametrize("where", ["absolute", "beside", "inside"])
+def test_resuming_after_any_changes_gives_a_fresh_runs_records(
+    caption, captioned, tmp_path, monkeypatch, where
+):
+    rng, folder, out = np.random.default_rng(len(where)), tmp_path / "0", tmp_path / "out.jsonl"
+    folder.mkdir()
+    for seed in range(4):
+        photo(seed // 2).save(folder / f"{seed}.png")  # pairs of equal content
+
+    def found(*options):
+        monkeypatch.chdir(folder if where == "inside" else tmp_path)
+        path = {"absolute": folder, "beside": folder.name, "inside": "."}[where]
+        return caption(path, "--jsonl", *options).out
+
+    found(out)
+    for step in 1, 2:
+        changed, renamed, _, _ = rng.permutation(sorted(folder.iterdir()))
+        photo(10 + step).save(changed)
+        renamed.rename(folder / f"new{step}.png")
+        folder = folder.rename(tmp_path / str(step))
+        captioned.clear()
+        found(out, "--resume")
+        assert captioned == [changed.name]
+        assert sorted(out.read_text().splitlines()) == sorted(found("-").splitlines())
+
+
+def test_the_record_of_a_photo_that_is_gone_stays(caption, photos, tmp_path):
+    caption(photos / "two", "--jsonl", out := tmp_path / "out.jsonl")
+    before = out.read_bytes()
+    shutil.rmtree(photos / "two")
+    caption(photos / "one", "--jsonl", out, "--resume")
+    assert out.read_bytes().startswith(before) and len(records(out.read_text())) == 3
+
+
+def test_resuming_completes_texts_and_drawings_and_keeps_typed_ones(caption, photos, tmp_path):
+    folder, out = photos / "one", tmp_path / "out.jsonl"
+    photo(7).save(folder / "y.png")
+    caption(folder, "--jsonl", out, "--draw", tmp_path / "fresh")
+    (folder / "y.txt").write_text("corrected")
+    options = folder, "--jsonl", out, "--resume", "--txt", "--draw", tmp_path / "late"
+    caption(*options, "--overwrite")
+    assert (folder / "x.txt").read_text() == records(out.read_text())[0]["captions"][0][
+        "text"
+    ] + "\n"
+    late, fresh = (np.array(Image.open(tmp_path / x / "x.png.png")) for x in ("late", "fresh"))
+    assert (late == fresh).mean() > 0.99  # a record's boxes are rounded
+    assert (folder / "y.txt").read_text() == "corrected"
+    photo(8).save(folder / "z.png")
+    (folder / "z.txt").write_text("typed")
+    before = contents(tmp_path)
+    assert "z.txt, which exists" in caption(*options, status=2).err and contents(tmp_path) == before
+
+
+def test_two_photos_of_one_stem_cannot_share_a_text(caption, photos):
+    error = caption(photos / "two", "--txt", status=2).err
+    assert "x.png and" in error and "x.webp" in error
+
+
+@pytest.mark.parametrize("option", ["--csv", "--coco", "--html", "--jsonl"])
+def test_a_file_is_replaced_only_on_request_and_by_a_whole_run(
+    caption, captioned, photos, tmp_path, option
+):
+    caption(photos, option, out := tmp_path / "out")
+    out.chmod(0o600)
+    whole = out.read_bytes()
+    assert "--overwrite" in caption(photos, option, out, status=2).err
+    caption(tmp_path / "mistyped", option, out, "--overwrite", status=1)
+    captioned.stop_at = "x.webp"
+    caption(photos, option, out, "--overwrite", status=130)
+    assert out.read_bytes() == whole
+    caption(photos / "one", option, out, "--overwrite")
+    assert len(out.read_bytes()) < len(whole) and out.stat().st_mode & 0o777 == 0o600
+
+
+def test_an_interrupted_run_keeps_what_it_captioned(caption, captioned, photos, tmp_path):
+    caption(photos / "one", "--jsonl", out := tmp_path / "out.jsonl")
+    captioned.stop_at = "x.webp"
+    caption(photos, "--csv", tmp_path / "new.csv", status=130)
+    assert len((tmp_path / "new.csv").read_text().splitlines()) == 5
+    options = photos, "--jsonl", out, "--beam", 2, "--overwrite"
+    caption(*options, status=130)
+    captioned.clear()
+    captioned.stop_at = None
+    caption(*options, "--resume")
+    assert captioned == ["x.webp"] and len(records(out.read_text())) == 5
+    assert [x.name for x in tmp_path.glob(".*")] == [".out.jsonl.run"]
+    assert "--beam was 2" in caption(photos, "--jsonl", out, "--resume", status=2).err
+
+
+def test_a_gallery_names_photos_from_their_common_folder(caption, photos, tmp_path):
+    (photos / "two/broken.jpg").touch()
+    caption(photos, "/mistyped/y.jpg", "--html", page := tmp_path / "g.html", status=1)
+    html = page.read_text()
+    assert "<small>one/x.png<" in html and "cannot read two/broken.jpg" in html
+    assert tmp_path.name not in html and "mistyped" not in html
+
+
+def test_run_notes_know_the_shipped_models_by_their_weights():
+    """If this fails, the weights are new: give them a new entry in `SHIPPED_DIGESTS`."""
+    found = {}
+    for name, digest in SHIPPED_DIGESTS.items():
+        tensors = [x.numpy().tobytes() for _, x in sorted(read_stored(name)["model"].items())]
+        found[digest] = hashlib.sha256(b"".join(tensors)).hexdigest()[:16]
+    assert found == {"878799f5d945ded6": "a7e3a9c6f3715683", "30ca753b07948a42": "57c883d74bf54dcd"}
+
+
 def test_no_output_replaces_a_photo(caption, photos):
     first, second = photos / "two/x.png", photos / "two/x.webp"
     before = first.read_bytes()
     for option in ("--html",), ("--overwrite", "--jsonl"), ("--resume", "--jsonl"):
-        assert f"{first}, which exists and is not" in caption(*option, first, second, status=2).err
+        assert f"{first}, which is a photo" in caption(*option, first, second, status=2).err
         assert "is the input" in caption(photos, *option, first, status=2).err
     assert first.read_bytes() == before
 
@@ -161,12 +309,12 @@ def test_drawing_among_the_photos(caption, photos):
     folder = photos / "one"
     photo().save(folder / f"{'é' * 124}x.png")  # 253 bytes
     for _ in range(2):
-        assert len(caption(folder, "--draw", folder).out.splitlines()) == 2
+        assert len(caption(folder, "--draw", folder, "--overwrite").out.splitlines()) == 2
         assert len(list(folder.iterdir())) == 4
     photo().save(folder / "x.png.png")
     before = (folder / "x.png.png").read_bytes()
     assert "is the input" in caption(folder, "--draw", folder, status=2).err
-    assert "not a drawing" in caption(folder / "x.png", "--draw", folder, status=2).err
+    assert "is a photo" in caption(folder / "x.png", "--draw", folder, "--overwrite", status=2).err
     assert (folder / "x.png.png").read_bytes() == before
 
 

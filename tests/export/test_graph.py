@@ -16,7 +16,7 @@ from detcap.batching.images import Padding, pad_images
 from detcap.checkpoint.export import export, stored_config
 from detcap.data.mapper import resized_size
 from detcap.data.photos import read_photo
-from detcap.export.graph import CaptionGraph
+from detcap.export.graph import CaptionGraph, trace
 from tests.helpers import (
     FIXTURES,
     ROOT,
@@ -108,6 +108,17 @@ def test_one_pt2_file_serves_every_shape(script, tiny_weights, cli, tmp_path):
         assert not any(str(ROOT).encode() in archive.read(x) for x in archive.namelist())
 
 
+def test_no_part_of_a_graph_keeps_its_stack_trace(tmp_path):
+    class Nested(torch.nn.Module):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):
+                return x.sin()
+
+    torch.export.save(trace(Nested(), (torch.ones(2),), None), tmp_path / "a.pt2")
+    with zipfile.ZipFile(tmp_path / "a.pt2") as archive:
+        assert not any(b"test_graph.py" in archive.read(x) for x in archive.namelist())
+
+
 def test_the_script_reads_format_1_without_pytorch(script, tmp_path):
     """Never regenerate this fixture. Its JSON has what detcap wrote with the same weights."""
     paths = [tmp_path / f"{seed}.png" for seed in range(len(SIZES))]
@@ -181,9 +192,9 @@ def test_bad_requests_are_refused_before_any_work(cli, tiny_weights, tmp_path, m
     onnx, pt2 = ("--format", "onnx"), ("--format", "pt2")
     for message, arguments in {
         "writes a folder": ("file", *onnx),
-        "model.onnx, which exists and is not a graph": ("theirs", *onnx, "--overwrite"),
-        "vocabulary.json, which exists and is not": ("words", *onnx, "--overwrite"),
-        "theirs.pt2, which exists and is not a graph": ("theirs.pt2", *pt2, "--overwrite"),
+        "model.onnx, which exists": ("theirs", *onnx),
+        "vocabulary.json, which exists": ("words", *onnx),
+        "theirs.pt2, which exists": ("theirs.pt2", *pt2),
         "must end in .pt2": ("a.onnx", *pt2),
         "pass another --format": ("a.onnx",),
         "--head needs --format": ("a.safetensors", "--head", "cgo"),

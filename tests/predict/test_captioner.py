@@ -92,6 +92,24 @@ def test_a_detector_without_heads_is_refused(tmp_path):
         output["captions"]
 
 
+def test_heads_that_cannot_be_built_are_not_called_absent(tiny_weights, tmp_path):
+    stored = torch.load(tiny_weights)
+    nested = {f"module.{key}": x for key, x in stored["model"].items()}
+    torch.save(stored | {"model": nested}, tmp_path / "nested.pth")
+    torch.save({"state_dict": stored["model"]}, tmp_path / "lightning.pth")
+    save_file(
+        {k: x.clone().contiguous() for k, x in stored["model"].items()},
+        tmp_path / "bare.safetensors",
+    )
+    for name, message in {
+        "nested.pth": "heads inside 'module'",
+        "lightning.pth": "heads inside 'state_dict'",
+        "bare.safetensors": "holds no config",
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            Captioner.from_pretrained(tmp_path / name)
+
+
 def test_stored_files_run_no_code(tiny_weights, tmp_path):
     class Marker:
         def __reduce__(self):
@@ -147,12 +165,3 @@ def test_the_starter_says_what_the_readme_shows(starter, shared):
     lines = [x for x in (ROOT / "README.md").read_text().splitlines() if x.startswith("photos/")]
     name, text = lines[0].removeprefix("photos/").split(": ")
     assert starter(shared / "coco-sample/images" / name).text == text
-
-
-def test_without_the_detector_the_message_says_what_to_download(monkeypatch):
-    def offline(*args, **options):
-        raise ConnectionError
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
-    with pytest.raises(OSError, match=r"config\.json and model\.safetensors from .*detr-resnet-50"):
-        Captioner.from_pretrained()

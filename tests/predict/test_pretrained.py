@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import sys
 
 import pytest
 import torch
@@ -93,22 +94,15 @@ def test_photos_without_boxes_get_detrs(layout, shared):
     assert all(key.startswith("caption") for key in captioner.model.state_dict())
 
 
-def test_offline_the_starter_gives_way_to_layout(layout, monkeypatch, tmp_path, caplog):
-    cfg = tiny_config(*LAYOUT)
-    model, cfg.MODEL.CAPTION.FEATURES = build_model(cfg), "hf://facebook/dinov2-small"
-    CaptionCheckpointer(model, str(tmp_path), cfg=cfg).save("seeing")
-    monkeypatch.setitem(SHIPPED, "starter", tmp_path / "seeing.pth")
+def test_no_other_model_stands_in_for_one_that_cannot_be_downloaded(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: unreachable())
     for name in "config.json", "model.safetensors":
         (tmp_path / name).touch()
-    assert load(detector=tmp_path).weights == str(layout) and "`layout` takes" in caplog.text
-    with pytest.raises(OSError, match=r"cannot download facebook/detr-resnet-50.*--detector"):
-        load()
-    monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download",
-        lambda repo, name, **_: str(tmp_path / name) if "detr" in repo else unreachable(),
-    )
-    assert load().weights == str(layout)
+    with pytest.raises(OSError, match=r"facebook/dinov2-small \(.*no network.*--weights layout"):
+        load(detector=tmp_path)
+    with pytest.raises(OSError, match=r"model\.safetensors from .*detr-resnet-50.*--detector"):
+        load("layout")(photo())
 
 
 def test_heads_caption_through_a_faster_rcnn(layout, detector, tiny_weights, caplog):
@@ -144,8 +138,10 @@ def test_a_detector_that_does_not_fit_is_refused(layout, detector, tiny_weights,
         load(tiny_weights, **detector)
 
 
-def test_a_zoo_name_brings_the_zoos_weights():
-    pytest.importorskip("detectron2.model_zoo")
+def test_a_zoo_name_brings_the_zoos_weights(monkeypatch):
+    for name in "pkg_resources", "detectron2.model_zoo":  # today's setuptools has no pkg_resources
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delattr("detectron2.model_zoo", raising=False)
     cfg, weights = pretrained.find_detector("COCO-Detection/faster_rcnn_R_101_FPN_3x", None)
     assert cfg.MODEL.RESNETS.DEPTH == 101 and weights.endswith("137851257/model_final_f6e8b1.pkl")
 
