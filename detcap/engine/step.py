@@ -1,7 +1,7 @@
 """One weight update: forward, backward, the sum over processes, and the optimiser."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,15 +13,19 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from ..batching.images import round_up
-from ..batching.training import TrainingBatch
-from ..modeling.base import CaptionModel, Losses
+from ..batching.training import StockInputs, TrainingBatch
+from ..modeling.base import CaptionModel
 from ..runtime.graphs import GraphCache
-from ..structures import CaptionTargets, Regions
+from ..structures import CaptionTargets, Losses, Regions
 from .solver import JointOptimizer
 
 logger = logging.getLogger(__name__)
 
 MAX_LOSSES = 64
+_REPORT = MAX_LOSSES + 5  # then the model's four `region_counts`, and the gradients' norm
+
+Batch = TrainingBatch | StockInputs
+"""Tensors for the model's `losses`, or the dicts themselves for a subclass's own `forward`."""
 
 
 class TrainingStep:
@@ -29,8 +33,16 @@ class TrainingStep:
 
     On one GPU and without accumulation, all of it is one graph replay. Otherwise each pass is a
     replay and so is the update. The all-reduce between them stays outside, because processes replay
-    different shapes and NCCL needs them to replay alike.
-    On the stock path, only the heads' forward and backward pass is a replay.
+    different shapes and NCCL needs them to replay alike. On the stock path, only the heads' forward
+    and backward pass is a replay.
+
+    A subclass's own `losses` is captured like any other. Its own `forward` takes dicts, which no
+    graph can, so that runs eagerly.
+
+    Args:
+        model: its weights that need gradients are trained.
+        optimizer: only a `JointOptimizer` can be part of a graph.
+        passes: the forward and backward passes whose gradients make one update.
     """
 
     def __init__(self, model: CaptionModel, optimizer: Optimizer, passes: int = 1) -> None:
@@ -44,10 +56,14 @@ class TrainingStep:
         self._capturable_update = isinstance(optimizer, JointOptimizer)
         self._whole = self._capturable_update and passes == self._world == 1
 
-        graphs = model.trains_in_graphs
+        hooked = bool(model._forward_hooks or model._forward_pre_hooks)
+        self.calls_forward = hooked or _overrides(model, "forward")
+        graphs = model.trains_in_graphs and not self.calls_forward
         self.fixed, reason = model.choose_path(training=True, graphs=graphs)
         self.graphed = graphs and self.fixed
-        self._heads_graphed = graphs and not self.fixed
+        self._heads_graphed = graphs and not self.fixed and not _overrides(model, "losses")
+        if self.calls_forward:
+            reason = f"{type(model).__name__} has a `forward` or forward hooks of its own"
         norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
         if self._world > 1 and any(
             isinstance(m, nn.SyncBatchNorm | NaiveSyncBatchNorm) for m in norms
@@ -61,40 +77,51 @@ class TrainingStep:
         )
         self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
 
-        # Gradients and losses share one buffer: one address for all graphs, one all-reduce,
+        # Gradients and the report share one buffer: one address for all graphs, one all-reduce,
         # and one test for finiteness on which all processes agree.
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._head_parameters = [p for p in model.caption_heads.parameters() if p.requires_grad]
         sizes = [round_up(p.numel(), 64) for p in self._parameters]
-        self._sums = torch.zeros(sum(sizes) + MAX_LOSSES, device=model.device)
-        *parts, self._losses = self._sums.split([*sizes, MAX_LOSSES])
+        self._sums = torch.zeros(sum(sizes) + _REPORT, device=model.device)
+        *parts, self._report = self._sums.split([*sizes, _REPORT])
         self._grads = [
             part[: p.numel()].as_strided(p.shape, p.stride())
             for p, part in zip(self._parameters, parts, strict=True)
         ]
         self._rehearsal = torch.zeros((), device=model.device)
+        self._zero = torch.zeros((), device=model.device)
         self._before: list[Tensor] = []
 
-    def __call__(self, batches: Sequence[TrainingBatch], iteration: int) -> tuple[Tensor, Tensor]:
-        """Enqueue an update. Returns the losses, and 1 if it was skipped; both on the device."""
+    def __call__(self, batches: Sequence[Batch], iteration: int) -> tuple[Tensor, Tensor]:
+        """Enqueue an update. Returns tensors: a report for `read`, and 1 if it was skipped."""
         self._prepare()
         self.model.caption_steps.fill_(iteration)
         if self.graphed:
             self._capture(batches)
         if self._whole:
-            return self.graphs.replay(self._whole_step, batches[0])[:2]
+            return self.graphs.replay(self._whole_step, batches[0])
         for batch in batches:
             self.graphs.replay(self._part, batch)
         if self._world > 1:
             distributed.all_reduce(self._sums)
-        return self.graphs.replay(self._update, self._rehearsal[None])[:2]
+        return self.graphs.replay(self._update, self._rehearsal[None])
+
+    def read(self, report: Sequence[float]) -> tuple[dict[str, float], dict[str, float]]:
+        """A step's losses and its other statistics, by name."""
+        images, regions, names, grounded, norm = report[MAX_LOSSES:]
+        statistics = {"grad_norm": norm}
+        if images:
+            statistics["regions_per_image"] = regions / images
+        if names:
+            statistics["slots_with_region"] = grounded / names
+        return dict(zip(self.loss_names, report, strict=False)), statistics
 
     def undo_statistics(self) -> None:
         """Take the last step out of the running means of batch norms."""
         for buffer, before in zip(self._statistics, self._before, strict=True):
             buffer.copy_(before)
 
-    def rehearse(self, batch: TrainingBatch) -> None:
+    def rehearse(self, batch: Batch) -> None:
         """Run a batch, and capture its shape, without changing the model."""
         self._prepare()
         if self.graphed:
@@ -104,12 +131,18 @@ class TrainingStep:
                 self._whole_step(batch)
 
     def _prepare(self) -> None:
-        self.model.refresh_for_training()
+        model = self.model
+        model.refresh_for_training()
+        if self.graphed:
+            self.graphs.watch(model, model.execution)
+        else:
+            self.graphs.watch(model.branch, model.execution)
+            model.graphs.free()  # an eager pass cannot use the memory of an evaluation's graphs
         self._before = [buffer.clone() for buffer in self._statistics]
         if isinstance(self.optimizer, JointOptimizer):
             self.optimizer.upload_rates()
 
-    def _capture(self, batches: Sequence[TrainingBatch]) -> None:
+    def _capture(self, batches: Sequence[Batch]) -> None:
         jobs: list[tuple] = [(self._whole_step if self._whole else self._part, b) for b in batches]
         if self._capturable_update and not self._whole:
             jobs.append((self._update, torch.ones_like(self._rehearsal[None])))
@@ -136,38 +169,46 @@ class TrainingStep:
             self._rehearsal.zero_()
             undo()
 
-    def _whole_step(self, batch: TrainingBatch) -> tuple[Tensor, Tensor, Tensor]:
+    def _whole_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self._pass(batch)
         return self._update(self._rehearsal[None])
 
-    def _part(self, batch: TrainingBatch) -> tuple[Tensor, Tensor] | None:
+    def _part(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
         """One pass of several. What it returns is for the check of its first replay."""
         self._pass(batch)
-        return (self._losses.clone(), self._gradient_norm()) if self.graphed else None
+        return (self._report.clone(), self._gradient_norm()) if self.graphed else None
 
     def _gradient_norm(self) -> Tensor:
-        return torch.linalg.vector_norm(self._sums[:-MAX_LOSSES])
+        return torch.linalg.vector_norm(self._sums[:-_REPORT])
 
-    def _pass(self, batch: TrainingBatch) -> None:
+    def _pass(self, batch: Batch) -> None:
         for parameter, grad in zip(self._parameters, self._grads, strict=True):
             parameter.grad = grad
         try:
-            losses, regions = self.model.training_regions(batch)
+            losses, total = self._forward(batch)
         except FloatingPointError:  # how Detectron2's RPN reports non-finite proposals
-            self._losses.fill_(torch.nan)
+            self._report.fill_(torch.nan)
             return
-        total = sum(loss.float() for loss in losses.values()) * self._weight
-        if self._heads_graphed:
-            of_heads, carried = self._replay_heads(regions, batch.targets)
+        if total.requires_grad:
+            self._backward(total * self._weight)
+        self.loss_names += [name for name in losses if name not in self.loss_names]
+        values = [
+            losses.get(name, self._zero).detach().float().reshape(()) for name in self.loss_names
+        ]
+        self._report[: len(values)].add_(torch.stack(values), alpha=self._weight)
+        self._report[MAX_LOSSES:-1].add_(self.model.region_counts)
+
+    def _forward(self, batch: Batch) -> tuple[Losses, Tensor]:
+        """The losses, and a term whose backward pass gives the gradients that are still due."""
+        if isinstance(batch, StockInputs):
+            losses = self.model(batch.inputs)
+        elif not self._heads_graphed:
+            losses = self.model.losses(batch)
         else:
-            of_heads = self.model.head_losses(regions, batch.targets)
-            carried = sum(loss.float() for loss in of_heads.values()) * self._weight
-        if torch.is_tensor(total := total + carried) and total.requires_grad:
-            self._backward(total)
-        losses |= of_heads
-        self.loss_names = list(losses)
-        values = torch.stack([loss.detach().float() for loss in losses.values()]) * self._weight
-        self._losses[: len(values)] += values
+            losses, regions = self.model.training_regions(batch)
+            of_heads, carried = self._replay_heads(regions, batch.targets)
+            return losses | of_heads, _total([*losses.values(), carried])
+        return losses, _total(losses.values())
 
     def _backward(self, total: Tensor) -> None:
         """Add the gradients to the buffer. A graph adds them all at once, not one kernel each."""
@@ -191,7 +232,8 @@ class TrainingStep:
         args = tree_map_only(Tensor, Tensor.detach, regions), targets
         self.graphs.capture(self._head_gradients, *args)
         losses, (of_features, of_grid, *grads) = self.graphs.replay(self._head_gradients, *args)
-        torch._foreach_add_([parameter.grad for parameter in self._head_parameters], grads)
+        sums: Any = [parameter.grad for parameter in self._head_parameters]
+        torch._foreach_add_(sums, grads, alpha=self._weight)
         return losses, (regions.features * of_features).sum() + (regions.grid * of_grid).sum()
 
     def _head_gradients(self, regions: Regions, targets: CaptionTargets) -> tuple[Losses, Any]:
@@ -199,18 +241,26 @@ class TrainingStep:
         inputs = [x.detach().requires_grad_() for x in (regions.features, regions.grid)]
         regions = regions._replace(features=inputs[0], grid=inputs[1])
         losses = self.model.head_losses(regions, targets)
-        total = torch.stack([loss.float() for loss in losses.values()]).sum() * self._weight
+        total = _total(losses.values())
         inputs += self._head_parameters
         grads = torch.autograd.grad(total, inputs, allow_unused=True, materialize_grads=True)
         return {name: loss.detach() for name, loss in losses.items()}, grads
 
-    def _update(self, rehearsal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The losses, the skip flag, and the gradients' norm, by which a replay is checked."""
-        losses, norm = self._losses.clone(), self._gradient_norm()
-        skip = torch.maximum(rehearsal[0], (~(norm + losses.sum()).isfinite()).float())
+    def _update(self, rehearsal: Tensor) -> tuple[Tensor, Tensor]:
+        """The report, and 1 if the update is skipped."""
+        report = torch.cat([self._report[:-1], self._gradient_norm()[None]])
+        skip = torch.maximum(rehearsal[0], (~report.sum().isfinite()).float())
         if isinstance(self.optimizer, JointOptimizer):
             self.optimizer.step(skip=skip)
         elif not skip:
             self.optimizer.step()
         self._sums.zero_()
-        return losses, skip, norm
+        return report, skip
+
+
+def _total(losses: Iterable[Tensor]) -> Tensor:
+    return torch.stack([loss.float().reshape(()) for loss in losses]).sum()
+
+
+def _overrides(model: CaptionModel, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(CaptionModel, method)

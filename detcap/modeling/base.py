@@ -1,10 +1,11 @@
-"""A whole model: a `Detector` and a `CaptionBranch`."""
+"""A whole model: a detector, and a `CaptionBranch` on its boxes and feature maps."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from detectron2.structures import Instances
 from torch import Tensor, nn
 
 from ..batching import detections
@@ -13,129 +14,156 @@ from ..batching.requests import Request
 from ..batching.searches import Searches
 from ..batching.training import TrainingBatch, given_boxes, make_batch
 from ..runtime.execution import Execution
-from ..runtime.graphs import GraphCache, to_device
-from ..structures import CaptionTargets, Losses, PaddedDetections, Regions, Requests, SearchOptions
+from ..runtime.graphs import GraphCache, making_room, to_device
+from ..runtime.overflow import watching
+from ..structures import (
+    CaptionTargets,
+    Losses,
+    Maps,
+    PaddedDetections,
+    Regions,
+    Requests,
+    SearchOptions,
+)
 from ..text.language import Language
 from .branch import CaptionBranch, CaptionIds
-from .detectors import Detector
-from .inference import Inference
+from .detectors.base import evaluating
+from .heads.visual_words import count_regions
+from .inference import Inference, InferenceState
 from .regions import RegionPooler
 from .stored_language import has_heads
+from .stored_names import StoredNames
 
 
-class _WithoutCaptions(dict[str, Any]):
-    """The detections are sound, so only asking for the captions is an error."""
-
-    def __missing__(self, key: str) -> Any:
-        if key != "captions":
-            raise KeyError(key)
-        raise ValueError(
-            "the checkpoint that was loaded has no caption head, so its captions would be "
-            "gibberish; train a head first, or set MODEL.WEIGHTS to a detcap checkpoint"
-        )
-
-
-class CaptionModel(nn.Module):
+class CaptionModel(StoredNames):
     """A detector with caption heads, which takes Detectron2's list of dicts.
 
-    It returns losses in training, and otherwise each image's "instances" and "captions". The
-    modules of `detection` and of `branch` are its own children, so the detector's weights keep
-    their usual names, and all else is under keys that start with "caption".
+    It returns losses in training, and otherwise each image's "instances" and "captions". A
+    subclass supplies the detector, by the five methods from `detect` to `refresh`, which mean
+    what they do in a `Detector`.
     """
 
-    detection: Detector
-    branch: CaptionBranch
-    region_pooler: RegionPooler
-    caption_heads: Any
+    padding: Padding
+    stride: int
+    needs_boxes = on_demand = False
+    origin = ""
     caption_steps: Tensor
+    region_counts: Tensor
+    """Of the last training batch: images, regions, object names, and names that have a region."""
 
     def __init__(
         self,
-        detection: Detector,
+        detector: Mapping[str, nn.Module],
         *,
         branch: CaptionBranch,
         execution: Execution | None = None,
         input_format: str = "BGR",
         freeze_detector: bool = False,
         top_up_iters: int = 0,
+        trained_heads: bool = False,
     ) -> None:
         """
         Args:
+            detector: the detector's modules by name. They come first among the children, which
+                is the order that stored optimiser states have.
+            branch: the heads.
             execution: the detector's path, the precision, and whether to use CUDA graphs.
+            input_format: the order of the images' channels.
             freeze_detector: train the heads alone.
             top_up_iters: MODEL.CAPTION.GT_TOP_UP_ITERS.
+            trained_heads: the branch has its weights already, so a checkpoint need not bring any.
         """
         super().__init__()
-        vars(self).update(detection=detection, branch=branch)  # not as children; their parts are
-        for name, module in (*detection.parts().items(), *branch.named_children()):
+        for name, module in detector.items():
             self.add_module(name, module)
+        self.caption_branch = branch
         self.register_buffer("caption_steps", torch.zeros((), dtype=torch.long))
+        self.register_buffer("region_counts", torch.zeros(4), persistent=False)
+        self.execution = execution or Execution()
+        self.inference_state = InferenceState()
         self.input_format = input_format
-        self.freeze_detector = detection.frozen = freeze_detector
         self.top_up_iters = top_up_iters
-        if freeze_detector:
-            detection.requires_grad_(False)
-        self.inference = Inference(detection, branch, execution or Execution())
-        self.choose_path(training=False, graphs=False)  # fails early
-        self._as_built: int | None = self._head_stamp()
+        self.freeze_detector = False
+        self._detector_names = list(detector)
+        self._untrained_stamp = None if trained_heads else self._head_stamp()
         self._loaded_without_heads = False
         self.train()
+        if freeze_detector:
+            self.freeze()
+        self.choose_path(training=False, graphs=False)  # fails early
 
     def forward(self, batched_inputs: Sequence[Input], options: SearchOptions | None = None) -> Any:
-        """`options` replace the config's search."""
+        """Losses in training, and otherwise outputs. `options` replace the config's search."""
         if not self.training:
             return self.caption(batched_inputs, self.branch.searches(options))
         use_fixed, _ = self.choose_path(training=True, graphs=False)
+        batch = self.make_batch(batched_inputs, use_fixed)
         self.refresh_for_training()
-        return self.losses(to_device(self.make_batch(batched_inputs, use_fixed), self.device))
-
-    def caption(
-        self, inputs: Sequence[Input], searches: Searches, requests: Sequence[Request] | None = None
-    ) -> list[dict[str, Any]]:
-        """Inference with chosen heads and searches, and with the `requests` if already parsed."""
-        self._check_boxes(inputs)
-        if requests is None:
-            requests = [self.branch.request_encoder.read(item) for item in inputs]
-        outputs = self.inference(inputs, requests, searches, self.device)
-        if self._loaded_without_heads and self._as_built == self._head_stamp():
-            return [_WithoutCaptions(instances=output["instances"]) for output in outputs]
-        return outputs
-
-    def forward_fixed(
-        self, images: Tensor, sizes: Tensor, requests: Requests, eager: bool = False
-    ) -> tuple[PaddedDetections, CaptionIds, Tensor]:
-        """The function that one CUDA graph holds; see `Inference.forward_fixed`."""
-        requests = requests._replace(searches=requests.searches or self.branch.searches())
-        return self.inference.forward_fixed(images, sizes, requests, eager)
-
-    def examine(
-        self, item: Input, request: Request, searches: Searches, texts: Sequence[str] | None = None
-    ) -> dict[str, Any]:
-        """One input's output, with the `words` of its captions. `texts` replace the search."""
-        self._check_boxes([item])
-        return self.inference.examine(item, request, searches, texts, self.device)
+        return self.losses(to_device(batch, self.device))
 
     def losses(self, batch: TrainingBatch) -> Losses:
-        """All losses. On the fixed-shape path, this reads nothing back to the host."""
+        """All losses. On the fixed-shape path this reads nothing back, so a graph can hold it."""
         losses, regions = self.training_regions(batch)
         return losses | self.head_losses(regions, batch.targets)
 
+    def predict(
+        self, images: Tensor, sizes: Tensor, requests: Requests, eager: bool = False
+    ) -> tuple[PaddedDetections, CaptionIds, Tensor]:
+        """From padded pixels to detections and caption ids: what one inference graph holds.
+
+        Args:
+            images: (B, 3, H, W) not yet normalised.
+            sizes: (B, 2) heights and widths without the padding.
+            requests: from `CaptionBranch.encode`.
+            eager: allow reads from the device, which give the same captions with less work.
+
+        Returns:
+            The detections, whose scores are NaN after an overflow of fp16; the ids; and (B,)
+            which images must be run again on the stock path.
+        """
+        with watching(images.device) as watch:
+            features, found, crowded = self.detect_fixed(images, sizes)
+        found = found._replace(scores=watch.mark(found.scores))
+        found = detections.choose(requests.use_detector, found, requests.given)
+        ids = self.branch.search(features, found, sizes, requests, eager)
+        return found, ids, crowded & requests.use_detector
+
+    def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
+        raise NotImplementedError
+
+    def detect_fixed(self, images: Tensor, sizes: Tensor) -> tuple[Maps, PaddedDetections, Tensor]:
+        raise NotImplementedError
+
+    def detector_losses(self, batch: TrainingBatch) -> tuple[Losses, Maps, PaddedDetections]:
+        """There are no losses if the detector is frozen, or the model is in eval mode."""
+        raise NotImplementedError
+
+    def needs_stock(self, training: bool, min_score: float) -> str | None:
+        raise NotImplementedError
+
+    def refresh(self, device: torch.device) -> bool:
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Download and build now whatever the detector would load for its first photo."""
+
     def training_regions(self, batch: TrainingBatch) -> tuple[Losses, Regions]:
         """The first half of `losses`: the detector's, and the regions that the heads train on."""
-        pooler, simulated = self.region_pooler, None
+        pooler, image_features = self.region_pooler, None
         with self.execution.autocast(self.device, training=True):
             if batch.precomputed is None:
-                needs = pooler.in_feature, pooler.score_thresh
-                losses, features, found = self.detection.losses(batch, *needs)
+                losses, features, found = self.detector_losses(batch)
             else:
-                losses, (maps, found, simulated) = {}, batch.precomputed
+                losses, (maps, found, image_features) = {}, batch.precomputed
                 features = {} if maps is None else {pooler.in_feature: maps.float()}
             trim = batch.stock is not None and not self.trains_in_graphs
-            regions = pooler(features, self._source_for_training(found, batch), batch.sizes, trim)
-            if simulated is not None:
-                regions = regions._replace(grid=regions.grid + simulated[:, None])
-        self.caption_steps += 1
-        self._as_built = None  # fused optimisers leave no trace in the stamp
+            regions = pooler(features, self._boxes_for_training(found, batch), batch.sizes, trim)
+            if image_features is not None:
+                regions = regions._replace(grid=regions.grid + image_features[:, None])
+        if self.training:
+            self.caption_steps += 1
+            self.region_counts.copy_(count_regions(regions, batch.targets))
+            self._untrained_stamp = None  # fused optimisers leave no trace in the stamp
         return losses, regions
 
     def head_losses(self, regions: Regions, targets: CaptionTargets) -> Losses:
@@ -143,16 +171,55 @@ class CaptionModel(nn.Module):
         with self.execution.autocast(self.device, training=True):
             return self.branch.losses(regions, targets)
 
-    def make_batch(
-        self, inputs: Sequence[Input], use_fixed: bool, shape: Size | None = None
-    ) -> TrainingBatch:
-        """Training inputs as tensors on the host."""
-        stride, padded = self.detection.stride, use_fixed or self.trains_in_graphs
-        padding = self.padding if use_fixed else Padding(stride, stride)
+    @torch.no_grad()
+    def validation_losses(self, inputs: Sequence[Input]) -> Losses:
+        """The heads' teacher-forced losses in eval mode. No state changes, not even the RNG's.
+
+        The inputs need "captions", and their true "instances" if they have any.
+        """
+        devices = [self.device] if self.device.type == "cuda" else []
+
+        def work() -> Losses:
+            torch.manual_seed(0)  # CGO draws its guides
+            self.refresh_for_training()
+            return self.losses(to_device(self.make_batch(inputs, use_fixed=False), self.device))
+
+        with evaluating(self), torch.random.fork_rng(devices):
+            return making_room(self.device, work)
+
+    def caption(
+        self, inputs: Sequence[Input], searches: Searches, requests: Sequence[Request] | None = None
+    ) -> list[dict[str, Any]]:
+        """Each input's "instances" and "captions".
+
+        Args:
+            inputs: Detectron2's dicts.
+            searches: the heads to run, from `CaptionBranch.searches`.
+            requests: the inputs' requests, if they are parsed already.
+        """
+        self._check_boxes(inputs)
+        if requests is None:
+            requests = [self.branch.request_encoder.read(item) for item in inputs]
+        outputs = self.inference(inputs, requests, searches)
+        if self._loaded_without_heads and self._untrained_stamp == self._head_stamp():
+            return [_WithoutCaptions(instances=output["instances"]) for output in outputs]
+        return outputs
+
+    def examine(
+        self, item: Input, request: Request, searches: Searches, texts: Sequence[str] | None = None
+    ) -> dict[str, Any]:
+        """Like `caption` for one input, with each caption's `words`. `texts` replace the search."""
+        self._check_boxes([item])
+        return self.inference.examine(item, request, searches, texts)
+
+    def make_batch(self, inputs: Sequence[Input], use_fixed: bool) -> TrainingBatch:
+        """Training inputs as tensors on the host, for the fixed-shape path or the stock one."""
+        padded = use_fixed or self.trains_in_graphs
+        padding = self.padding if use_fixed else Padding(self.stride, self.stride)
         self._check_boxes(inputs)
         batch = make_batch(
             inputs,
-            shape or padding.batch_shape(inputs),
+            padding.batch_shape(inputs),
             self.branch.targets(inputs, padded),
             fixed=use_fixed,
             padded=padded,
@@ -162,12 +229,33 @@ class CaptionModel(nn.Module):
 
     def choose_path(self, *, training: bool, graphs: bool) -> tuple[bool, str]:
         """Whether the detector takes the fixed-shape path, and why."""
-        return self.inference.choose_path(training=training, graphs=graphs)
+        reason = self.needs_stock(training, self.region_pooler.score_thresh)
+        return self.execution.path(reason, graphs, training)
 
     def refresh_for_training(self) -> None:
         """Bring the detector's copies of its weights up to date before a step."""
         with self.execution.autocast(self.device, training=True):
             self.inference.refresh(self.device)
+
+    def freeze(self) -> None:
+        """From now on the detector has no losses or gradients, and stays in eval mode."""
+        self.freeze_detector = True
+        for name in self._detector_names:
+            self.get_submodule(name).requires_grad_(False).eval().zero_grad()
+
+    def train(self, mode: bool = True) -> Any:
+        super().train(mode)
+        for name in self._detector_names if self.freeze_detector else ():
+            self.get_submodule(name).eval()
+        return self
+
+    @property
+    def detection(self) -> Any:
+        return self
+
+    @property
+    def trains_detector(self) -> bool:
+        return self.training and not self.freeze_detector
 
     @property
     def trains_in_graphs(self) -> bool:
@@ -175,46 +263,43 @@ class CaptionModel(nn.Module):
         return self.execution.uses_graphs(self.device) and self.branch.self_critical is None
 
     @property
-    def device(self) -> torch.device:
-        return self.caption_steps.device
+    def branch(self) -> CaptionBranch:
+        return self.caption_branch
+
+    @property
+    def caption_heads(self) -> Any:
+        return self.branch.caption_heads
+
+    @property
+    def caption_language(self) -> Any:
+        return self.branch.caption_language
+
+    @property
+    def region_pooler(self) -> RegionPooler:
+        return self.branch.region_pooler
 
     @property
     def language(self) -> Language:
         return self.branch.language
 
     @property
-    def padding(self) -> Padding:
-        return self.detection.padding
+    def device(self) -> torch.device:
+        return self.caption_steps.device
 
     @property
-    def execution(self) -> Execution:
-        return self.inference.execution
+    def inference(self) -> Inference:
+        return Inference(self)
 
     @property
     def graphs(self) -> GraphCache:
-        return self.inference.graphs
+        return self.inference_state.graphs
 
     @property
     def path_counts(self) -> Counter[str]:
-        return self.inference.path_counts
-
-    def train(self, mode: bool = True) -> Any:
-        super().train(mode)
-        self.branch.training = mode
-        self.detection.train(mode and not self.freeze_detector)
-        return self
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # A module that is replaced, as by `model.roi_heads = ...`, is replaced for its owner too.
-        if (old := vars(self).get("_modules", {}).get(name)) is not None:
-            for owner in (*self.detection.modules(), self.branch):
-                if owner._modules.get(name) is old:
-                    setattr(owner, name, value)
-            self.graphs.clear()
-        super().__setattr__(name, value)
+        return self.inference_state.path_counts
 
     def _check_boxes(self, inputs: Sequence[Input]) -> None:
-        if not self.detection.needs_boxes or self.branch.request_encoder.source != "detector":
+        if not self.needs_boxes or self.branch.request_encoder.source != "detector":
             return
         for item in inputs:
             is_layout = "precomputed" in item and item["precomputed"].feature is None
@@ -227,7 +312,7 @@ class CaptionModel(nn.Module):
     def _head_stamp(self) -> int:
         return sum(x._version for x in self.caption_heads.parameters() if not x.is_inference())
 
-    def _source_for_training(
+    def _boxes_for_training(
         self, found: PaddedDetections, batch: TrainingBatch
     ) -> PaddedDetections:
         truth = detections.ground_truth(batch.boxes, batch.targets.box_labels)
@@ -238,16 +323,28 @@ class CaptionModel(nn.Module):
             return found._replace(mask=torch.zeros_like(found.mask))
         if batch.given is not None:
             found = detections.choose(*batch.given, found)
-        if self.top_up_iters > 0:
+        if self.training and self.top_up_iters > 0:
             chance = 1 - self.caption_steps / self.top_up_iters
             return detections.top_up(found, truth, chance, self.region_pooler.score_thresh)
         return found
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self.graphs.clear()
+        self.graphs.clear()  # a model that leaves the GPU gives their memory back
         return super()._apply(*args, **kwargs)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         self._loaded_without_heads = not has_heads(state, prefix)
         self.graphs.clear()
         super()._load_from_state_dict(state, prefix, *args)
+
+
+class _WithoutCaptions(dict[str, Any]):
+    """An output whose detections are sound, so that only asking for the captions is an error."""
+
+    def __missing__(self, key: str) -> Any:
+        if key != "captions":
+            raise KeyError(key)
+        raise ValueError(
+            "the checkpoint that was loaded has no caption head, so its captions would be "
+            "gibberish; train a head first, or set MODEL.WEIGHTS to a detcap checkpoint"
+        )

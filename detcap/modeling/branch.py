@@ -70,6 +70,7 @@ class CaptionBranch(nn.Module):
         heads: Sequence[str | CaptionHead] | Mapping[str, CaptionHead] = ("NBT",),
         *,
         options: SearchOptions | None = None,
+        top_beams: int = 1,
         captions_per_image: int = 5,
         source: str = "detector",
         classes: Sequence[str] = (),
@@ -86,8 +87,8 @@ class CaptionBranch(nn.Module):
             heads: names in CAPTION_HEADS_REGISTRY, which get the papers' sizes, or built heads.
                 A mapping names them.
             options: the search of calls that give none. Captions are cut to its `max_length`.
-            captions_per_image, source, classes, held_out, substitutes, word_vectors: as the
-                config keys of these names.
+            top_beams, captions_per_image, source, classes, held_out, substitutes, word_vectors:
+                as the config keys of these names.
             regions: `max_regions`, `score_thresh`, `test_score_thresh`, `nms_thresh`,
                 `grid_size`, and `grad_scale`, the factor on gradients that enter the maps.
         """
@@ -95,6 +96,7 @@ class CaptionBranch(nn.Module):
         if in_feature is None:
             in_feature = max(input_shape, key=lambda name: input_shape[name].stride, default="")
         self.options = options or SearchOptions()
+        self.top_beams = within(f"{_KEY}.TOP_BEAMS", top_beams, 1, self.options.beam_size)
         self.caption_language = StoredLanguage(language)
         self.region_pooler = RegionPooler(in_feature=in_feature, input_shape=input_shape, **regions)
         self.caption_heads: Any = nn.ModuleDict(self._named(heads))
@@ -132,7 +134,14 @@ class CaptionBranch(nn.Module):
     ) -> dict[str, Any]:
         options, regions = cfg.MODEL.CAPTION, RegionPooler.from_config(cfg, input_shape)
         shape = RegionPooler(**regions).shape
-        keys = "CAPTIONS_PER_IMAGE", "SOURCE", "HELD_OUT", "SUBSTITUTES", "WORD_VECTORS"
+        keys = (
+            "TOP_BEAMS",
+            "CAPTIONS_PER_IMAGE",
+            "SOURCE",
+            "HELD_OUT",
+            "SUBSTITUTES",
+            "WORD_VECTORS",
+        )
         return {
             **regions,
             **{key.lower(): options[key] for key in keys},
@@ -191,7 +200,7 @@ class CaptionBranch(nn.Module):
         """Every head's losses. Only self-critical ones read from the device."""
         losses: Losses = {}
         for name, head in self.caption_heads.items():
-            if self.self_critical is None:
+            if self.self_critical is None or not self.training:
                 own = head(regions, targets)
             else:
                 own = self._reward_losses(self.self_critical, name, regions, targets)
@@ -206,9 +215,7 @@ class CaptionBranch(nn.Module):
         """The heads to run (default: all), each with `options` or else its usual search."""
         names = self.caption_heads if heads is None else heads
         chosen = {x: self.caption_heads[one_of("head", x, self.caption_heads)] for x in names}
-        return tuple(
-            (x, options or head.default_options(self.options)) for x, head in chosen.items()
-        )
+        return tuple((x, options or self._usual_search(head)) for x, head in chosen.items())
 
     def encode(self, requests: Sequence[Request], searches: Searches | None = None) -> Requests:
         """Parsed requests, and the searches to make, as the tensors and constants of a graph."""
@@ -280,6 +287,11 @@ class CaptionBranch(nn.Module):
     def _rewarded(self) -> Sequence[str]:
         return () if self.self_critical is None else self.self_critical.heads
 
+    def _usual_search(self, head: CaptionHead) -> SearchOptions:
+        usual = head.default_options(self.options)
+        widened = self.top_beams > 1 and not head.grounds
+        return replace(usual, n_best=self.top_beams) if widened else usual
+
     def _reward_losses(
         self, critic: SelfCritical, name: str, regions: Regions, targets: CaptionTargets
     ) -> Losses:
@@ -318,13 +330,10 @@ class CaptionBranch(nn.Module):
     def _built(self, head: str | CaptionHead) -> CaptionHead:
         if not isinstance(head, str):
             return head
-        cfg, options = get_cfg(), self.options
-        add_detcap_config(cfg)
-        keys = cfg.MODEL.CAPTION
-        keys.BEAM_SIZE, keys.MAX_LENGTH = options.beam_size, options.max_length
-        keys.REPEAT_PENALTY, keys.WORD_BONUS = options.repetition_penalty, options.length_bonus
+        add_detcap_config(cfg := get_cfg())
+        cfg.MODEL.CAPTION.MAX_LENGTH = self.options.max_length
         if not self.region_pooler.shape.channels:
-            keys.DECODER.NAME = "TransformerDecoder"
+            cfg.MODEL.CAPTION.DECODER.NAME = "TransformerDecoder"
         return build_caption_heads(cfg, self.region_pooler.shape, self.language, [head])[head]
 
     def _detections(

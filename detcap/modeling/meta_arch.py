@@ -1,28 +1,34 @@
-"""The meta-architectures that a config can name. Each is a `Detector` and a `CaptionBranch`."""
+"""The meta-architectures that a config can name: a detector with a `CaptionBranch` each."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode, configurable, get_cfg
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, GeneralizedRCNN
+from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
 
-from ..batching.images import Padding, round_up
+from ..batching.detections import from_instances, stack_maps
+from ..batching.images import Input, Padding, Size, image_sizes, normalise, pad_images, round_up
+from ..batching.training import TrainingBatch
 from ..config import add_detcap_config, merge_options, one_of, overridden
+from ..layers.casts import cast_together
 from ..runtime.execution import Execution
+from ..structures import Losses, Maps, PaddedDetections
 from ..text.language import Language
-from .backbone.folding import feature_shapes
+from .backbone.folding import BackboneRunner, feature_shapes, trunk_of
 from .base import CaptionModel
 from .branch import CaptionBranch
 from .detectors import DETECTOR_REGISTRY, Detector, FunctionDetector
-from .detectors.detr import Detr, HubDetr, names_detr
-from .detectors.rcnn.detector import RCNN, Normaliser
+from .detectors.base import FoldedBackbone
+from .detectors.detr import Detr, names_detr
+from .detectors.rcnn import fixed, fixed_losses, stock
+from .detectors.rcnn.rpn_maps import rpn_head
 from .detectors.wrapped import Wrapped
-from .encoders.dinov2 import Dinov2, WithDinov2
-from .stored_language import check_class_count, language_for
-
-_WRAPPED = "detector."
+from .encoders import dinov2
+from .stored_language import check_class_count, language_for, load_heads, with_head_sizes
 
 
 @META_ARCH_REGISTRY.register()
@@ -32,10 +38,11 @@ class CaptionRCNN(CaptionModel):
     Checkpoints pass to and from `GeneralizedRCNN`, whose modules it has.
     """
 
-    detection: RCNN
     backbone: Any
     proposal_generator: Any
     roi_heads: Any
+    pixel_mean: Tensor
+    pixel_std: Tensor
 
     @configurable
     def __init__(
@@ -53,17 +60,24 @@ class CaptionRCNN(CaptionModel):
         Args:
             backbone, proposal_generator, roi_heads, pixel_mean, pixel_std: as in `GeneralizedRCNN`.
             padding: the shapes that images are padded to.
-            captioning: `branch`, the `CaptionBranch`; and optionally `input_format`,
-                `freeze_detector`, `top_up_iters` and `execution`.
+            captioning: `branch`, and the other arguments of `CaptionModel`.
         """
-        stages = backbone, proposal_generator, roi_heads
-        normaliser = Normaliser(pixel_mean, pixel_std)
-        super().__init__(RCNN(*stages, normaliser, padding or Padding()), **captioning)
+        stages = {
+            "backbone": backbone,
+            "proposal_generator": proposal_generator,
+            "roi_heads": roi_heads,
+        }
+        super().__init__(stages, **captioning)
+        for name, values in ("pixel_mean", pixel_mean), ("pixel_std", pixel_std):
+            self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
+        self.padding, self.stride = padding or Padding(), max(backbone.size_divisibility, 1)
+        self._folded = FoldedBackbone()
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         if cfg.MODEL.CAPTION.FEATURES:
             raise ValueError("MODEL.CAPTION.FEATURES needs the meta-architecture CaptionedDetector")
+        cfg = with_head_sizes(cfg)
         language = language_for(cfg)
         if cfg.MODEL.ROI_HEADS.NUM_CLASSES == 0:
             cfg = overridden(cfg, ["MODEL.ROI_HEADS.NUM_CLASSES", len(language.class_names)])
@@ -82,13 +96,60 @@ class CaptionRCNN(CaptionModel):
             "padding": Padding(usual_side, cfg.INPUT.PAD_STEP),
         }
 
-    @property
-    def pixel_mean(self) -> Tensor:
-        return self.detection.normaliser.mean
+    def features(self, images: Tensor, sizes: Tensor) -> Maps:
+        """All feature maps of (B, 3, H, W) padded images, with (B, 2) heights and widths."""
+        pixels = normalise(images, sizes, self.pixel_mean, self.pixel_std)
+        return self.run_backbone(pixels, rpn_head(self.proposal_generator))
+
+    def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
+        images, sizes = pad_images(inputs, shape, self.device)
+        features, batch = self.features(images, sizes), ImageList(images, image_sizes(inputs))
+        return features, stock.detect(*self._stages, batch, features)
+
+    def detect_fixed(self, images: Tensor, sizes: Tensor) -> tuple[Maps, PaddedDetections, Tensor]:
+        trunk, candidates = trunk_of(self.backbone), self.execution.nms_candidates
+        pyramid = [x for x in self.backbone.children() if trunk not in (x, self.backbone)]
+        with cast_together([*pyramid, *self._stages], images):
+            features = self.features(images, sizes)
+            return features, *fixed.detect(*self._stages, features, sizes, candidates)
+
+    def detector_losses(self, batch: TrainingBatch) -> tuple[Losses, Maps, PaddedDetections]:
+        assert batch.images is not None
+        features, targets = self.features(batch.images, batch.sizes), batch.targets
+        if batch.stock is None:
+            truth = fixed_losses.TrueBoxes(batch.boxes, targets.box_labels, targets.has_boxes)
+            losses, found = fixed_losses.train_step(
+                *self._stages,
+                features,
+                batch.sizes,
+                truth if self.trains_detector else None,
+                self.region_pooler.score_thresh,
+            )
+            return losses, features, found
+        inputs = batch.stock.inputs
+        images = ImageList(batch.images, image_sizes(inputs))
+        if not self.trains_detector:
+            return {}, features, from_instances(stock.detect(*self._stages, images, features))
+        boxes = [x["instances"].to(self.device) if "instances" in x else None for x in inputs]
+        losses, instances = stock.train_step(*self._stages, images, features, boxes)
+        return losses, features, from_instances(instances)
+
+    def needs_stock(self, training: bool, min_score: float) -> str | None:
+        if training:
+            return fixed_losses.unsupported(*self._stages, min_score, self.freeze_detector)
+        return fixed.unsupported(*self._stages)
+
+    def refresh(self, device: torch.device) -> bool:
+        return self._folded.refresh(self.backbone, device)
 
     @property
-    def pixel_std(self) -> Tensor:
-        return self.detection.normaliser.std
+    def run_backbone(self) -> BackboneRunner:
+        """The backbone, with its frozen norms folded into the convolutions."""
+        return self._folded.runner(self.backbone)
+
+    @property
+    def _stages(self) -> tuple[Any, Any]:
+        return self.proposal_generator, self.roi_heads
 
 
 @META_ARCH_REGISTRY.register()
@@ -99,38 +160,87 @@ class CaptionedDetector(CaptionModel):
     takes_named_detector = True  # it builds MODEL.CAPTION.DETECTOR
 
     @configurable
-    def __init__(self, *, detector: nn.Module, **captioning: Any) -> None:
+    def __init__(
+        self, *, detector: nn.Module, encoder: dinov2.Dinov2 | None = None, **captioning: Any
+    ) -> None:
         """
         Args:
             detector: a `Detector`, or a Detectron2 model with a `backbone` that returns
                 "instances". The second runs as it is, and regions come from its backbone's pass.
-            captioning: `branch`, the `CaptionBranch`; and optionally `input_format`,
-                `freeze_detector`, `top_up_iters` and `execution`.
+            encoder: gives the map "dinov2" beside those of a frozen detector.
+            captioning: `branch`, and the other arguments of `CaptionModel`.
         """
-        super().__init__(_as_detector(detector), **captioning)
-        self._register_state_dict_hook(_unwrap_names)
+        self._folded = FoldedBackbone()
+        parts = {"detector": detector} | ({"caption_features": encoder} if encoder else {})
+        super().__init__(parts, **captioning)
+        for name in "padding", "stride", "needs_boxes", "on_demand", "origin":
+            setattr(self, name, getattr(self._detector, name))
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        cfg = with_head_sizes(cfg)
         name, language = cfg.MODEL.CAPTION.DETECTOR, language_for(cfg)
         if name in DETECTOR_REGISTRY:
             return _around(cfg, DETECTOR_REGISTRY.get(name)(cfg, language.class_names), language)
         if names_detr(name):
-            return _around(cfg, Detr(HubDetr(cfg, language.class_names)), language)
+            return _around(cfg, Detr(cfg, language.class_names), language)
         ours = cls.__name__, CaptionRCNN.__name__
         known = [key for key, _ in (*META_ARCH_REGISTRY, *DETECTOR_REGISTRY) if key not in ours]
         one_of("MODEL.CAPTION.DETECTOR", name, [*known, "hf://owner/name"])
         return _around(cfg, META_ARCH_REGISTRY.get(name)(cfg), language)
 
+    def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
+        maps, instances = self._detector.detect(inputs, shape)
+        if self.encoder is not None:
+            maps = maps | {dinov2.MAP: self.encoder(*pad_images(inputs, shape, self.device))}
+        return maps, instances
+
+    def detect_fixed(self, images: Tensor, sizes: Tensor) -> tuple[Maps, PaddedDetections, Tensor]:
+        candidates = self.execution.nms_candidates
+        maps, found, crowded = self._detector.detect_fixed(images, sizes, candidates)
+        if self.encoder is not None:
+            maps = maps | {dinov2.MAP: self.encoder(images, sizes)}
+        return maps, found, crowded
+
+    def detector_losses(self, batch: TrainingBatch) -> tuple[Losses, Maps, PaddedDetections]:
+        detector, pooler = self._detector, self.region_pooler
+        encoder = self.encoder if pooler.in_feature == dinov2.MAP else None
+        needs = pooler.in_feature if encoder is None else "", pooler.score_thresh
+        if self.training:
+            losses, maps, found = detector.losses(batch, *needs)
+        else:
+            losses, maps, found = Detector.losses(detector, batch, *needs)
+        if encoder is not None:
+            assert batch.stock is not None
+            inputs = batch.stock.inputs
+            alone = [pad_images([x], image_sizes([x])[0], self.device) for x in inputs]
+            maps = {dinov2.MAP: stack_maps([encoder(*x)[0] for x in alone])}
+        return losses if self.trains_detector else {}, maps, found
+
+    def needs_stock(self, training: bool, min_score: float) -> str | None:
+        if training and self.encoder is not None:
+            return "MODEL.CAPTION.FEATURES is frozen, and in training sees each image alone"
+        return self._detector.needs_stock(training, min_score)
+
+    def refresh(self, device: torch.device) -> bool:
+        return self._detector.refresh(device)
+
+    def prepare(self) -> None:
+        self._detector.prepare()
+
     @property
     def backbone(self) -> Any:
-        return self.detection.backbone
+        return self.detector.backbone
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        for key in list(state):
-            if key.startswith(prefix) and not key.startswith(f"{prefix}caption"):
-                state[prefix + _WRAPPED + key.removeprefix(prefix)] = state.pop(key)
-        super()._load_from_state_dict(state, prefix, *args)
+    @property
+    def encoder(self) -> nn.Module | None:
+        return self._modules.get("caption_features")
+
+    @property
+    def _detector(self) -> Detector:
+        detector = _as_detector(self.detector, self._folded)
+        detector.frozen = self.freeze_detector
+        return detector
 
 
 def attach_caption_heads(
@@ -150,39 +260,38 @@ def attach_caption_heads(
     cfg.DATASETS.TRAIN = (train,) if isinstance(train, str) else tuple(train)
     cfg.MODEL.WEIGHTS = weights
     cfg.INPUT.FORMAT = getattr(detector, "input_format", None) or cfg.INPUT.FORMAT
+    cfg = with_head_sizes(cfg)
     return CaptionedDetector(**_around(cfg, detector, language_for(cfg)))
 
 
-def _as_detector(model: nn.Module) -> Detector:
-    return model if isinstance(model, Detector) else Wrapped(model)
+def _as_detector(model: nn.Module, folded: FoldedBackbone) -> Detector:
+    return model if isinstance(model, Detector) else Wrapped(model, folded)
 
 
 def _around(cfg: CfgNode, model: Any, language: Language) -> dict[str, Any]:
     """`CaptionedDetector`'s arguments for a detector that is built."""
     if callable(model) and not isinstance(model, nn.Module):
         model = FunctionDetector(model, language.class_names, cfg.INPUT.FORMAT)
-    detector, options = _as_detector(model), cfg.MODEL.CAPTION
+    shapes, encoder = _as_detector(model, FoldedBackbone()).output_shape(), None
     count = getattr(getattr(model, "roi_heads", model), "num_classes", None)
     if count is not None:
         check_class_count(language, count, f"{type(model).__name__}'s number of classes")
-    if options.FEATURES:
-        if not options.FREEZE_DETECTOR:
+    if reference := cfg.MODEL.CAPTION.FEATURES:
+        if not cfg.MODEL.CAPTION.FREEZE_DETECTOR:
             raise ValueError("MODEL.CAPTION.FEATURES needs MODEL.CAPTION.FREEZE_DETECTOR True")
-        detector = WithDinov2(detector, Dinov2(options.FEATURES, cfg.INPUT.FORMAT))
-    return {"detector": detector, **_captioning(cfg, detector.output_shape(), language)}
+        encoder = dinov2.Dinov2(reference, cfg.INPUT.FORMAT)
+        shapes = shapes | {dinov2.MAP: encoder.shape}
+    return {"detector": model, "encoder": encoder, **_captioning(cfg, shapes, language)}
 
 
 def _captioning(cfg: CfgNode, shapes: dict[str, ShapeSpec], language: Language) -> dict[str, Any]:
     """The constructor arguments that do not depend on the kind of detector."""
+    branch = CaptionBranch(cfg, shapes, language)
     return {
-        "branch": CaptionBranch(cfg, shapes, language),
+        "branch": branch,
+        "trained_heads": load_heads(branch, cfg),
         "execution": Execution.from_config(cfg),
         "input_format": cfg.INPUT.FORMAT,
         "freeze_detector": cfg.MODEL.CAPTION.FREEZE_DETECTOR,
         "top_up_iters": cfg.MODEL.CAPTION.GT_TOP_UP_ITERS,
     }
-
-
-def _unwrap_names(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for key in [key for key in state if key.startswith(prefix + _WRAPPED)]:
-        state[prefix + key.removeprefix(prefix + _WRAPPED)] = state.pop(key)

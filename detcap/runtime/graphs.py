@@ -5,10 +5,11 @@ import gc
 import logging
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,19 +17,23 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .compare import first_difference
 from .host_reads import HostReads
-from .memory import FOR_INFERENCE, FOR_TRAINING
+from .memory import FOR_INFERENCE, FOR_TRAINING, is_out_of_memory
 from .pool import GraphPool
 from .precision import compute_dtype
+from .snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
 
 MAX_GRAPHS = 256
-LONG_JOB = 200  # calls of `run`, after which every shape is captured at first sight
+LONG_JOB = 200  # calls of `run`, after which it has little patience
+LONG_PATIENCE = 2  # most shapes that come once or twice never come again
 
 Function = Callable[..., Any]
+T = TypeVar("T")
 
 # While a device captures, other work on it can fail or spoil the capture, whichever model's it is.
-_device_locks: dict[torch.device, Any] = {}
+_device_locks: dict[torch.device | None, Any] = {}
+_caches: "weakref.WeakSet[GraphCache]" = weakref.WeakSet()
 
 
 class _Recording(NamedTuple):
@@ -46,12 +51,29 @@ def to_device(tree: Any, device: torch.device | str) -> Any:
     return tree_map_only(Tensor, lambda x: x.to(device), tree)
 
 
+def making_room(device: torch.device, action: Callable[[], T]) -> T:
+    """`action()`, and if that runs out of memory, once more without the device's graphs.
+
+    Eager code cannot use the graphs' idle memory. They are captured again as they are needed.
+    """
+    had_graphs = any(_caches_on(device))
+    try:
+        return action()
+    except torch.OutOfMemoryError:
+        if not had_graphs:
+            raise
+    logger.info("Out of GPU memory; freeing the CUDA graphs, to be captured again as needed")
+    _free_all(device)
+    return action()
+
+
 class GraphCache:
     """The CUDA graphs of some functions, one for each function and kind of arguments.
 
     Arguments are nested tuples of tensors and hashable values. The tensors' shapes and types and
     all the other values select the graph. Tensors that a function finds elsewhere, such as
-    weights, are read where they lay at the capture.
+    weights, are read where they lay at the capture. So are attributes, such as thresholds; `watch`
+    notices when either changes.
 
     Attributes:
         patience: how often `run` meets a shape before it captures it.
@@ -65,6 +87,8 @@ class GraphCache:
     def __init__(self) -> None:
         self._seen: Counter[Hashable] = Counter()
         self._calls = self.replays = 0
+        self._watched: list[weakref.ref] = []
+        self._device: torch.device | None = None
         self.clear()
 
     def __len__(self) -> int:
@@ -75,16 +99,33 @@ class GraphCache:
         return type(self), ()
 
     def clear(self) -> None:
-        """Forget all graphs. Needed whenever weights move."""
-        self._free()
+        """Forget all graphs, and all that was learned in capturing them."""
+        self.free()
+        self._snapshot: Snapshot | None = None
+        self._tried: set[Hashable] = set()  # functions that `capture` was called for
+        self._inspected: set[Hashable] = set()  # kinds of call that read nothing from the device
         self._checked: set[Hashable] = set()  # functions whose replay equalled their eager result
         self._warm: set[Hashable] = set()
         self._too_large: set[Hashable] = set()
         self.failure: str | None = None
         self.capture_seconds = 0.0
 
+    def free(self) -> None:
+        """Give the graphs' memory back. Capturing a shape again takes no eager run."""
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._storage: dict[Hashable, Tensor] = {}
+        self._pool = None
+
+    def watch(self, *owners: Any) -> None:
+        """Forget the graphs if these objects have changed since a capture. Call it before use."""
+        self._watched = list(map(weakref.ref, owners))
+        if (snapshot := self._snapshot) is not None and (changed := snapshot.difference()):
+            logger.info("CUDA graphs will be captured anew, since %s has changed", changed)
+            with _lock(self._device):
+                self.clear()
+
     def expect(self, calls: int) -> None:
-        """Announce calls of `run`, so that a long job runs as graphs from its start."""
+        """Announce calls of `run`, so that a long job runs as graphs early."""
         if calls >= LONG_JOB:
             self._calls += calls
 
@@ -101,10 +142,11 @@ class GraphCache:
             self._calls += 1
             if self._lacks(key):
                 self._seen[key] += 1
-                if self._seen[key] > self.patience or self._calls > LONG_JOB:
+                patience = LONG_PATIENCE if self._calls > LONG_JOB else self.patience
+                if self._seen[key] > min(patience, self.patience):
                     self.capture(function, *args)
             if (recording := self._recordings.get(key)) is None:
-                return self._making_room(eager or functools.partial(function, *args))
+                return making_room(device, eager or functools.partial(function, *args))
             self.replays += 1
             outputs = _play(recording, tensors)
             # The next replay may come from another thread's stream.
@@ -119,16 +161,20 @@ class GraphCache:
     def capture(self, function: Function, *args: Any, undo: Callable[[], Any] = tuple) -> None:
         """Record the function for these arguments, or log why it must run eagerly.
 
-        That runs it a few times, and calls `undo` after each to reverse its side effects. The
-        random generator is left as it was.
+        Args:
+            function, args: it is run a few times. The random generator is left as it was.
+            undo: called after each of those runs, to reverse its side effects.
         """
         key, tensors = _describe(function, args)
-        with _lock(tensors[0].device):
+        with _lock(device := tensors[0].device):
             if not self._lacks(key):
                 return
+            self._device = device
+            self._tried.add(_identity(function))
+            _caches.add(self)
             started = time.perf_counter()
             try:
-                self._making_room(lambda: self._capture(key, function, args, undo))
+                making_room(device, lambda: self._capture(key, function, args, undo))
             except _NotCapturable as error:
                 self.failure = str(error)
                 logger.warning("No CUDA graph; running eagerly, because %s", error)
@@ -143,20 +189,24 @@ class GraphCache:
                     *(tuple(tensors[0].shape), FOR_TRAINING, FOR_INFERENCE),
                 )
                 return
+            self._snapshot = Snapshot(owner() for owner in self._watched)
             self.capture_seconds += time.perf_counter() - started
             logger.info("Captured CUDA graph %d, for %s", len(self), tuple(tensors[0].shape))
             if len(self) == MAX_GRAPHS:
                 logger.warning("Further shapes run eagerly; a larger INPUT.PAD_STEP makes fewer.")
 
     def replay(self, function: Function, *args: Any) -> Any:
-        """`function(*args)`, through its graph if there is one."""
+        """`function(*args)`, through its graph if there is one. It may have side effects."""
         # The arguments of a function that is never captured need not be hashable.
-        if _identity(function) in self._checked:
+        if _identity(function) in self._tried:
             key, tensors = _describe(function, args)
             with _lock(tensors[0].device):
                 if (recording := self._recordings.get(key)) is not None:
                     self.replays += 1
                     return _play(recording, tensors)
+                if key in self._too_large or len(self) >= MAX_GRAPHS:
+                    # Side effects rule out a second try, so room is made before the first.
+                    _free_all(tensors[0].device)
         return function(*args)
 
     def _lacks(self, key: tuple) -> bool:
@@ -186,10 +236,12 @@ class GraphCache:
             with self._warming_up():
                 with trial():  # creates lazy state, and lets an ordinary error surface as itself
                     expected = _copy(call())
-                with trial(), HostReads(device) as reads:
-                    call()
-            if reads.first:
-                raise _NotCapturable(reads.first)
+                if (kind := _without_sizes(function, args)) not in self._inspected:
+                    with trial(), HostReads(device) as reads:
+                        call()
+                    if reads.first:
+                        raise _NotCapturable(reads.first)
+                    self._inspected.add(kind)
             self._warm.add(_in_this_thread(key))
 
         with self._or_no_graphs():
@@ -218,34 +270,13 @@ class GraphCache:
         try:
             yield
         except BaseException as error:
-            self._free()
+            self.free()
             cause = _first_cause(error)
-            if isinstance(cause, torch.OutOfMemoryError):
+            if is_out_of_memory(cause):
                 raise torch.OutOfMemoryError(str(cause)) from None
             if isinstance(cause, RuntimeError):
                 raise _NotCapturable(str(cause)) from None
             raise
-
-    def _making_room(self, action: Callable[[], Any]) -> Any:
-        """Eager code cannot use the graphs' idle memory, so free them if it runs out.
-
-        A shape that has been warmed up needs no eager run to be captured again.
-        """
-        had_graphs = bool(self._recordings)
-        try:
-            return action()
-        except torch.OutOfMemoryError:
-            if not had_graphs:
-                raise
-        logger.info("Out of GPU memory; freeing the CUDA graphs, to be captured again as needed")
-        self._free()
-        gc.collect()
-        return action()
-
-    def _free(self) -> None:
-        self._recordings: dict[Hashable, _Recording] = {}
-        self._storage: dict[Hashable, Tensor] = {}
-        self._pool = None
 
     def _static(self, position: int, value: Tensor) -> Tensor:
         """A copy at a fixed address. Graphs share these, since only one runs at a time."""
@@ -287,6 +318,12 @@ def _describe(function: Function, args: Any) -> tuple[tuple, list[Tensor]]:
     return (_identity(function), compute_dtype(tensors[0].device), kinds), tensors
 
 
+def _without_sizes(function: Function, args: Any) -> Hashable:
+    """What may decide which lines of a function run: all arguments but the tensors' sizes."""
+    leaves = (bool(x.numel()) if isinstance(x, Tensor) else x for x in tree_leaves(args))
+    return _identity(function), tuple(leaves)
+
+
 def _identity(function: Function) -> Hashable:
     """Without a reference to a method's object, which owns the cache."""
     return function.__qualname__, id(getattr(function, "__self__", None))
@@ -297,7 +334,19 @@ def _in_this_thread(key: tuple) -> Hashable:
     return key, threading.get_ident()
 
 
-def _lock(device: torch.device) -> Any:
+def _caches_on(device: torch.device) -> list[GraphCache]:
+    return [cache for cache in list(_caches) if cache._device == device]
+
+
+def _free_all(device: torch.device) -> None:
+    with _lock(device):
+        if holding := list(filter(len, _caches_on(device))):
+            for cache in holding:
+                cache.free()
+            gc.collect()
+
+
+def _lock(device: torch.device | None) -> Any:
     return _device_locks.setdefault(device, threading.RLock())
 
 

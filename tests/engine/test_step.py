@@ -9,12 +9,13 @@ from detectron2 import solver as stock_solver
 from detectron2.utils.events import EventStorage
 from torch import nn
 
+from detcap import CaptionRCNN
 from detcap.engine import solver
-from detcap.engine.loop import TrainingLoop
+from detcap.engine.loop import TrainingLoop, usual_sizes
 from detcap.engine.step import TrainingStep
 from detcap.layers import matching
 from detcap.modeling.heads import UpDown
-from detcap.runtime.graphs import to_device
+from detcap.runtime.graphs import GraphCache, to_device
 from tests.helpers import (
     FIXED,
     HEADS,
@@ -48,9 +49,10 @@ def no_chance(monkeypatch):
 
 
 class Run:
-    def __init__(self, *options, batches=BATCHES, passes=1):
+    def __init__(self, *options, batches=BATCHES, passes=1, kind=CaptionRCNN):
         options = *SHORT, *options
         cfg, self.model = tiny_config(*options), tiny_model(*options).train()
+        self.model.__class__ = kind
         self.optimizer = solver.build_optimizer(cfg, self.model)
         self.scheduler = solver.build_lr_scheduler(cfg, self.optimizer)
         self.step = TrainingStep(self.model, self.optimizer, passes)
@@ -141,8 +143,7 @@ def test_rates_dropout_and_samples_change_across_replays(graph_device, precision
         for group in run.optimizer.param_groups:
             group["lr"] = rate
         before = run.state()[0]
-        values = run.step([batch], 0)[0].tolist()
-        losses = dict(zip(run.step.loss_names, values, strict=False))
+        losses, _ = run.step.read(run.step([batch], 0)[0].tolist())
         return losses, any(not torch.equal(before[k], v) for k, v in run.state()[0].items())
 
     (first, moved), (second, moved_again), (_, moved_at_last) = step(0.0), step(0.0), step(0.01)
@@ -263,3 +264,177 @@ def test_on_the_stock_path_the_heads_are_one_graph(graph_device, no_chance, pass
     )
     # So the captions' gradients did reach the backbone.
     assert (ours - other).abs().max() > 20 * (ours - same).abs().max() + 1e-6
+
+
+def pull(model):
+    """A loss that draws one weight to 5."""
+    return {"loss_own": (model.caption_heads["UpDown"].decoder.words.bias[0] - 5) ** 2}
+
+
+class OwnForward(CaptionRCNN):
+    def forward(self, batched_inputs):
+        assert "captions" in batched_inputs[0]
+        return super().forward(batched_inputs) | pull(self)
+
+
+class OwnLosses(CaptionRCNN):
+    def losses(self, batch):
+        return super().losses(batch) | pull(self)
+
+
+@pytest.mark.parametrize(
+    "kind, path, graphs", [(OwnForward, (), 0), (OwnLosses, (), 2), (OwnLosses, STOCK, 0)]
+)
+def test_a_subclasss_own_loss_is_trained(graph_device, storage, kind, path, graphs):
+    run = Run(*graph_device, *path, HEADS, ["UpDown"], kind=kind)
+    plain = Run(*graph_device, *path, HEADS, ["UpDown"]).train(2)
+    before = pull(run.model)["loss_own"].item()
+    run.train(2).loop.read_losses()
+    assert storage.history("loss_own").values()[0][0] == pytest.approx(before)
+    assert pull(run.model)["loss_own"] < min(before, pull(plain.model)["loss_own"])
+    assert len(run.step.graphs) == graphs
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_statistics_are_those_of_the_step(graph_device, no_chance, storage, passes):
+    options = *no_chance, "MODEL.CAPTION.SOURCE", "ground_truth", "MODEL.CAPTION.MAX_LENGTH", 9
+    options += "MODEL.CAPTION.FREEZE_DETECTOR", True, "MODEL.CAPTION.REGIONS.NMS_THRESH", 1.0
+    batch = [
+        picture(i, boxes=count, captions=["a dog near a bus"]) for i, count in enumerate([1, 4])
+    ]
+    batch[0]["instances"].gt_classes[:] = 0
+    batch[1]["instances"].gt_classes[:] = torch.tensor([0, 2, 2, 3])
+    run, plain = (Run(*graph_device, *options, batches=[batch], passes=passes) for _ in range(2))
+    run.train(1).loop.read_losses()
+    for part in [batch] if passes == 1 else [batch[:1], batch[1:]]:
+        (sum(plain.model(part).values()) / passes).backward()
+    norm = nn.utils.get_total_norm([x.grad for x in plain.model.parameters() if x.requires_grad])
+    logged = {name: value for name, (value, _) in storage.latest().items()}
+    assert logged["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
+    assert (logged["regions_per_image"], logged["slots_with_region"]) == (2.5, 0.75)
+    losses = [value for name, value in logged.items() if name.startswith("loss_")]
+    assert logged["total_loss"] == pytest.approx(sum(losses)) and run.loop.last_inputs == batch
+
+
+@pytest.mark.parametrize("source, warnings", [("ground_truth", 1), ("none", 0)])
+def test_a_run_in_which_no_slot_finds_a_region_warns_once(source, warnings, caplog):
+    options = "MODEL.CAPTION.SOURCE", source, "MODEL.CAPTION.FREEZE_DETECTOR", True
+    run = Run(HEADS, ["NBT"], *options, batches=[[picture(boxes=0)]])
+    for _ in range(2):
+        run.train(1).loop.read_losses()
+    assert caplog.text.count("No object name found a region") == warnings
+
+
+@pytest.mark.parametrize("clipping", ["value", "norm"])
+def test_the_detector_is_frozen_in_the_middle_of_a_run(graph_device, no_chance, clipping):
+    clip = "SOLVER.CLIP_GRADIENTS"
+    options = (
+        *graph_device,
+        *no_chance,
+        *SGD,
+        f"{clip}.ENABLED",
+        True,
+        f"{clip}.CLIP_TYPE",
+        clipping,
+    )
+    run, eager = (Run(*options, *extra).train(2) for extra in ((), EAGER))
+    weights, (momenta, _) = run.state()
+    for each in run, eager:
+        each.loop.freeze_detector()
+        each.train(2)
+    after, (later, _) = run.state()
+    moved = {key.split(".")[0] for key in weights if not torch.equal(weights[key], after[key])}
+    assert moved == {"caption_heads"}
+    torch.testing.assert_close(later, momenta, atol=0, rtol=0)
+    assert run.loop.step.graphs.replays == 2 and "loss_cls" not in run.loop.step.loss_names
+    assert_same_weights(run, eager)
+
+
+@pytest.mark.parametrize("options", [(), ("MODEL.CAPTION.SELF_CRITICAL.HEADS", ["NBT"])])
+def test_validation_losses_leave_no_trace(options):
+    options += "MODEL.RESNETS.NORM", "BN", "MODEL.CAPTION.DECODER.DROPOUT", 0.5
+    model = tiny_model(*SHORT, *options, "MODEL.CAPTION.GT_TOP_UP_ITERS", 10).train()
+    before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    losses = model.validation_losses(BATCHES[2])
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, atol=0, rtol=0)
+    assert all(module.training for module in model.modules())
+    assert {"loss_nbt_template", "loss_cgo_left"} <= set(losses) and "loss_cls" not in losses
+    torch.manual_seed(1)
+    assert model.validation_losses(BATCHES[2]) == losses
+
+
+def test_validation_losses_are_the_training_losses_without_dropout():
+    options = "MODEL.CAPTION.FREEZE_DETECTOR", True, "MODEL.CAPTION.DECODER.DROPOUT", 0.0
+    model = tiny_model(*SHORT, HEADS, ["NBT"], *options).train()
+    torch.testing.assert_close(model.validation_losses(BATCHES[2]), model(BATCHES[2]))
+
+
+def test_the_usual_shapes_are_captured_at_the_start_largest_first(graph_device, caplog):
+    caplog.set_level("INFO")
+    run = Run(*graph_device, HEADS, ["UpDown"], "MODEL.CAPTION.FREEZE_DETECTOR", True)
+    before = run.state()[0]
+    run.loop.start((100, 150), [(60, 90), (96, 64), (64, 96), (90, 120)])
+    torch.testing.assert_close(run.state()[0], before, atol=0, rtol=0)
+    shapes = [x.args[1][2:] for x in caplog.records if x.msg.startswith("Captured")]
+    assert shapes == [(128, 160), (96, 128), (96, 64), (64, 96)]
+    assert len(run.train(2).step.graphs) == 4
+
+
+def test_usual_sizes_follow_the_config():
+    options = "INPUT.MIN_SIZE_TRAIN", (60, 90), "INPUT.MAX_SIZE_TRAIN", 150, "SOLVER.MAX_ITER", 200
+    photos = [(300, 400), (400, 200)]
+    cfg = tiny_config(*options, "SOLVER.IMS_PER_BATCH", 2, "DATALOADER.ASPECT_RATIO_GROUPING", True)
+    assert set(usual_sizes(cfg, photos)) == {(60, 80), (90, 120), (120, 60), (150, 75)}
+    cfg.DATALOADER.ASPECT_RATIO_GROUPING = False
+    assert (150, 120) in usual_sizes(cfg, photos) and usual_sizes(cfg, []) == []
+
+
+def test_a_shape_too_large_for_a_graph_gets_the_memory_of_the_others(
+    graph_device, no_chance, monkeypatch
+):
+    batches = [[picture(0)], [picture(1, (128, 160))]]
+    options = *graph_device, *no_chance, *SGD
+    run, eager = (Run(*options, *extra, batches=batches) for extra in ((), EAGER))
+    features, record, recording = run.model.features, GraphCache._record, []
+
+    def hungry(images, sizes):
+        if images.shape[2] == 128 and (recording or len(run.step.graphs)):
+            raise torch.OutOfMemoryError
+        return features(images, sizes)
+
+    def noting(self, call, device):
+        recording.append(1)
+        try:
+            return record(self, call, device)
+        finally:
+            recording.clear()
+
+    monkeypatch.setattr(run.model, "features", hungry)
+    monkeypatch.setattr(GraphCache, "_record", noting)
+    run.loop.start((128, 160))
+    assert_same_weights(run.train(3), eager.train(3))
+    assert run.step.graphs.replays == 2
+
+
+@pytest.mark.parametrize("path", [FIXED, STOCK])
+def test_evaluation_frees_the_training_graphs_when_it_must(graph_device, monkeypatch, path):
+    run = Run(*graph_device, *path, HEADS, ["UpDown"]).train(1)
+    features = run.model.features
+
+    def hungry(images, sizes):
+        if not run.model.training and len(run.step.graphs):
+            raise torch.OutOfMemoryError
+        return features(images, sizes)
+
+    monkeypatch.setattr(run.model, "features", hungry)
+    assert len(run.step.graphs) == 1 and run.model.eval()([picture()])[0]["captions"]
+    run.model.train()
+    assert len(run.train(1).step.graphs) == 1
+
+
+def test_a_threshold_that_is_changed_between_steps_counts(graph_device, storage):
+    run = Run(*graph_device, HEADS, ["UpDown"], batches=BATCHES[:1]).train(1)
+    run.model.region_pooler.score_thresh = 1.1
+    run.train(1).loop.read_losses()
+    (before, _), (after, _) = storage.history("regions_per_image").values()
+    assert before > 0 and after == 0

@@ -8,7 +8,8 @@ from detectron2.layers import ShapeSpec
 from detectron2.structures import Boxes, Instances
 from torch import nn
 
-from detcap import CGO, NBT, CaptionBranch, Guide, Language, SearchOptions
+from detcap import CGO, NBT, CaptionBranch, Guide, Language, SearchOptions, SequenceHead
+from detcap.text.vocabulary import END
 from tests.helpers import CAPTIONS, CLASSES, assert_same_captions, picture
 
 SHAPES = {"p4": ShapeSpec(channels=6, stride=16), "p5": ShapeSpec(channels=8, stride=32)}
@@ -132,3 +133,26 @@ def test_mistakes_are_named():
         Own(heads=small_heads(LANGUAGE)[:1] * 2)
     with pytest.raises(ValueError, match=r"NBT.*8 channels.*'p4'.*6"):
         CaptionBranch(LANGUAGE, SHAPES, "p4", small_heads(LANGUAGE))
+
+
+@pytest.mark.parametrize("name", ["Own", "UpDown"])
+def test_a_sequence_head_searches_as_the_branch_says(name):
+    class Own(SequenceHead):
+        def __init__(self, language):
+            super().__init__(language=language)
+            self.words = torch.nn.Embedding(self.num_words, self.num_words)
+            self.words.weight.data[:, END] = -100
+
+        def start(self, regions):
+            return None, (regions.scores[:, :1],)
+
+        def step(self, memory, last, state):
+            return self.words(last), state
+
+    language = Language.from_captions(["a dog on a red mat"], ["dog"])
+    options = SearchOptions(beam_size=5, max_length=3, n_best=4, length_bonus=2.0)
+    head = Own(language) if name == "Own" else name
+    branch = CaptionBranch(language, {}, heads=[head], options=options).eval()
+    assert branch.searches() == ((name, options),)
+    (captions,) = branch({}, None, [picture(boxes=0)])
+    assert len(captions) == 4 and max(len(x.text.split()) for x in captions) <= 3

@@ -3,6 +3,7 @@
 import itertools
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ PATIENCE = GraphCache.patience
 @pytest.fixture
 def x(graph_device, monkeypatch):
     monkeypatch.setattr(GraphCache, "patience", 0)
+    monkeypatch.setattr(graphs, "_caches", weakref.WeakSet())  # not those of earlier tests
     return torch.arange(4.0, device=graph_device[1])
 
 
@@ -91,13 +93,30 @@ def test_short_jobs_stay_eager_and_long_ones_are_captured(x):
     assert PATIENCE >= 20 and results[:-1] == ["eager"] * PATIENCE and len(cache) == 1
     for _ in range(graphs.LONG_JOB):
         cache.run(double, x)
-    cache.run(double, x[:2])
-    assert len(cache) == 2
+    for captured in 1, 1, 2:  # even now, not a shape that may never come again
+        cache.run(double, x[:2])
+        assert len(cache) == captured
 
     for calls, captured in (20, 0), (5000, 1):
         announced.expect(calls)
-        announced.run(double, x)
+        for _ in range(3):
+            announced.run(double, x)
         assert len(announced) == captured
+
+
+def test_host_reads_are_looked_for_once_for_each_kind_of_call(x):
+    runs = []
+
+    def counted(x, reads):
+        runs.append(len(x))
+        return x[x > 0] if reads else x * 2
+
+    cache = GraphCache()
+    for size in 4, 3, 2:
+        cache.run(counted, x[:size], False)
+    assert runs == [4, 4, 4, 3, 3, 2, 2]  # one to warm up, and one to record
+    cache.run(counted, x, True)
+    assert "waits for the device" in cache.failure
 
 
 def failing_captures(monkeypatch, *errors):
@@ -120,10 +139,12 @@ def test_a_failed_capture_falls_back_to_eager_code(x, monkeypatch, caplog):
     assert len(cache) == 0 and caplog.text.count("operation not permitted") == 1
 
 
-@pytest.mark.parametrize("hidden", [False, True])
-def test_too_little_memory_for_one_graph_leaves_graphs_on(x, monkeypatch, caplog, hidden):
+@pytest.mark.parametrize("kind", ["allocator", "hidden", "instantiation"])
+def test_too_little_memory_for_one_graph_leaves_graphs_on(x, monkeypatch, caplog, kind):
     error = torch.OutOfMemoryError()
-    if hidden:
+    if kind == "instantiation":
+        error = torch.AcceleratorError("CUDA error: out of memory")
+    if kind == "hidden":
         error = RuntimeError("CUDA error: operation failed due to a previous error during capture")
         error.__context__ = torch.OutOfMemoryError()
     cache = GraphCache()

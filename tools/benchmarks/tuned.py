@@ -82,7 +82,7 @@ class Tuned:
             model.execution.autocast(model.device, training=False),
             model.inference.kernels(model.device),
         ):
-            maps = stage("backbone", lambda: model.detection.features(images, sizes))
+            maps = stage("backbone", lambda: model.features(images, sizes))
             boxes, valid = stage("proposals", lambda: fixed.propose(rpn, maps, sizes))
             outputs = stage("box head", lambda: fixed.box_outputs(heads, maps, boxes))
             args: Any = (
@@ -94,7 +94,7 @@ class Tuned:
                 model.execution.nms_candidates,
             )
             found, _ = stage("final NMS", lambda: fixed.select_detections(*args))
-            eager = model.execution.stops_early(model.device)
+            eager = not self._graphed
             stage("captions", lambda: model.branch.search(maps, found, sizes, requests, eager))
         return times
 

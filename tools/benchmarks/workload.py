@@ -117,7 +117,7 @@ def check_work(model: CaptionRCNN, inputs: list[Input]) -> dict[str, int]:
         logits = _logits(model, inputs)
         requests = encode_requests(model, inputs, model.device)
         batch = pad_images(inputs, model.padding.batch_shape(inputs), model.device)
-        _, ids, overflow = model.inference.forward_fixed(*batch, requests)
+        _, ids, overflow = model.predict(*batch, requests)
     threshold = model.roi_heads.box_predictor.test_score_thresh
     work = {
         "candidates": int((logits.softmax(-1)[..., :-1] > threshold).sum((1, 2)).min()),
@@ -134,7 +134,7 @@ def check_work(model: CaptionRCNN, inputs: list[Input]) -> dict[str, int]:
 
 def _logits(model: CaptionRCNN, inputs: list[Input]) -> Tensor:
     images, sizes = pad_images(inputs, model.padding.batch_shape(inputs), model.device)
-    features = model.detection.features(images, sizes)
+    features = model.features(images, sizes)
     proposals, _ = fixed.propose(model.proposal_generator, features, sizes)
     logits = fixed.box_outputs(model.roi_heads, features, proposals)[0].float()
     if not all(x.isfinite().all() for x in (logits, *features.values())):

@@ -1,10 +1,11 @@
 """Sources of detections and feature maps. Importing them registers them."""
 
-from .base import DETECTOR_REGISTRY, Detector
+from ...data.declarations import DETECTOR_REGISTRY
+from .base import Detector
+from .detr import DetrOnDemand
 from .function import FunctionDetector
 from .given import GivenBoxes
 from .given_regions import GivenRegions
-from .on_demand import DetrOnDemand
 
 __all__ = [
     "DETECTOR_REGISTRY",

@@ -1,6 +1,8 @@
 """What a detector is to detcap."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from detectron2.layers import ShapeSpec
@@ -8,11 +10,12 @@ from detectron2.structures import Instances
 from torch import Tensor, nn
 
 from ...batching.detections import from_instances, stack_maps
-from ...batching.images import Input, Padding, Size, image_sizes
+from ...batching.images import Input, Padding, Size
 from ...batching.training import TrainingBatch
 from ...data.declarations import DETECTOR_REGISTRY as DETECTOR_REGISTRY
 from ...data.declarations import Declarations
 from ...structures import Losses, Maps, PaddedDetections
+from ..backbone.folding import BackboneRunner
 
 
 class Detector(nn.Module, Declarations):
@@ -29,6 +32,8 @@ class Detector(nn.Module, Declarations):
     """What the sides of a training batch must be multiples of, on the stock path."""
     on_demand = False
     """Whether `detect` passes over the inputs that bring boxes, which `detect_fixed` cannot."""
+    origin = ""
+    """The hub reference or folder of any weights that it loads by itself."""
     frozen = False
     """Set by the model: whether only the heads train."""
 
@@ -48,13 +53,14 @@ class Detector(nn.Module, Declarations):
         By default it has no losses, and sees each image alone, padded as at inference.
 
         Args:
+            batch: its `stock.inputs` are Detectron2's dicts.
             feature: the one map that the heads need, or "".
             min_score: the heads need no detection that scores less.
         """
         assert batch.stock is not None
         inputs = batch.stock.inputs
         with torch.no_grad():
-            each = [self.detect([item], image_sizes([item])[0]) for item in inputs]
+            each = [self.detect([item], self.padding.batch_shape([item])) for item in inputs]
         maps = {feature: stack_maps([x[feature][0] for x, _ in each])} if feature else {}
         return {}, maps, from_instances([found for _, (found,) in each])
 
@@ -67,8 +73,14 @@ class Detector(nn.Module, Declarations):
     ) -> tuple[Maps, PaddedDetections, Tensor]:
         """`detect` on a padded batch, with no read from the device.
 
-        The (B,) result flags the images for which `candidates` boxes in the final NMS were too
-        few. They are run again through `detect`.
+        Args:
+            images: (B, 3, H, W) not yet normalised.
+            sizes: (B, 2) heights and widths without the padding.
+            candidates: how many boxes may enter the final NMS.
+
+        Returns:
+            Maps, detections, and (B,) for which images the candidates were too few. Those are run
+            again through `detect`.
         """
         raise NotImplementedError
 
@@ -79,6 +91,35 @@ class Detector(nn.Module, Declarations):
     def prepare(self) -> None:
         """Download and build now whatever it would load for its first photo."""
 
-    def parts(self) -> dict[str, nn.Module]:
-        """The modules that hold its weights, by the names that they have in the model."""
-        return {"detector": self}
+
+class FoldedBackbone:
+    """Keeps the `BackboneRunner` of a backbone, and makes another if that is replaced."""
+
+    def __init__(self) -> None:
+        self._runner: BackboneRunner | None = None
+        self._refreshed: BackboneRunner | None = None
+
+    def runner(self, backbone: Any) -> BackboneRunner:
+        """What to call in place of the backbone."""
+        if self._runner is None or not self._runner.serves(backbone):
+            self._runner = BackboneRunner(backbone)
+        return self._runner
+
+    def refresh(self, backbone: Any, device: torch.device) -> bool:
+        """`Detector.refresh` for a detector with this backbone."""
+        before, self._refreshed = self._refreshed, self.runner(backbone)
+        self._refreshed.refresh(device)
+        return before not in (None, self._refreshed)
+
+
+@contextmanager
+def evaluating(*modules: nn.Module) -> Iterator[None]:
+    """Put modules in eval mode for a while, and then each back in its own."""
+    training = [part for module in modules for part in module.modules() if part.training]
+    for part in training:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in training:
+            part.training = True

@@ -1,30 +1,32 @@
-"""A frozen DETR from the Hugging Face hub, as a Detectron2 detector."""
+"""A frozen DETR from the Hugging Face hub, as a detector."""
 
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, get_cfg
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import build_resnet_backbone
+from detectron2.structures import Instances
 from torch import Tensor
 from torchvision.ops import box_convert
 
-from ...batching.detections import to_instances
-from ...batching.images import Input, image_sizes
+from ...batching.detections import no_detections, to_instances
+from ...batching.images import Input, Size, image_sizes
+from ...config import add_detcap_config
+from ...data.declarations import DETECTOR_REGISTRY
 from ...layers.boxes import extents, take
 from ...structures import Maps, PaddedDetections
 from ...text.tokenizer import tokenize
 from ...utils import hub
 from ..backbone.timm_layout import resnet_weights
 from ..encoders.hub_model import HubModel
-from .wrapped import Wrapped
+from .base import Detector, FoldedBackbone
 
 logger = logging.getLogger(__name__)
 
-FROZEN = "DETR is frozen, and in training sees each image alone"
+_FROZEN = "DETR is frozen, and in training sees each image alone"
 
 
 def names_detr(name: str) -> bool:
@@ -32,8 +34,11 @@ def names_detr(name: str) -> bool:
     return name.startswith(hub.PREFIX) or os.sep in name or os.path.isdir(name)
 
 
-class HubDetr(HubModel):
-    """`transformers`' DETR, with its ResNet run by Detectron2 so that heads can share the pass."""
+class Detr(HubModel, Detector):
+    """`transformers`' DETR, with its ResNet run by Detectron2 so that heads can share the pass.
+
+    Its shapes are fixed, since it has a box for every query.
+    """
 
     pixel_mean: Tensor
     pixel_std: Tensor
@@ -46,6 +51,7 @@ class HubDetr(HubModel):
         super().__init__(reference, "MODEL.CAPTION.DETECTOR")
         if self.config.get("model_type") != "detr" or self.config.get("dilation"):
             raise ValueError(f"{self.folder} must hold a DETR without dilation")
+        self.origin, self._folded = reference, FoldedBackbone()
         self.input_format = cfg.INPUT.FORMAT
         self.score_thresh = cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST
         for key, values in ("pixel_mean", cfg.MODEL.PIXEL_MEAN), ("pixel_std", cfg.MODEL.PIXEL_STD):
@@ -61,13 +67,29 @@ class HubDetr(HubModel):
         self.backbone.load_state_dict({k.removeprefix("backbone."): v for k, v in state.items()})
         self.register_buffer("columns", self._columns(class_names), persistent=False)
 
-    def forward(self, inputs: Sequence[Input]) -> list[dict[str, Any]]:
+    def output_shape(self) -> dict[str, ShapeSpec]:
+        return self.backbone.output_shape()
+
+    def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
         """All images must have one size, since DETR attends to whatever pads them."""
         images = torch.stack([item["image"] for item in inputs]).to(self.pixel_mean.device)
         sizes = image_sizes(inputs)
-        res5 = self.backbone(self.normalise(images))["res5"]
-        found = self.find(res5, torch.tensor(sizes, device=images.device))
-        return [{"instances": instances} for instances in to_instances(found, sizes)]
+        with torch.no_grad():
+            maps, found, _ = self.detect_fixed(images, torch.tensor(sizes, device=images.device), 0)
+        return maps, to_instances(found, sizes)
+
+    def detect_fixed(
+        self, images: Tensor, sizes: Tensor, candidates: int
+    ) -> tuple[Maps, PaddedDetections, Tensor]:
+        maps = self._folded.runner(self.backbone)(self.normalise(images))
+        found = self.find(maps["res5"], sizes)
+        return maps, found, torch.zeros_like(found.mask[:, 0])
+
+    def needs_stock(self, training: bool, min_score: float) -> str | None:
+        return _FROZEN if training else None
+
+    def refresh(self, device: torch.device) -> bool:
+        return self._folded.refresh(self.backbone, device)
 
     def normalise(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) pixels as the ResNet takes them."""
@@ -120,15 +142,72 @@ class HubDetr(HubModel):
         return torch.tensor(columns)
 
 
-class Detr(Wrapped):
-    """A `HubDetr` as a `Detector`. Its shapes are fixed, since it has a box for every query."""
+@DETECTOR_REGISTRY.register()
+class DetrOnDemand(Detector):
+    """Like `GivenBoxes`, but MODEL.CAPTION.DETR finds the boxes of an input that brings none.
 
-    def needs_stock(self, training: bool, min_score: float) -> str | None:
-        return FROZEN if training else None
+    It has no maps and nothing in the state dict, so it suits heads trained with `GivenBoxes`.
+    DETR is loaded only once it is needed.
+    """
+
+    on_demand = True
+    stored_as = "GivenBoxes"
+
+    def __init__(self, cfg: CfgNode, class_names: Sequence[str]) -> None:
+        super().__init__()
+        self.origin, self._class_names = cfg.MODEL.CAPTION.DETR, list(class_names)
+        self._reversed = cfg.INPUT.FORMAT == "BGR"
+        self._device = torch.device(cfg.MODEL.DEVICE)
+        # In a list, so that the model's weights are the same before and after it is loaded.
+        self.loaded: list[Detr] = []
+
+    def load(self) -> Detr:
+        """The DETR. The first call downloads and builds it."""
+        if not self.loaded:
+            with torch.inference_mode(False), torch.autocast(self._device.type, enabled=False):
+                detr = Detr(_usual_config(self.origin), self._class_names)
+                self.loaded.append(detr.requires_grad_(False).eval().to(self._device))
+        return self.loaded[0]
+
+    def prepare(self) -> None:
+        self.load()
+
+    def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
+        found = [no_detections(size) for size in image_sizes(inputs)]
+        if rows := [i for i, item in enumerate(inputs) if item.get("detections") is None]:
+            images = [{"image": self._rgb(inputs[i]["image"])} for i in rows]
+            for i, instances in zip(rows, self._ready().detect(images, shape)[1], strict=True):
+                found[i] = instances
+        return {}, [instances.to(self._device) for instances in found]
 
     def detect_fixed(
         self, images: Tensor, sizes: Tensor, candidates: int
     ) -> tuple[Maps, PaddedDetections, Tensor]:
-        maps = self.run_backbone(self.detector.normalise(images))
-        found = self.detector.find(maps["res5"], sizes)
-        return maps, found, torch.zeros_like(found.mask[:, 0])
+        _, found, crowded = self._ready().detect_fixed(self._rgb(images), sizes, candidates)
+        return {}, found, crowded
+
+    def needs_stock(self, training: bool, min_score: float) -> str | None:
+        return _FROZEN if training else None
+
+    def refresh(self, device: torch.device) -> bool:
+        if device != self._device:
+            self._device, self.loaded = device, [detr.to(device) for detr in self.loaded]
+        return any(detr.refresh(device) for detr in self.loaded)
+
+    def _rgb(self, images: Tensor) -> Tensor:
+        return images.flip(-3) if self._reversed else images
+
+    def _ready(self) -> Detr:
+        if not self.loaded:  # so the refresh before this batch has missed it
+            self.load().refresh(self._device)
+        return self.load()
+
+
+def _usual_config(reference: str) -> CfgNode:
+    cfg = get_cfg()
+    add_detcap_config(cfg)
+    cfg.INPUT.FORMAT = "RGB"
+    cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
+    cfg.MODEL.RESNETS.STRIDE_IN_1X1, cfg.MODEL.RESNETS.OUT_FEATURES = False, ["res5"]
+    cfg.MODEL.CAPTION.DETECTOR, cfg.MODEL.CAPTION.FREEZE_DETECTOR = reference, True
+    return cfg

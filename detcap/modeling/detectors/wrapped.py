@@ -14,31 +14,30 @@ from ...batching.images import Input, Padding, Size, image_sizes
 from ...batching.training import TrainingBatch
 from ...structures import Losses, Maps, PaddedDetections
 from ..backbone.folding import BackboneRunner, feature_shapes
-from .folded import FoldedDetector
-from .rcnn import stock
+from .base import Detector, FoldedBackbone, evaluating
+from .rcnn.stock import no_objects
 
 
-class Wrapped(FoldedDetector):
-    """Runs a model as it is, and keeps the maps of its one backbone pass."""
+class Wrapped(Detector):
+    """Runs a model as it is, and keeps the maps of its one backbone pass.
 
-    def __init__(self, detector: Any) -> None:
+    It has no state of its own: the owner of `detector` keeps `folded`, and makes one when needed.
+    """
+
+    def __init__(self, detector: Any, folded: FoldedBackbone) -> None:
         super().__init__()
         if not hasattr(getattr(detector, "backbone", None), "output_shape"):
             name = type(detector).__name__
             raise ValueError(f"{name} needs a Detectron2 `Backbone` as `.backbone`")
-        self.detector = detector
+        self.detector, self._folded = detector, folded
         self.stride = max(detector.backbone.size_divisibility, 1)
         self.padding = Padding(self.stride, self.stride)
 
-    @property
-    def backbone(self) -> Any:
-        return self.detector.backbone
-
     def output_shape(self) -> dict[str, ShapeSpec]:
-        return feature_shapes(self.backbone)
+        return feature_shapes(self.detector.backbone)
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
-        shared = _OnePass(self.run_backbone)
+        shared = _OnePass(self._folded.runner(self.detector.backbone))
         instances = self._detect(shared, inputs)
         return shared.maps, instances
 
@@ -48,14 +47,14 @@ class Wrapped(FoldedDetector):
         if self.frozen:
             return super().losses(batch, feature, min_score)
         assert batch.stock is not None
-        inputs, shared = batch.stock.inputs, _OnePass(self.run_backbone)
+        inputs, shared = batch.stock.inputs, _OnePass(self._folded.runner(self.detector.backbone))
         rows = [i for i, item in enumerate(inputs) if "instances" in item]
         if len(rows) == len(inputs):
             losses = shared.within(self.detector)(inputs)
         else:
             # The labelled images take a pass of their own. With none, one runs at weight zero,
             # so that every process reports the same losses.
-            empty = stock.no_objects(image_sizes(inputs)[0], batch.sizes.device)
+            empty = no_objects(image_sizes(inputs)[0], batch.sizes.device)
             labelled = [inputs[i] for i in rows] or [{**inputs[0], "instances": empty}]
             losses = {name: x * bool(rows) for name, x in self.detector(labelled).items()}
             shared.with_gradients = True
@@ -65,16 +64,16 @@ class Wrapped(FoldedDetector):
     def needs_stock(self, training: bool, min_score: float) -> str | None:
         return f"{type(self.detector).__name__} runs its own code"
 
-    def parts(self) -> dict[str, nn.Module]:
-        return {"detector": self.detector}
+    def refresh(self, device: torch.device) -> bool:
+        return self._folded.refresh(self.detector.backbone, device)
 
     def _detect(self, shared: "_OnePass", inputs: Sequence[Input]) -> list[Instances]:
         # Without "height" and "width", boxes stay in pixels of the resized image.
         plain = [{"image": item["image"]} for item in inputs]
-        heads = [part for part in self.detector.children() if part is not self.backbone]
+        heads = [part for part in self.detector.children() if part is not self.detector.backbone]
         detector = shared.within(self.detector)
         detector.training = False
-        with torch.no_grad(), stock.evaluating(*heads):
+        with torch.no_grad(), evaluating(*heads):
             return [output["instances"] for output in detector(plain)]
 
 

@@ -52,10 +52,10 @@ class CaptionHead(nn.Module):
         """Losses by name."""
         raise NotImplementedError
 
-    def search(self, regions: Regions, requests: Requests, early_stop: bool = False) -> Any:
+    def search(self, regions: Regions, requests: Requests, eager: bool = False) -> Any:
         """A tuple of tensors, images first, found as `requests.options` says.
 
-        Only `early_stop` permits reads from the device.
+        Only `eager` permits reads from the device.
         """
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...structures import CaptionTargets, Regions, Requests
 from ...text.language import Language
-from ..decoders import DecoderSizes, build_decoder
+from ..decoders import build_decoder
 from ..decoders.parts import shift_right
 from ..search.beam import Reorder, State, Step, reorder_part
 from .base import (
@@ -26,16 +26,14 @@ from .sequence import SequenceHead
 class UpDown(SequenceHead):
     """A decoder and nothing more: it writes from left to right, and grounds no word.
 
-    Its arguments are `SequenceHead`'s, and `channels`, `decoder` and the sizes that `NBT` takes.
+    Its arguments are `language`, `channels`, `decoder` and the sizes, as in `NBT`.
     """
 
     @configurable
     def __init__(
-        self, language: Language, channels: int, *, decoder: str = "UpDownDecoder", **options: Any
+        self, language: Language, channels: int, *, decoder: str = "UpDownDecoder", **sizes: Any
     ) -> None:
-        sizes = {key: options.pop(key) for key in DecoderSizes._fields if key in options}
-        follows_the_model: dict[str, Any] = {"beam_size": None, "max_length": None}
-        super().__init__(language=language, **follows_the_model | options)
+        super().__init__(language=language)
         self.decoder = build_decoder(
             decoder, decoder_sizes(language, channels, sizes), self.num_words
         )
@@ -44,8 +42,7 @@ class UpDown(SequenceHead):
     def from_config(
         cls, cfg: CfgNode, input_shape: ShapeSpec, language: Language
     ) -> dict[str, Any]:
-        given = cfg, input_shape, language
-        return super().from_config(*given) | decoder_arguments(*given)
+        return decoder_arguments(cfg, input_shape, language)
 
     def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
         return score_words(self.decoder, regions, targets.words)

@@ -1,6 +1,5 @@
 """A head that writes from left to right, given only its step."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...batching.scene import Scene
-from ...config import within
 from ...layers.masks import masked_mean
-from ...structures import Caption, CaptionTargets, Regions, Requests, SearchOptions
+from ...structures import Caption, CaptionTargets, Regions, Requests
 from ...text.language import Language
 from ...text.tokenizer import detokenize
 from ...text.vocabulary import END
@@ -21,7 +19,7 @@ from ..search import search
 from ..search.beam import Reorder, State, Step, gather_state
 from ..search.penalties import Penalties
 from ..search.sampling import action_log_probs
-from .base import CaptionHead, WordScores, as_read, search_options
+from .base import CaptionHead, WordScores, as_read
 
 
 class Sentences(NamedTuple):
@@ -57,44 +55,17 @@ class SequenceHead(CaptionHead):
 
     self_critical = True
 
-    def __init__(
-        self,
-        *,
-        language: Language,
-        beam_size: int | None = 3,
-        max_length: int | None = 20,
-        top_beams: int = 1,
-        leaning: SearchOptions | None = None,
-    ) -> None:
-        """All but `language` replace the model's usual search for this head, unless None.
-
-        Args:
-            top_beams: `SearchOptions.n_best`.
-            leaning: options from which the repetition penalty and length bonus are taken.
-        """
+    def __init__(self, *, language: Language) -> None:
         super().__init__()
         self.language = language
         self.num_words = len(language.vocabulary)
-        self.beam_size = beam_size or SearchOptions.beam_size
-        self.max_length = max_length or SearchOptions.max_length
-        self.top_beams = top_beams
-        self._given = {"beam_size": beam_size, "max_length": max_length}
-        self._leaning = leaning
         self.penalties = Penalties(language.vocabulary)
 
     @classmethod
     def from_config(
         cls, cfg: CfgNode, input_shape: ShapeSpec, language: Language
     ) -> dict[str, Any]:
-        usual, top_beams = search_options(cfg), cfg.MODEL.CAPTION.TOP_BEAMS
-        return {
-            "language": language,
-            "channels": input_shape.channels,
-            "beam_size": usual.beam_size,
-            "max_length": usual.max_length,
-            "top_beams": within("MODEL.CAPTION.TOP_BEAMS", top_beams, 1, usual.beam_size),
-            "leaning": usual,
-        }
+        return {"language": language, "channels": input_shape.channels}
 
     def start(self, regions: Regions) -> tuple[Any, State]:
         """Whatever `step` needs of the images, and the first state: tensors of (B, 1, ...)."""
@@ -103,14 +74,6 @@ class SequenceHead(CaptionHead):
     def step(self, memory: Any, last: Tensor, state: State) -> tuple[Tensor, State]:
         """From (B, K) word ids and a (B, K, ...) state: (B, K, num_words) logits, and the next."""
         raise NotImplementedError
-
-    def default_options(self, usual: SearchOptions) -> SearchOptions:
-        own = {key: getattr(self, key) for key, given in self._given.items() if given}
-        if self._leaning is not None:
-            own |= {x: getattr(self._leaning, x) for x in ("repetition_penalty", "length_bonus")}
-        if self.top_beams > 1:
-            own["n_best"] = min(self.top_beams, own.get("beam_size", usual.beam_size))
-        return replace(usual, **own)
 
     def forward(self, regions: Regions, targets: CaptionTargets) -> dict[str, Tensor]:
         log_probs = self._score(regions, targets.words, targets.mask if targets.eager else None)
@@ -129,11 +92,11 @@ class SequenceHead(CaptionHead):
     def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
         return WordScores(self._score(regions, targets.words, None))
 
-    def search(self, regions: Regions, requests: Requests, early_stop: bool = False) -> Sentences:
+    def search(self, regions: Regions, requests: Requests, eager: bool = False) -> Sentences:
         options, (step, state, reorder) = requests.options, self._begin(regions, requests)
         noise = None if requests.noise is None else requests.noise[:, :, 0]
         step, state = self.penalties(step, state, options)
-        found = search(step, state, options, noise, early_stop=early_stop, reorder=reorder)
+        found = search(step, state, options, noise, eager=eager, reorder=reorder)
         return Sentences(found.actions, self.penalties.log_probs(found, options))
 
     def decode(self, ids: Sentences, scene: Scene) -> list[Caption]:

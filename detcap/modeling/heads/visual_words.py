@@ -80,3 +80,10 @@ def as_template(targets: CaptionTargets, positives: Tensor) -> Template:
     words, mask, categories, names, plural = (x.gather(-1, order) for x in columns)
     positives = positives.gather(2, order[..., None].expand_as(positives))
     return Template(words, mask, categories, names, plural, positives, order)
+
+
+def count_regions(regions: Regions, targets: CaptionTargets) -> Tensor:
+    """(4,) a batch's images, regions, object names, and names that have a true region."""
+    grounded = word_regions(regions, targets).any(-1)
+    masks = torch.ones_like(targets.has_boxes), regions.mask, targets.categories >= 0, grounded
+    return torch.stack([mask.sum() for mask in masks])

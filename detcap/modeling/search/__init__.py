@@ -19,7 +19,7 @@ def search(
 ) -> Hypotheses:
     """The `options.n_best` best hypotheses, or with (N, K, T + 1) `noise`, K samples.
 
-    `rest` may be `start`, `early_stop`, `keep_outputs` and `reorder`, as in `beam_search`.
+    `rest` may be `start`, `eager`, `keep_outputs` and `reorder`, as in `beam_search`.
     """
     rules = rules or Rules(options.max_length)
     if noise is not None:

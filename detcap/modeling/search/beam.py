@@ -87,7 +87,7 @@ def beam_search(
     prefix: Tensor | None = None,
     limits: Tensor | None = None,
     start: Tensor | None = None,
-    early_stop: bool = False,
+    eager: bool = False,
     keep_outputs: bool = False,
     reorder: Reorder = gather_state,
     select: Select | None = None,
@@ -100,7 +100,7 @@ def beam_search(
         prefix: (N, length) actions that each sentence must start with, padded with -1.
         limits: (N,) tighter length limits.
         start: (N,) first input, if not END.
-        early_stop: leave the loop once all have ended. Same result, but reads from the device.
+        eager: leave the loop once all have ended. Same result, but reads from the device.
         select, first_scores: replace the choice of the best K, and the (N, K) starting scores.
     """
     rows, device = len(state[0]), state[0].device
@@ -124,7 +124,7 @@ def beam_search(
             scores, parents, last, ended = chosen(*select(extensions(*choices)), allowed.shape[-1])
         state = reorder(state, parents)
         history.append((last, parents, *state[:keep_outputs]))
-        if early_stop and ended.all():
+        if eager and ended.all():
             break
 
     actions, parents, *kept = (torch.stack(x, 2) for x in zip(*history, strict=True))

@@ -48,7 +48,7 @@ def sample(
     rules: Rules,
     *,
     start: Tensor | None = None,
-    early_stop: bool = False,
+    eager: bool = False,
     keep_outputs: bool = False,
     reorder: Reorder = gather_state,
 ) -> Hypotheses:
@@ -68,7 +68,7 @@ def sample(
         ended = last == END
         actions.append(last)
         outputs.append(state[0])
-        if early_stop and ended.all():
+        if eager and ended.all():
             break
     kept = torch.stack(outputs, 2) if keep_outputs else None
     return Hypotheses(torch.stack(actions, 2), scores, kept)

@@ -37,12 +37,12 @@ def test_detr_and_dinov2_share_the_heads_graph(graph_device, tmp_path):
     model = build_model(seeing_config(tmp_path, *graph_device)).eval()
     for weight in model.caption_heads["NBT"].decoder.features.parameters():
         torch.nn.init.normal_(weight)
-    detector = model.detection.inner
+    detector = model.detector
     given = picture(detections=[{"label": "dog", "box": (5, 5, 40, 40)}])
     model([given])
-    assert model.path_counts == {"stock": 1} and not detector._loaded
+    assert model.path_counts == {"stock": 1} and not detector.loaded
 
-    detr = detector.load().detector
+    detr = detector.load()
     detr.score_thresh = 0.0  # or it would find nothing among random pixels
     inputs = [picture(seed, (45, 70)) for seed in range(2)]
     replays = model.graphs.replays

@@ -53,7 +53,7 @@ def test_runs_on_fake_tensors(wishes):
     model = tiny_model(*FIXED, *SHORT, "MODEL.CAPTION.CGO.VARIANTS", 2)
     args = arguments(model, [picture(0, **wishes), picture(1)])
     with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.no_grad():
-        found, ids, _ = model.forward_fixed(*tree_map_only(torch.Tensor, mode.from_tensor, args))
+        found, ids, _ = model.predict(*tree_map_only(torch.Tensor, mode.from_tensor, args))
     assert found.boxes.shape == (2, 100, 4) and ids.heads["NBT"].actions.shape == (2, 1, 5)
 
 
@@ -62,9 +62,9 @@ def test_makes_no_tensor_on_the_default_device():
     """On a GPU that would be the host."""
     model = tiny_model(*FIXED)
     args = arguments(model, [picture(0, **WISHES)])
-    expected = model.forward_fixed(*args)
+    expected = model.predict(*args)
     with torch.device("meta"):
-        result = model.forward_fixed(*args)
+        result = model.predict(*args)
     torch.testing.assert_close(result, expected)
 
 
@@ -75,13 +75,11 @@ def test_a_trace_of_a_blank_image_serves_a_busy_one_and_the_reverse(toy_cfg):
     scene = next(iter(CaptionTrainer.build_test_loader(cfg, "toy_test")))[0]
     busy = arguments(model, [scene])
     blank = arguments(model, [{"image": torch.full((3, 80, 96), 30, dtype=torch.uint8)}])
-    regions = [(model.forward_fixed(*args)[1].regions >= 0).sum() for args in (blank, busy)]
+    regions = [(model.predict(*args)[1].regions >= 0).sum() for args in (blank, busy)]
     assert regions[0] == 0 and regions[1] >= 2
     for traced, other in (blank, busy), (busy, blank):
-        expected = model.forward_fixed(*other)
-        torch.testing.assert_close(
-            make_fx(lambda *a: model.forward_fixed(*a))(*traced)(*other), expected
-        )
+        expected = model.predict(*other)
+        torch.testing.assert_close(make_fx(lambda *a: model.predict(*a))(*traced)(*other), expected)
         assert not expected[2].any()
 
 

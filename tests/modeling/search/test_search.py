@@ -63,10 +63,10 @@ def padded(*rows):
 
 
 @pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("early_stop", [False, True])
-def test_a_wide_beam_is_exhaustive(seed, early_stop):
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_wide_beam_is_exhaustive(seed, eager):
     model = Model(seed)
-    found = model.search(early_stop=early_stop)
+    found = model.search(eager=eager)
     for row in range(2):
         assert words(found, row) == model.best(row)
         assert found.scores[row, 0].item() == pytest.approx(

@@ -1,13 +1,13 @@
 """Detection through Detectron2's own RPN and ROI heads: works with any of them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 
+from ..base import evaluating
 from .rpn_maps import reading
 
 
@@ -68,16 +68,3 @@ def no_objects(size: tuple[int, int], device: torch.device) -> Instances:
     """The ground truth of an empty image."""
     boxes, classes = Boxes(torch.zeros(0, 4)), torch.zeros(0, dtype=torch.long)
     return Instances(size, gt_boxes=boxes, gt_classes=classes).to(device)
-
-
-@contextmanager
-def evaluating(*modules: nn.Module) -> Iterator[None]:
-    """Put modules in eval mode for a while, and then each back in its own."""
-    training = [part for module in modules for part in module.modules() if part.training]
-    for part in training:
-        part.training = False
-    try:
-        yield
-    finally:
-        for part in training:
-            part.training = True

@@ -148,9 +148,7 @@ class CGO(CaptionHead):
             "classifier": self.classifier.loss(regions, targets),
         }
 
-    def search(
-        self, regions: Regions, requests: Requests, early_stop: bool = False
-    ) -> GuidedSentences:
+    def search(self, regions: Regions, requests: Requests, eager: bool = False) -> GuidedSentences:
         assert requests.picked is not None
         options, noise = requests.options, requests.noise
         objects = self.classifier.scores(regions, requests)
@@ -168,7 +166,7 @@ class CGO(CaptionHead):
             detected = take(memory.regions, region.clamp(min=0)) * (region >= 0)[..., None]
             chosen = take(decoder.region_vectors(picked._replace(grid=regions.grid)), slot)
             hints = decoder.hint(torch.where(guides.has_box[..., None], chosen, detected))
-            return Writer(decoder, memory, hints.flatten(0, 1)[:, None], early_stop)
+            return Writer(decoder, memory, hints.flatten(0, 1)[:, None], eager)
 
         words = guides.words.flatten(0, 1)
         widths = (words >= 0).sum(1)

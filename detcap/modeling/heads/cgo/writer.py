@@ -22,7 +22,7 @@ class Writer:
     decoder: Decoder
     memory: Memory
     hints: Tensor
-    early_stop: bool
+    eager: bool
 
     def leftwards(
         self, words: Tensor, sequence: Tensor, options: SearchOptions, noise: Tensor | None
@@ -35,7 +35,7 @@ class Writer:
         embedded = self.decoder.embed(tokens.clamp(min=0)) + self.hints
         _, state = self._advance(embedded[0], state)
         for token, real in zip(embedded[1:], tokens[1:] >= 0, strict=True):
-            if not self.early_stop or real.any():
+            if not self.eager or real.any():
                 _, after = self._advance(token, state)
                 state = tuple(
                     torch.where(real.view(-1, *[1] * (new.ndim - 1)), new, old)
@@ -52,7 +52,7 @@ class Writer:
             *(step, state, options, None if noise is None else noise[:, :, 1]),
             Rules(options.max_length - 1, allow_empty=True, limits=limits),
             start=prompt[:, -1].clamp(min=0),
-            early_stop=self.early_stop,
+            eager=self.eager,
             reorder=self.decoder.reorder,
         )
 
@@ -79,7 +79,7 @@ class Writer:
         found = search(
             *(penalised, first, options, None if noise is None else noise[:, :, 0]),
             Rules(options.max_length, prefix=prefix),
-            early_stop=self.early_stop,
+            eager=self.eager,
             reorder=reorder_part(self.decoder.reorder, 0, len(state)),
         )
         return found._replace(scores=penalties.log_probs(found, options))

@@ -181,9 +181,7 @@ class NBT(CaptionHead):
             pointer.gather(2, by_word),
         )
 
-    def search(
-        self, regions: Regions, requests: Requests, early_stop: bool = False
-    ) -> FilledTemplates:
+    def search(self, regions: Regions, requests: Requests, eager: bool = False) -> FilledTemplates:
         options, noise, read = requests.options, requests.noise, as_read(regions, requests)
         memory, nouns = self._encode(read), self.nouns[read.labels]
         words = None if requests.nouns is None else requests.nouns.gather(1, regions.labels)
@@ -194,7 +192,7 @@ class NBT(CaptionHead):
         state = (memory.regions[:, :1], ~regions.mask[:, None], *own)
         step = self._step(memory, read.labels, words, requests.banned)
         step, state = self.penalties(step, state, options, nouns)
-        rest: dict[str, Any] = {"early_stop": early_stop, "keep_outputs": True}
+        rest: dict[str, Any] = {"eager": eager, "keep_outputs": True}
         rest["reorder"] = reorder_part(self.decoder.reorder, 2, len(own))
         if self.constraints or requests.required.mask.shape[1]:
             if noise is not None:
