@@ -235,7 +235,7 @@ class CaptionModel(StoredNames):
     def refresh_for_training(self) -> None:
         """Bring the detector's copies of its weights up to date before a step."""
         with self.execution.autocast(self.device, training=True):
-            self.inference.refresh(self.device)
+            self.inference.refresh()
 
     def freeze(self) -> None:
         """From now on the detector has no losses or gradients, and stays in eval mode."""

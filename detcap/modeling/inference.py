@@ -102,18 +102,18 @@ class Inference:
 
         def eager() -> tuple[PaddedDetections, CaptionIds, Tensor]:
             needed = tree_map_only(Tensor, lambda x: x[:count], (images, sizes, requests))
-            with self.kernels(self.device):
+            with self.kernels():
                 return self.model.predict(needed[0], needed[1], needed[2], eager=True)
 
         return self._run(self.model.predict, images, sizes, requests, eager=eager)
 
     @torch.no_grad()
-    def detect_alone(self, item: Input, device: torch.device) -> Precomputed:
+    def detect_alone(self, item: Input, *_: Any) -> Precomputed:
         """One image's detections and feature map, as the feature cache keeps them."""
         shape = self.model.padding.batch_shape([item])
 
         def detect() -> tuple[Maps, list[Instances]]:
-            with self.kernels(device):
+            with self.kernels():
                 return self._detect_stock([item], shape)
 
         features, (found,) = self._safely(detect, 1, shape)
@@ -128,7 +128,7 @@ class Inference:
         branch, shape = self.branch, self.model.padding.batch_shape([item])
 
         def work() -> dict[str, Any]:
-            with self.kernels(self.device):
+            with self.kernels():
                 batch = _Batch([item], [request], searches, shape)
                 (found,), regions, requests = self._regions(batch, eager=True)
                 asked = requests if texts is None else requests._replace(searches=())
@@ -146,15 +146,15 @@ class Inference:
 
         return self._safely(work, 1, shape)
 
-    def refresh(self, device: torch.device) -> None:
+    def refresh(self, *_: Any) -> None:
         """Bring the detector's copies of its weights up to date, in the current precision."""
-        if self.model.refresh(device):
+        if self.model.refresh(self.device):
             self.state.graphs.clear()
 
-    def kernels(self, device: torch.device) -> AbstractContextManager:
+    def kernels(self) -> AbstractContextManager:
         """A context with the fastest kernels for eager work in the model's precision."""
-        int8 = self.execution.uses_int8(device)
-        return self.int8.kernels() if int8 else self.execution.kernels(device)
+        int8 = self.execution.uses_int8(self.device)
+        return self.int8.kernels() if int8 else self.execution.kernels(self.device)
 
     @property
     def int8(self) -> Int8:
@@ -182,7 +182,7 @@ class Inference:
         batch = f"a batch of {count}" + f" at {shape[0]}x{shape[1]} pixels" * all(shape)
 
         def attempt() -> T:
-            self.refresh(self.device)
+            self.refresh()
             return work()
 
         with explain_out_of_memory(batch, FOR_INFERENCE):
@@ -225,7 +225,7 @@ class Inference:
         return detections.to_instances(found, image_sizes(inputs)), ids
 
     def _stock(self, batch: _Batch) -> tuple[list[Instances], CaptionIds]:
-        with self.kernels(self.device):
+        with self.kernels():
             instances, *seen = self._regions(batch, not self.execution.uses_graphs(self.device))
             # Regions have one shape whatever the image's, so the heads need few graphs.
             heads: Any = self.branch.run_heads

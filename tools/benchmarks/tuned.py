@@ -48,7 +48,7 @@ class Tuned:
         @torch.no_grad()
         def run() -> Any:
             with model.execution.autocast(model.device, training=False):
-                model.inference.refresh(model.device)
+                model.inference.refresh()
                 return model.inference.run_fixed(*pad_images(inputs, shape, model.device), requests)
 
         return run
@@ -80,7 +80,7 @@ class Tuned:
 
         with (
             model.execution.autocast(model.device, training=False),
-            model.inference.kernels(model.device),
+            model.inference.kernels(),
         ):
             maps = stage("backbone", lambda: model.features(images, sizes))
             boxes, valid = stage("proposals", lambda: fixed.propose(rpn, maps, sizes))

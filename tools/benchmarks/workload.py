@@ -111,9 +111,9 @@ def check_work(model: CaptionRCNN, inputs: list[Input]) -> dict[str, int]:
     """The least work that any of the inputs makes; an error if that is too little to mean much."""
     with (
         model.execution.autocast(model.device, training=False),
-        model.inference.kernels(model.device),
+        model.inference.kernels(),
     ):
-        model.inference.refresh(model.device)
+        model.inference.refresh()
         logits = _logits(model, inputs)
         requests = encode_requests(model, inputs, model.device)
         batch = pad_images(inputs, model.padding.batch_shape(inputs), model.device)
