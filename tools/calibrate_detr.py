@@ -7,7 +7,7 @@ import torch
 
 from detcap import Captioner
 from detcap.modeling.detectors import DetrOnDemand
-from detcap.runtime.int8.calibration import measure, ranges_file, shipped_path
+from detcap.runtime.int8.calibration import measure, save_ranges, shipped_path
 from detcap.runtime.int8.network import trace
 from detcap.utils.files import write_whole
 
@@ -21,7 +21,7 @@ def main(photos: str) -> None:
     samples = model.inference.int8.samples(backbone)
     network = trace(backbone, samples[0])
     with write_whole(path := shipped_path(network.digest())) as file:
-        file.write(ranges_file(measure(network, samples)))
+        file.write(save_ranges(measure(network, samples)))
     print(f"Wrote {path}, from {len(samples)} photos")
 
 

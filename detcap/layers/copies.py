@@ -46,7 +46,7 @@ def _recent_stamp(tensor: Tensor) -> Any:
     return known[tensor]
 
 
-def whole(weight: Tensor) -> Tensor:
+def base_tensor(weight: Tensor) -> Tensor:
     """The tensor of which a weight is a slice, or else the weight."""
     return weight if weight._base is None else weight._base
 
@@ -62,7 +62,7 @@ class WeightCopies(Generic[T]):
         self._copies = WeakIdKeyDictionary()
 
     def __call__(self, weight: Tensor, *options: Any) -> T:
-        owner = whole(weight)
+        owner = base_tensor(weight)
         now = _recent_stamp(owner)
         key = weight.storage_offset(), weight.shape, weight.stride(), *options
         with self._lock:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from .backend import product_dtype
-from .copies import WeightCopies, one_batch, whole
+from .copies import WeightCopies, base_tensor, one_batch
 from .winograd import winograd_conv
 
 # Below these sizes, the usual kernels are as fast.
@@ -61,7 +61,7 @@ class CpuKernels(TorchFunctionMode):
                 return result
             if _LINEAR and weight.is_contiguous():
                 return _LINEAR(x.contiguous(), weight, bias, "none", [], "")
-        elif _LINEAR and isinstance(whole(weight), nn.Parameter):
+        elif _LINEAR and isinstance(base_tensor(weight), nn.Parameter):
             bias = None if bias is None else bias.to(dtype)
             return _LINEAR(x.to(dtype).contiguous(), _packed(weight), bias, "none", [], "")
         return F.linear(x, weight, bias)

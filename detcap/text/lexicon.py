@@ -14,7 +14,6 @@ from .tokenizer import DEFAULT_TOKENIZER, get_tokenizer
 logger = logging.getLogger(__name__)
 
 _COCO = files(__package__) / "coco_lexicon.txt"
-# Phrases that contain a name without naming that object.
 _NOT_OBJECTS = ("train track", "train station", "bus stop", "bus station", "ski slope", "ski lift")
 # Captions write the classes "PalletJack" and "pallet-jack" as "pallet jack".
 _WORD_BREAK = re.compile(r"(?<=[a-z]{2})(?=[A-Z])|(?<=\w{2})-(?=\w)")
@@ -41,23 +40,32 @@ class Mention(NamedTuple):
 
 
 class Lexicon:
-    """Fine-grained names, grouped by class. The first of each class is the class's own."""
+    """Fine-grained names, grouped by class.
 
-    def __init__(self, names: Sequence[Name], tokenizer: str = DEFAULT_TOKENIZER) -> None:
+    Args:
+        names: the first of each class is the class's own.
+        tokenizer: its name in TOKENIZER_REGISTRY.
+        not_objects: phrases that contain a name without naming that object, as "bus stop" does.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[Name],
+        tokenizer: str = DEFAULT_TOKENIZER,
+        not_objects: Sequence[str] = _NOT_OBJECTS,
+    ) -> None:
         self.names = list(names)
         self.tokenizer = tokenizer
         self.tokenize = get_tokenizer(tokenizer)
         self.by_category: dict[int, list[int]] = {}
         self._forms: dict[tuple[str, ...], tuple[int, bool] | None] = {
-            tuple((phrase + ending).split()): None
-            for phrase in _NOT_OBJECTS
-            for ending in ("", "s")
+            tuple((phrase + ending).split()): None for phrase in not_objects for ending in ("", "s")
         }
         for index, name in enumerate(self.names):
             self.by_category.setdefault(name.category, []).append(index)
             self._forms[tuple(name.plural.split())] = index, True
             self._forms[tuple(name.singular.split())] = index, False
-        self._longest = max(map(len, self._forms))
+        self._longest = max(map(len, self._forms), default=0)
         self._openers = {form[0] for form in self._forms}
 
     def own_name(self, category: int) -> Name:

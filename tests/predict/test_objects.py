@@ -1,5 +1,4 @@
 import json
-import logging
 import pickle
 
 import pytest
@@ -128,6 +127,7 @@ def test_unknown_words_need_no_like(captioner, caplog):
 
 
 def test_an_unknown_word_starts_no_download(tiny_weights, monkeypatch):
+    monkeypatch.setattr(hub, "is_local", lambda *_: False)
     monkeypatch.setattr(hub, "download", lambda *_: pytest.fail("a download"))
     with pytest.raises(ValueError, match="list it in `objects`"):
         Captioner.from_pretrained(tiny_weights, "cpu")(photo(), guide="zither")
@@ -146,22 +146,20 @@ def test_a_head_without_boxes_is_refused(captioner):
         captioner(photo(), objects="okapi", head="updown")
 
 
-def test_without_the_classifier_there_is_one_warning(tiny_weights, models, monkeypatch, caplog):
+def test_a_failed_download_of_the_classifier_fails(tiny_weights, models, monkeypatch):
+    def caption(**options):
+        detector = models["object_detector"]
+        captioner = Captioner.from_pretrained(tiny_weights, object_detector=detector, **options)
+        return captioner(photo(), objects="okapi", threshold=0).text
+
     def offline(*_, **__):
         raise OSError("no network")
 
-    def captions(**options):
-        detector = models["object_detector"]
-        captioner = Captioner.from_pretrained(tiny_weights, object_detector=detector, **options)
-        return [captioner(photo(), objects=name, threshold=0) for name in ("okapi", "harp")]
-
-    monkeypatch.setattr(hub, "_fetch", offline)
-    results = captions()
-    assert "okapi" in results[0].text and results == captions(object_classifier="none")
-    (warning,) = [x.getMessage() for x in caplog.records if x.levelno >= logging.WARNING]
-    assert "detector alone" in warning and "--object-classifier" in warning
-    with pytest.raises(OSError, match="cannot download my/siglip"):
-        captions(object_classifier="my/siglip")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
+    with pytest.raises(OSError, match=r"cannot download google/siglip.*--object-classifier none"):
+        caption()
+    assert "okapi" in caption(object_classifier="none")
 
 
 def test_the_command_with_a_file_of_names_and_an_owlv2(cli, tiny_weights, tmp_path):

@@ -1,21 +1,22 @@
 """OWL-ViT and OWLv2, which find whatever they are given a name for."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from detectron2.structures import Instances
 from torch import Tensor
-from torch.nn import functional as F
 from torchvision.ops import batched_nms, box_convert
 
 from ...batching.detections import make_instances
 from ...batching.images import Input, Size
 from ...structures import Maps
-from ..encoders.image_text import ImageTextModel, resized
+from ..encoders.image_text import ImageTextModel
 from .base import Detector
 
 DEFAULT = "hf://google/owlvit-base-patch32"
-_KEY = "--object-detector"
+_OPTION = "--object-detector"
 _CLASSES = {"owlvit": "OwlViTForObjectDetection", "owlv2": "Owlv2ForObjectDetection"}
 _MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
@@ -23,48 +24,64 @@ _MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27
 class Owl(ImageTextModel):
     """A frozen OWL-ViT or OWLv2."""
 
+    default = DEFAULT
     tokenizer_files = "vocab.json", "merges.txt"
 
     def __init__(self, reference: str = DEFAULT, dtype: torch.dtype = torch.float32) -> None:
-        super().__init__(reference, _KEY, dtype)
+        super().__init__(reference, _OPTION, dtype)
         self._kind = self.config.get("model_type", "")
         if self._kind not in _CLASSES:
-            raise ValueError(f"{_KEY}: {self.folder} must hold an OWL-ViT or OWLv2")
+            raise ValueError(f"{_OPTION}: {self.folder} must hold an OWL-ViT or OWLv2")
         # With a CPU's fused attention, bf16 is several times slower.
         self.model = self.load_pretrained(_CLASSES[self._kind], attn_implementation="eager")
         getattr(self.model, self._kind).vision_model.to(dtype)  # boxes and scores stay in fp32
-        self._tokenizer = None
 
     def forward(self, image: Tensor, names: Tensor, scale: float = 1) -> tuple[Tensor, Tensor]:
-        """(N, 4) boxes in pixels of a (3, H, W) RGB image, and their (N, names) scores.
+        """Every box of an image, with its score for each name.
 
-        `scale` is the share of the checkpoint's own image side at which it runs.
+        Args:
+            image: (3, H, W) RGB, from 0 to 255.
+            names: (names, D) embeddings.
+            scale: the share of the checkpoint's own image side at which it runs.
+
+        Returns:
+            (N, 4) corners in pixels, and (N, names) scores.
         """
         model, (height, width) = self.model, image.shape[1:]
-        image = image.to(model.device).float()
-        if self._kind == "owlv2":  # it expects a grey margin where OWL-ViT expects stretching
-            side = max(height, width)
-            image = F.pad(image, (0, side - width, 0, side - height), value=127.5)
-        mean, std = (image.new_tensor(x)[:, None, None] for x in (_MEAN, _STD))
         sizes = model.config.vision_config
         side = sizes.patch_size * round(scale * sizes.image_size / sizes.patch_size)
-        pixels = (resized(image, (side, side)) - mean) / std
+        if self._kind == "owlv2":  # it pads to a square, where OWL-ViT stretches
+            options = {"size": {"height": side, "width": side}, "return_tensors": "pt"}
+            pixels = self._owlv2_processor(image.cpu(), **options).pixel_values.to(model.device)
+            frame = (max(height, width),) * 4
+        else:
+            pixels = self.pixels(image.to(model.device), side, _MEAN, _STD)
+            frame = (width, height) * 2
         vision = getattr(model, self._kind).vision_model
         tokens = vision(pixels.to(self.dtype), interpolate_pos_encoding=True).last_hidden_state
         tokens = vision.post_layernorm(tokens).float()
         cells = model.layer_norm(tokens[:, 1:] * tokens[:, :1])
         grid = cells.unflatten(1, (round(cells.shape[1] ** 0.5), -1))
         boxes = model.box_predictor(cells, grid, interpolate_pos_encoding=True)[0]
-        boxes = box_convert(boxes, "cxcywh", "xyxy") * boxes.new_tensor(image.shape[:0:-1] * 2)
+        boxes = box_convert(boxes, "cxcywh", "xyxy") * boxes.new_tensor(frame)
         boxes = boxes.clamp(min=0).minimum(boxes.new_tensor((width, height) * 2))
         return boxes, model.class_predictor(cells, names[None])[0][0].sigmoid()
 
-    def _embed(self, prompts: Sequence[str]) -> Tensor:
-        if self._tokenizer is None:
-            from transformers import CLIPTokenizer
+    @functools.cached_property
+    def _owlv2_processor(self) -> Any:
+        import transformers
 
-            self._tokenizer = CLIPTokenizer.from_pretrained(self.folder)
-        assert self._tokenizer is not None
+        # Before the PIL one had a name of its own, it had the plain name, and needed SciPy.
+        suffix = "" if hasattr(transformers, "Owlv2ImageProcessorPil") else "Fast"
+        return getattr(transformers, f"Owlv2ImageProcessor{suffix}")(**self.image_settings)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import CLIPTokenizer
+
+        return CLIPTokenizer.from_pretrained(self.folder, local_files_only=True, token=False)
+
+    def _embed(self, prompts: Sequence[str]) -> Tensor:
         towers, length = getattr(self.model, self._kind), self.model.config.text_config
         ids = self._tokenizer(
             list(prompts), truncation=True, max_length=length.max_position_embeddings
@@ -81,7 +98,11 @@ class OpenVocabulary(Detector):
     Its classes index `names`. Its scores are low and uncalibrated: 0.1 can be sure.
 
     Args:
+        names: of the things to find.
+        owl: the model. Default: OWL-ViT B/32.
         rivals: names of other things. A box that one of them fits best is no detection.
+        input_format: the order of the images' channels.
+        score_thresh: the least score of a detection.
         scale: the share of the checkpoint's own image side at which it runs.
     """
 

@@ -1,7 +1,6 @@
 """Frozen models from the Hugging Face hub, which a checkpoint names but does not hold."""
 
 import functools
-import hashlib
 import json
 import os
 from typing import Any
@@ -10,6 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ...utils import hub
+from ...utils.files import file_digest
+
+# With these in a DETR's config, `transformers` looks its backbone up on the hub, even when offline.
+_ASKS_THE_HUB = "backbone_kwargs", "use_timm_backbone"
 
 
 class HubModel(nn.Module):
@@ -31,17 +34,25 @@ class HubModel(nn.Module):
         self._register_state_dict_hook(_leave_weights_out)
 
     def load_pretrained(self, class_name: str, **options: Any) -> Any:
-        """The folder's model as that class of `transformers`, loaded quietly."""
+        """The folder's model as that class of `transformers`, quietly and with no network."""
         import transformers  # takes seconds
         from transformers.utils import logging as their_logging
 
+        model_class = getattr(transformers, class_name)
+        config = {key: x for key, x in self.config.items() if key not in _ASKS_THE_HUB}
         level, bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
         their_logging.set_verbosity_error()  # it would report the norms' counters as unused
         their_logging.disable_progress_bar()
         try:
             with torch.random.fork_rng([]):  # so that the heads' start does not depend on it
-                model, report = getattr(transformers, class_name).from_pretrained(
-                    self.folder, use_safetensors=True, output_loading_info=True, **options
+                model, report = model_class.from_pretrained(
+                    self.folder,
+                    config=model_class.config_class.from_dict(config),
+                    use_safetensors=True,
+                    local_files_only=True,
+                    token=False,
+                    output_loading_info=True,
+                    **options,
                 )
         finally:
             their_logging.set_verbosity(level)
@@ -76,8 +87,6 @@ def _leave_weights_out(module: nn.Module, state: dict[str, Any], prefix: str, _:
 
 @functools.cache
 def _sha256(path: str, modified: int) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+    if (digest := file_digest(path)) is None:
+        raise OSError(f"cannot read {path}")
+    return digest

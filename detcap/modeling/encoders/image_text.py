@@ -1,91 +1,105 @@
-"""Hub models that compare pictures with names, and the cache of the names' embeddings."""
+"""The base of hub models that compare pictures with names."""
 
-import hashlib
+import functools
 import json
-import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import safetensors.torch
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 from tqdm import tqdm
 
 from ...utils import hub
-from ...utils.files import cache_folder, write_whole
+from ...utils.store import cached
 from .hub_model import HubModel
 
-logger = logging.getLogger(__name__)
-
-# It is part of a cache file's name, so no release reads another format's files.
-CACHE_VERSION = 1
-# Names in one cache file, and so the most that an interrupted run loses.
+# Part of the store's key. Raise it when the same names would give other embeddings.
+VERSION = 2
+# Names in one entry of the store, and so the most that an interrupted run loses.
 _CHUNK = 128
 _BATCH = 32
+_IMAGE_SETTINGS, _TEXT_SETTINGS = "preprocessor_config.json", "tokenizer_config.json"
 
 
 class ImageTextModel(HubModel):
-    """A frozen model with a text encoder. Subclasses write `_embed`, and set `model`."""
+    """A frozen model with a text encoder. Subclasses write `_embed`, and set `model`.
+
+    Args:
+        reference: `hf://owner/name`, or a folder with the model's files.
+        option: the option that names it, for messages.
+        dtype: the type that its towers compute in.
+    """
 
     prompt = "a photo of a {}"
-    tokenizer_files: tuple[str, ...] = ()
+    default: str
+    """The usual model. A subclass's defaults are the settings of that one's processor."""
+    alternative = ""
+    """A way to do without the model, for the message if its download fails."""
+    tokenizer_files: tuple[str, ...]
     model: Any
 
-    def __init__(self, reference: str, key: str, dtype: torch.dtype) -> None:
-        hub.download(reference, self.files(), key)
-        super().__init__(reference, key)
+    def __init__(self, reference: str, option: str, dtype: torch.dtype) -> None:
+        hub.download(reference, self.files(reference), option, self.alternative)
+        super().__init__(reference, option)
         self.dtype = dtype
+        self.image_settings = self._read_settings(_IMAGE_SETTINGS)
+        self.text_settings = self._read_settings(_TEXT_SETTINGS)
 
     @classmethod
-    def files(cls) -> tuple[str, ...]:
-        """What the model's folder must hold."""
-        return "config.json", *cls.tokenizer_files, hub.WEIGHTS
+    def files(cls, reference: str) -> tuple[str, ...]:
+        """The files that are needed of a model."""
+        is_other = reference.startswith(hub.PREFIX) and reference != cls.default
+        settings = (_IMAGE_SETTINGS, _TEXT_SETTINGS) if is_other else ()
+        return "config.json", *settings, *cls.tokenizer_files, hub.WEIGHTS
 
     def embed(self, names: Sequence[str]) -> Tensor:
-        """(names, D) unit vectors. They are computed once, and then read from a cache."""
+        """(names, D) unit vectors. They are computed once, and then read from the store."""
         prompts = [self.prompt.format(name.lower()) for name in names]
-        chunks = [prompts[i : i + _CHUNK] for i in range(0, len(prompts), _CHUNK)]
-        found = [self._read(chunk) for chunk in chunks]
-        total = sum(len(chunk) for chunk, x in zip(chunks, found, strict=True) if x is None)
         # Also without a terminal, since minutes of silence look like a hang.
-        with tqdm(desc="Embedding names (once)", total=total, leave=False, delay=3) as bar:
-            rows = [
-                self._compute(chunk, bar) if x is None else x
-                for chunk, x in zip(chunks, found, strict=True)
-            ]
+        with tqdm(desc="Embedding names (once)", total=len(prompts), leave=False, delay=3) as bar:
+            rows = []
+            for start in range(0, len(prompts), _CHUNK):
+                rows.append(self._stored(prompts[start : start + _CHUNK]))
+                bar.update(len(rows[-1]))
         return torch.cat(rows).to(self.model.device)
+
+    def pixels(
+        self, image: Tensor, side: int, mean: Sequence[float], std: Sequence[float]
+    ) -> Tensor:
+        """An image stretched to a square and normalised, as a (1, 3, side, side) batch.
+
+        Args:
+            image: (3, H, W) RGB, from 0 to 255.
+            side: of the square, in pixels.
+            mean, std: of each channel from 0 to 1, unless the model's processor has others.
+        """
+        settings = self.image_settings
+        mode = "bilinear" if settings.get("resample") == Image.Resampling.BILINEAR else "bicubic"
+        square = F.interpolate(image[None].float(), (side, side), mode=mode, antialias=True)
+        shift = square.new_tensor(settings.get("image_mean", mean)).view(-1, 1, 1)
+        scale = square.new_tensor(settings.get("image_std", std)).view(-1, 1, 1)
+        return (square.clamp(0, 255) / 255 - shift) / scale
 
     def _embed(self, prompts: Sequence[str]) -> Tensor:
         raise NotImplementedError
 
-    def _read(self, prompts: Sequence[str]) -> Tensor | None:
-        with suppress(OSError, KeyError, safetensors.SafetensorError):
-            return safetensors.torch.load_file(self._path(prompts))["embeddings"]
-        return None
+    def _stored(self, prompts: Sequence[str]) -> Tensor:
+        pad = self.text_settings.get("pad_token")
+        key = ["names", VERSION, self.sha256, str(self.dtype), str(pad), *prompts]
+        stored = cached(lambda: key, functools.partial(self._compute, prompts))
+        return safetensors.torch.load(stored)["embeddings"]
 
-    def _compute(self, prompts: Sequence[str], bar: tqdm) -> Tensor:
-        parts = []
-        for start in range(0, len(prompts), _BATCH):
-            parts.append(self._embed(prompts[start : start + _BATCH]))
-            bar.update(len(parts[-1]))
+    def _compute(self, prompts: Sequence[str]) -> bytes:
+        parts = [self._embed(prompts[i : i + _BATCH]) for i in range(0, len(prompts), _BATCH)]
         rows = F.normalize(torch.cat(parts).float(), dim=-1).cpu()
-        try:
-            with write_whole(self._path(prompts)) as file:
-                file.write(safetensors.torch.save({"embeddings": rows}))
-        except OSError as error:
-            logger.warning("The names' embeddings are not cached (%s); set DETCAP_CACHE", error)
-        return rows
+        return safetensors.torch.save({"embeddings": rows})
 
-    def _path(self, prompts: Sequence[str]) -> str:
-        key = hashlib.sha256(json.dumps([self.sha256, str(self.dtype), prompts]).encode())
-        name = f"v{CACHE_VERSION}-{key.hexdigest()[:32]}.safetensors"
-        return os.path.join(cache_folder("names"), name)
-
-
-def resized(image: Tensor, size: tuple[int, int]) -> Tensor:
-    """A (3, H, W) image of 0 to 255 as a (1, 3, *size) batch of 0 to 1."""
-    pixels = F.interpolate(image[None].float(), size, mode="bicubic", antialias=True)
-    return pixels.clamp(0, 255) / 255
+    def _read_settings(self, name: str) -> dict[str, Any]:
+        if not os.path.exists(path := os.path.join(self.folder, name)):
+            return {}
+        with open(path, "rb") as file:
+            return json.load(file)

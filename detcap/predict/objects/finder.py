@@ -129,8 +129,8 @@ class ObjectFinder:
         has_pixels = bool(model.region_pooler.in_feature)
         if item["detections"] is not None and not has_pixels:
             return Precomputed(None, no_detections(size))
-        feature, found = model.inference.detect_alone(item, model.device)
-        return Precomputed(feature if has_pixels else None, found)
+        detected = model.inference.detect_alone(item, model.device)
+        return detected if has_pixels else Precomputed(None, detected.instances)
 
     def _own(
         self, item: Input, found: Instances, seen: rules.Evidence, things: list[rules.Thing]
@@ -181,7 +181,7 @@ class ObjectFinder:
             return None
         except ValueError:
             is_word = bool(self._model.language.tokenize(word))
-            if not is_word or not hub.is_local(self._detector, owl.Owl.files()):
+            if not is_word or not hub.is_local(self._detector, owl.Owl.files(self._detector)):
                 return None
         stand_in = self._stand_in(word, has_box)
         if word not in self._told and (read := stand_in.noun or stand_in.name) != word:
@@ -214,14 +214,7 @@ class ObjectFinder:
     def _siglip(self) -> siglip.Siglip | None:
         if self._classifier == "none":
             return None
-        try:
-            return siglip.Siglip(self._classifier, self._dtype).to(self._model.device)
-        except OSError as error:
-            if self._classifier != siglip.DEFAULT:  # one that the user named must be there
-                raise
-            message = "Going on with the detector alone, which names fewer things rightly: %s"
-            logger.warning(message, error)
-            return None
+        return siglip.Siglip(self._classifier, self._dtype).to(self._model.device)
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ...batching.images import Input
-from ...layers.copies import stamp, whole
+from ...layers.copies import base_tensor, stamp
 from ...layers.cpu_kernels import CpuKernels
 from ...structures import Maps
-from .cache import cached
-from .calibration import Calibration, measure, read_ranges, shipped_path
+from ...utils.store import cached
+from .calibration import MAX_PHOTOS, OPTION, Calibration, load_ranges, measure, shipped_path
 from .convert import convert
 from .linear import int8_linear
 from .network import Network, Unsupported, trace
@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 # Half of this would take in the projections of DETR's attention, which costs 3 AP.
 MIN_WEIGHTS = 2**17
+# Part of the store's key. Raise it when a conversion would give other results.
+VERSION = 1
 
 Function = Callable[[Tensor], Maps]
 _Runner = Callable[[Sequence[nn.Module], Function, Tensor], Maps | None]
@@ -36,29 +38,36 @@ _runner: ContextVar[_Runner | None] = ContextVar("runner", default=None)
 
 
 def run_in_int8(modules: Sequence[nn.Module], function: Function, images: Tensor) -> Maps | None:
-    """`function(images)`, if int8 is switched on and can express it.
+    """`function(images)` in int8; None where int8 is off, or cannot run it.
 
     Args:
         modules: all that the function runs, the backbone first.
+        function: a convolutional network, from images to named (B, C, h, w) maps.
+        images: (B, 3, H, W), normalised.
     """
     runner = None if torch.compiler.is_compiling() else _runner.get()
     return runner(modules, function, images) if runner else None
 
 
 @contextmanager
-def without_int8(instead: _Runner | None = None) -> Iterator[None]:
-    """Switch int8 off for a while."""
-    token = _runner.set(instead)
+def int8_backbone(runner: _Runner | None) -> Iterator[None]:
+    """A context in which `run_in_int8` calls this runner. None switches all of int8 off."""
+    token = _runner.set(runner)
     try:
         yield
     finally:
         _runner.reset(token)
 
 
+def without_int8() -> Any:
+    return int8_backbone(None)
+
+
 class _Converted(NamedTuple):
     stamp: list[Any]
     session: Any = None
     names: Sequence[str] = ()
+    awaits_photos: bool = False
 
 
 class _Reached(Exception):
@@ -70,6 +79,7 @@ class Int8:
 
     Args:
         detect: runs the model's detector on an input.
+        calibration: the photos whose activations fix the backbone's scales.
     """
 
     def __init__(self, detect: Callable[[Input], object], calibration: Calibration) -> None:
@@ -83,7 +93,7 @@ class Int8:
     @contextmanager
     def kernels(self) -> Iterator[None]:
         """A context in which this thread's inference runs in int8."""
-        with without_int8(instead=self._run), CpuKernels(self._linear):
+        with int8_backbone(self._run), CpuKernels(self._linear):
             yield
 
     def samples(self, backbone: nn.Module) -> list[Tensor]:
@@ -94,61 +104,73 @@ class Int8:
                 raise _Reached(images)
 
         samples = []
-        for item in self.calibration.inputs():
+        for image in self.calibration.images():
             try:
-                with without_int8(instead=stop):
-                    self._detect(item)
+                with int8_backbone(stop):
+                    self._detect({"image": image})
             except _Reached as reached:
                 samples.append(reached.args[0].contiguous(memory_format=torch.channels_last))
         return samples
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        # Any other weight is made anew for each call, and so would its copy be.
-        fits = isinstance(whole(weight), nn.Parameter) and _runner.get() == self._run
+        # A weight that is no parameter is made anew for each call, and so would its copy be.
+        fits = isinstance(base_tensor(weight), nn.Parameter) and _runner.get() == self._run
         return int8_linear(x, weight, bias) if fits and weight.numel() >= MIN_WEIGHTS else None
 
     def _run(self, modules: Sequence[nn.Module], function: Function, images: Tensor) -> Maps | None:
-        parts = [part for module in modules for part in module.modules()]
-        now = [_module_stamp(part) for part in parts]
         with self._lock:
-            known = self._converted.get(modules[0])
-            if known is None or known.stamp != now:
-                try:
-                    if any(map(_is_hooked, parts)):
-                        raise Unsupported("a forward hook")
-                    network = trace(function, images)
-                    session = start_session(
-                        self._model(network, modules[0]), torch.get_num_threads()
-                    )
-                    known = _Converted(now, session, list(network.outputs))
-                except Unsupported as step:
-                    name = type(modules[0]).__name__
-                    logger.warning("The %s's convolutions stay in fp32, because of %s", name, step)
-                    known = _Converted(now)
-                self._converted[modules[0]] = known
-        if known.session is None:
+            converted = self._up_to_date(modules, function, images)
+        if converted.session is None:
             return None
         pixels = images.detach().permute(0, 2, 3, 1).contiguous().numpy()
-        maps = zip(known.names, known.session.run(None, {INPUT: pixels}), strict=True)
+        maps = zip(converted.names, converted.session.run(None, {INPUT: pixels}), strict=True)
         return {name: torch.from_numpy(x).permute(0, 3, 1, 2) for name, x in maps}
 
-    def _model(self, network: Network, backbone: nn.Module) -> bytes:
-        digest = network.digest()
-        key, shipped = hashlib.sha256(f"{digest}{network.outputs}".encode()), shipped_path(digest)
-        if shipped.exists() and not self.calibration.photos:
-            key.update(shipped.read_bytes())
-            return cached(key.hexdigest(), lambda: convert(network, read_ranges(shipped)))
-        samples = self.samples(backbone)
-        if not samples:
-            raise Unsupported("a detector that does not run it on the calibration photos")
-        for images in samples:
-            key.update(repr(tuple(images.shape)).encode() + images.numpy().tobytes())
+    def _up_to_date(
+        self, modules: Sequence[nn.Module], function: Function, images: Tensor
+    ) -> _Converted:
+        """The modules' conversion, made anew if they have changed or the photos have come."""
+        backbone, parts = modules[0], [part for module in modules for part in module.modules()]
+        now, known = list(map(_module_stamp, parts)), self._converted.get(backbone)
+        if known and known.stamp == now and not (known.awaits_photos and self.calibration.is_ready):
+            return known
+        try:
+            if any(map(_is_hooked, parts)):
+                raise Unsupported("a forward hook")
+            network = trace(function, images)
+            if (model := self._onnx_model(network, backbone)) is None:
+                if not any(x.awaits_photos for x in self._converted.values()):
+                    message = "The backbone runs in fp32 until int8 has seen %d photos (or see %s)"
+                    logger.warning(message, MAX_PHOTOS, OPTION)
+                known = _Converted(now, awaits_photos=True)
+            else:
+                session = start_session(model, torch.get_num_threads())
+                known = _Converted(now, session, list(network.outputs))
+        except Unsupported as cause:
+            name = type(backbone).__name__
+            logger.warning("The %s's convolutions stay in fp32, because of %s", name, cause)
+            known = _Converted(now)
+        self._converted[backbone] = known
+        return known
 
-        def make() -> bytes:
-            bar = tqdm(samples, "Calibrating (once)", unit="photo", leave=False, disable=None)
+    def _onnx_model(self, network: Network, backbone: nn.Module) -> bytes | None:
+        """The converted network, from the store if it is there; None until it can be calibrated."""
+        digest = network.digest()
+        key, shipped = ["int8", VERSION, digest, network.outputs], shipped_path(digest)
+        if shipped.exists() and not self.calibration.photos:
+            key.append(hashlib.sha256(shipped.read_bytes()).hexdigest())
+            return cached(lambda: key, lambda: convert(network, load_ranges(shipped)))
+        if not self.calibration.is_ready:
+            return None
+        if not (samples := self.samples(backbone)):
+            raise Unsupported(f"a lack of photos to calibrate on ({OPTION})")
+        key += [(*x.shape, hashlib.sha256(x.numpy().tobytes()).hexdigest()) for x in samples]
+
+        def calibrate() -> bytes:
+            bar = tqdm(samples, "Calibrating", unit="photo", leave=False, disable=None)
             return convert(network, measure(network, bar))
 
-        return cached(key.hexdigest(), make)
+        return cached(lambda: key, calibrate)
 
 
 def _is_hooked(module: nn.Module) -> bool:

@@ -1,14 +1,18 @@
+import json
 import shutil
+import socket
+from pathlib import Path
 
 import pytest
-import safetensors.torch
+import tokenizers
 import torch
 from torchvision.ops import box_convert
 
 from detcap.modeling.detectors.owl import OpenVocabulary, Owl
 from detcap.modeling.encoders import image_text
+from detcap.modeling.encoders.hub_model import HubModel
 from detcap.modeling.encoders.siglip import Siglip
-from tests.helpers import FIXTURES, picture
+from tests.helpers import hub_file, picture
 from tests.open_models import save_owl, save_siglip
 
 NAMES = ["yak", "steel drum", "harp"]
@@ -17,7 +21,7 @@ NAMES = ["yak", "steel drum", "harp"]
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("DETCAP_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "names"
+    return tmp_path / "cache" / "store"
 
 
 @pytest.fixture(scope="module")
@@ -27,19 +31,16 @@ def owl(tmp_path_factory):
 
 @pytest.mark.parametrize("kind, size", [("OwlViT", (48, 48)), ("Owlv2", (24, 48))])
 def test_boxes_and_scores_are_those_of_transformers(kind, size, tmp_path):
-    from transformers import CLIPTokenizer
-    from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+    import transformers
 
     owl, image = Owl(str(save_owl(tmp_path, kind))), picture(size=size)["image"]
     boxes, scores = owl(image, owl.embed(NAMES))
 
-    square = torch.full((48, 48, 3), 0.5)
-    square[: size[0]] = image.permute(1, 2, 0) / 255
-    pixels = (square - torch.tensor(OPENAI_CLIP_MEAN)) / torch.tensor(OPENAI_CLIP_STD)
-    text = CLIPTokenizer.from_pretrained(tmp_path, pad_token="!")(
+    processor = getattr(transformers, f"{kind}ImageProcessor")(size={"height": 48, "width": 48})
+    text = transformers.CLIPTokenizer.from_pretrained(tmp_path, pad_token="!")(
         [f"a photo of a {name}" for name in NAMES], padding=True, return_tensors="pt"
     )
-    theirs = owl.model(pixel_values=pixels.permute(2, 0, 1)[None], **text)
+    theirs = owl.model(**processor(image, return_tensors="pt"), **text)
     corners = box_convert(theirs.pred_boxes[0], "cxcywh", "xyxy").clamp(min=0) * 48
     torch.testing.assert_close(
         boxes, corners.minimum(torch.tensor(size[::-1] * 2)), atol=1e-3, rtol=0
@@ -74,20 +75,44 @@ def test_names_are_embedded_once_and_a_damaged_file_again(owl, cache, monkeypatc
     first, embedded, embed = owl.embed(NAMES), [], owl._embed
     monkeypatch.setattr(owl, "_embed", lambda x: embedded.extend(x) or embed(x))
     assert owl.embed(NAMES).equal(first) and not embedded
-    min(cache.iterdir(), key=lambda file: file.stat().st_size).write_bytes(b"cut")
+    min(cache.glob("*.entry"), key=lambda file: file.stat().st_size).write_bytes(b"cut")
     assert owl.embed(NAMES).equal(first) and embedded == ["a photo of a harp"]
 
 
-def test_a_stored_cache_file_is_read(owl, cache, monkeypatch):
-    shutil.copytree(FIXTURES / "names_v1", cache)
-    monkeypatch.setattr(owl, "sha256", "0" * 64)
-    (file,) = cache.iterdir()
-    assert owl.embed(["yak"]).equal(safetensors.torch.load_file(file)["embeddings"])
+@pytest.mark.parametrize("place", ["tokenizer.json", "tokenizer_config.json"])
+def test_the_classifier_pads_and_resizes_as_its_processor_says(place, tmp_path):
+    """SigLIP 2 differs from SigLIP in both, and its model's config names the wrong token."""
+    import transformers
+
+    save_siglip(tmp_path)
+    if place == "tokenizer.json":
+        tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / place))
+        tokenizer.enable_padding(pad_id=0, pad_token="?")
+        tokenizer.save(str(tmp_path / place))
+    else:
+        (tmp_path / place).write_text('{"pad_token": "?"}')
+    settings = {"size": {"height": 48, "width": 48}, "resample": 2, "image_std": [0.2, 0.3, 0.4]}
+    processor = transformers.SiglipImageProcessor(**settings)
+    processor.save_pretrained(tmp_path)
+    siglip, image = Siglip(str(tmp_path)), picture(size=(70, 90))["image"].float()
+    ids = [max(ord(x) - ord("a") + 2, 0) for x in "a photo of a yak".ljust(32)]
+    theirs = siglip.model(input_ids=torch.tensor([ids]), **processor(image, return_tensors="pt"))
+    torch.testing.assert_close(siglip(image, siglip.embed(["yak"])), theirs.logits_per_image[0])
 
 
-def test_a_cache_that_cannot_be_written_costs_only_time(owl, cache, caplog):
-    cache.parent.write_text("a file in the folder's place")
-    assert owl.embed(NAMES).shape == (3, 16) and "not cached" in caplog.text
+def test_loading_a_folder_needs_no_network(owl, tmp_path, monkeypatch):
+    weights = Path(hub_file("facebook/detr-resnet-50"))
+    (tmp_path / weights.name).symlink_to(weights)
+    config = json.loads(weights.with_name("config.json").read_text())
+    config["backbone_kwargs"] = {"in_chans": 3, "out_indices": [1, 2, 3, 4]}  # as if saved anew
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: pytest.fail(host))
+    assert (
+        HubModel(str(tmp_path), "")
+        .load_pretrained("DetrForObjectDetection")
+        .class_labels_classifier
+    )
+    assert Owl(owl.folder).embed(NAMES).shape == (3, 16)
 
 
 def test_another_kind_of_model_is_refused(owl, tmp_path):

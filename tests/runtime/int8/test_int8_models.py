@@ -4,23 +4,21 @@ import copy
 import json
 import pickle
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from detectron2.structures import pairwise_iou
+from PIL import Image
 from torch import nn
 
 from detcap import Captioner
 from detcap.modeling.detectors.function import call_detector
 from detcap.runtime.execution import Execution
-from detcap.runtime.int8 import cache, engine
-from detcap.runtime.int8.calibration import Calibration
-from detcap.runtime.int8.sessions import INPUT, start_session
+from detcap.runtime.int8 import engine
+from detcap.runtime.int8.calibration import MAX_PHOTOS, Calibration
 from tests import released
 from tests.helpers import (
     FIXED,
-    FIXTURES,
     SHORT,
     SMALL,
     STOCK,
@@ -40,7 +38,7 @@ INT8 = "MODEL.CAPTION.PRECISION", "int8"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("DETCAP_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "int8"
+    return tmp_path / "cache" / "store"
 
 
 @pytest.fixture
@@ -64,16 +62,16 @@ def found(model, *seeds):
 
 
 @pytest.mark.parametrize("own_photos", [True, False])
-def test_a_trained_model_says_the_same(scenes, own_photos, cli, caplog, conversions):
+def test_a_trained_model_says_the_same(scenes, own_photos, cli, conversions):
     photos = [x for x in sorted(scenes.rglob("*")) if x.suffix in (".png", ".jpg")]
     options = ["--calibration", photos[0].parent] if own_photos else []
 
     def run(*more):
         output = cli("caption", *photos[-7:], "--weights", TOY_MODEL, "--jsonl", "-", *more)
-        return [json.loads(line) for line in output.out.splitlines()], output.err
+        return [json.loads(line) for line in output.out.splitlines()]
 
-    (exact, _), (fast, log) = run("--precision", "fp32"), run("--precision", "int8", *options)
-    assert len(conversions) == 1 and ("stock photo" in log + caplog.text) != own_photos
+    exact, fast = run("--precision", "fp32"), run("--precision", "int8", *options)
+    assert len(conversions) == 1
     pairs = [(a["captions"][0], b["captions"][0]) for a, b in zip(exact, fast, strict=True)]
     assert sum(a["text"] == b["text"] for a, b in pairs) >= 5
     assert all(a["score"] != b["score"] for a, b in pairs)
@@ -151,34 +149,48 @@ def test_bad_settings_are_refused(tmp_path):
             Calibration.from_config(tiny_config("MODEL.CAPTION.CALIBRATION", named))
     with pytest.raises(ValueError, match="needs --precision int8"):
         Captioner.from_pretrained(TOY_MODEL, calibration=tmp_path)
+    Image.new("RGB", (64, 64)).save(tmp_path / "black.png")
+    with pytest.raises(ValueError, match=r"black\.png and the others are blank"):
+        Captioner.from_pretrained(TOY_MODEL, precision="int8", calibration=tmp_path)(photo())
     (tmp_path / "cut.jpg").write_bytes(b"\xff\xd8\xff")
     with pytest.raises(OSError, match=r"cannot read .*cut\.jpg"):
         Captioner.from_pretrained(TOY_MODEL, precision="int8", calibration=tmp_path)(photo())
 
 
-def test_the_cache_survives_races_and_damage_and_stays_small(folder):
-    with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(cache.cached, "aaaa", [lambda: b"model"] * 4)) == {b"model"}
-    (path,) = folder.iterdir()
-    assert cache.cached("a", pytest.fail) == b"model"
-    path.write_bytes(path.read_bytes()[:-1])
-    assert cache.cached("a", lambda: b"again") == b"again"
-    for key in range(20):
-        cache.cached(str(key), bytes)
-    assert len(list(folder.iterdir())) == cache.MAX_FILES
+def test_a_model_calibrates_on_its_first_useful_inputs(conversions, caplog):
+    model, exact = tiny_model(*INT8, *SHORT), tiny_model(*SHORT)
+    calibration = model.execution.calibration
+    model([{"image": torch.full((3, 64, 96), 200, dtype=torch.uint8)}])
+    assert found(model, 0, 0)[0] == pytest.approx(found(exact)[0], abs=1e-3)
+    found(model, *range(MAX_PHOTOS - 1))
+    assert not conversions and calibration.digest() == Calibration().digest()
+    assert caplog.text.count("runs in fp32 until") == 1
+    first = found(model, 50)
+    assert len(conversions) == 1 and calibration.digest() != Calibration().digest()
+    found(model, 51)
+    assert found(model, 50) == first != found(exact, 50) and len(conversions) == 1
 
 
-def test_an_unwritable_cache_costs_only_a_warning(folder, caplog):
-    folder.parent.touch()
-    assert cache.cached("a", lambda: b"model") == b"model" and "DETCAP_CACHE" in caplog.text
+def test_offered_photos_that_are_blank_damaged_or_repeated_do_not_count(tmp_path):
+    Image.new("RGB", (96, 64), "blue").save(tmp_path / "blank.png")
+    (tmp_path / "cut.jpg").write_bytes(b"\xff\xd8\xff")
+    good = [str(tmp_path / f"{seed}.png") for seed in range(MAX_PHOTOS + 2)]
+    for seed, path in enumerate(good):
+        photo(seed).save(path)
+    offered, named = Calibration(limits=(64, 96)), Calibration(good[:MAX_PHOTOS], (64, 96))
+    offered.offer([str(tmp_path / x) for x in ("blank.png", "cut.jpg", "gone.png", "0.png")] + good)
+    assert torch.stack(offered.images()).equal(torch.stack(named.images()))
 
 
-def test_a_stored_conversion_of_format_1_is_read_and_runs(folder):
-    shutil.copytree(FIXTURES / "int8_v1", folder)
-    session = start_session(cache.cached("fixture", pytest.fail), 1)
-    pixels = torch.arange(48.0).view(1, 4, 4, 3)
-    expected = pixels @ torch.arange(6.0).view(2, 3).T  # the 1x1 convolution that it holds
-    assert session.run(None, {INPUT: pixels.numpy()})[0] == pytest.approx(expected, abs=4)
+def test_a_resumed_run_has_the_calibration_of_the_whole(scenes, cli, tmp_path, conversions):
+    photos = [x for x in sorted(scenes.rglob("*")) if x.suffix in (".png", ".jpg")][:3]
+    records = tmp_path / "out.jsonl"
+    command = "caption", *photos, "--weights", TOY_MODEL, "--precision", "int8", "--jsonl", records
+    cli(*command)
+    whole = records.read_text()
+    records.write_text(whole.splitlines(keepends=True)[0])
+    cli(*command, "--resume")
+    assert records.read_text() == whole and len(conversions) == 1
 
 
 def test_detr_needs_no_calibration_and_finds_the_same(monkeypatch):
