@@ -162,7 +162,8 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--captions", required=True, metavar="REFS", help=f"the references: {_CAPTION_FORMATS}")
     _keys(add)
-    add("--results", required=True, metavar="FILE", help="COCO results, or detcap's own records")
+    several = "each system's captions; further ones are tested against the first"
+    add("--results", required=True, nargs="+", metavar="FILE", help=several)
     add("--instances", metavar="FILE", help="true boxes, for CHAIR, grounding and coverage")
     add("--detections", metavar="FILE", help="COCO results, for box AP")
     _detection_classes(add)

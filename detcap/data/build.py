@@ -24,18 +24,15 @@ from torch.utils.data import ConcatDataset, DataLoader, get_worker_info
 from ..config import overridden, within
 from ..structures import Record
 from ..utils.reading import id_key
+from ..utils.store import cached_list
 from .cache import FeatureCache
-from .catalog import check_registered, has_photos, records_of, register_declared
-from .folders import fingerprint
+from .catalog import Records, check_registered, has_photos, records_of, register_declared
 from .layouts import LayoutMapper
 from .mapper import CachedMapper, CaptionMapper
 from .overlap import without_test_images
 from .photos import UnreadablePhoto
-from .prepared import prepared
-from .readers import ultralytics
+from .readers import detections_key, load_detections
 from .readers.bottom_up import RegionFiles, open_region_files
-from .readers.results import load_detections
-from .records import Records
 from .regions import RegionMapper
 from .samplers import build_sampler
 from .simulated_features import FeatureSimulator
@@ -301,19 +298,18 @@ def _with_boxes(cfg: CfgNode, name: str, part: str) -> Records:
     labels = metadata.get("thing_dataset_id_to_contiguous_id", {})
     names = {i: metadata.thing_classes[c] for i, c in labels.items()}
 
+    outlines, classes = records.outlines(), cfg.DATASETS.DETECTION_CLASSES
+
     def read() -> list[list[Record]]:
-        outlines = records.outlines()
-        found = load_detections(path, names, outlines)
+        found = load_detections(path, names, outlines, classes=classes)
         if found and not any(id_key(x["image_id"]) in found for x in outlines):
             raise ValueError(f"{path} names no image of data set {name!r}")
         return [found.get(id_key(x["image_id"]), []) for x in outlines]
 
     def key() -> list[Any]:
-        # Ultralytics' results also depend on the photos, and on files around them.
-        content = None if ultralytics.holds_results(path) else fingerprint(path)
-        return ["detections", records.digest, names, path, content]
+        return ["detections", records.digest, names, *detections_key(path, outlines, classes)]
 
-    return records.with_key("detections", prepared(key, read))
+    return records.with_key("detections", cached_list(key, read))
 
 
 def detection_file(cfg: CfgNode, name: str, part: str = "TEST") -> str:

@@ -26,7 +26,7 @@ from detectron2.structures import Boxes, Instances
 from ..structures import Precomputed
 from ..utils.files import check_version, write_whole
 from ..utils.reading import local_path
-from .prepared import remembered, stamp_of
+from ..utils.store import cached, stamp_of
 
 FORMAT_VERSION = 2
 _SHIFTS = np.arange(0, 8, 2, dtype=np.uint8)
@@ -97,7 +97,7 @@ class FeatureCache:
 
     def lacking(self, photos: list[str]) -> list[str]:
         """Those that are not in the cache. Only the first start reads all their bytes."""
-        keys = remembered(
+        keys = cached(
             lambda: ["photo keys", photos, *map(stamp_of, photos)], lambda: list(map(_key, photos))
         )
         known = set(self._keys.tolist())

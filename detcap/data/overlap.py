@@ -11,8 +11,7 @@ from detectron2.data import DatasetCatalog
 
 from ..structures import Record
 from ..utils.reading import id_key
-from .catalog import records_of
-from .records import Records
+from .catalog import Records, records_of
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,8 @@ from detectron2.data.samplers import (
 )
 
 from ..config import one_of
-from .records import Records, summary
+from ..utils.store import cached
+from .catalog import Records
 from .splits import boxed
 
 _SAMPLERS = (
@@ -67,4 +68,5 @@ def _class_factors(cfg: CfgNode, sets: Sequence[Records]) -> torch.Tensor:
         factors = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency
         return factors(boxes, *options).tolist()
 
-    return torch.tensor(summary(sets, ["repeat factors", *options, detectron2.__version__], count))
+    key = ["repeat factors", *options, detectron2.__version__, *(x.digest for x in sets)]
+    return torch.tensor(cached(lambda: key, count))

@@ -12,10 +12,10 @@ from ..text.language import Language
 from ..text.lexicon import Lexicon, Name, build_lexicon
 from ..text.vectors import read_phrase_vectors
 from ..text.vocabulary import Vocabulary
-from .catalog import records_of, register_declared
+from ..utils.store import cached, content_of
+from .catalog import Records, lexicon_key, records_of, register_declared, tokenizer_key
+from .declarations import declared
 from .overlap import without_test_images
-from .prepared import content_of, remembered
-from .records import Records, lexicon_key, summary, tokenizer_key
 
 logger = logging.getLogger(__name__)
 
@@ -83,8 +83,8 @@ def new_language(cfg: CfgNode) -> Language:
 
 
 def _lexicon(classes: list[str], path: str, tokenizer: str) -> Lexicon:
-    """It is kept, since loading the rules of English inflection takes seconds."""
-    names = remembered(
+    """`build_lexicon`, from the store, since loading the rules of English inflection takes seconds."""
+    names = cached(
         lambda: ["names", classes, path, path and content_of(path), tokenizer_key(tokenizer)],
         lambda: [x[:] for x in build_lexicon(classes, path, tokenizer).names],
     )
@@ -92,7 +92,7 @@ def _lexicon(classes: list[str], path: str, tokenizer: str) -> Lexicon:
 
 
 def _vectors(path: str, names: list[str], dim: int) -> dict[str, np.ndarray]:
-    found = remembered(
+    found = cached(
         lambda: ["vectors", content_of(path), names, dim],
         lambda: {name: x.tolist() for name, x in read_phrase_vectors(path, names, dim).items()},
     )
@@ -114,5 +114,6 @@ def _count(cfg: CfgNode, sets: list[Records], classes: list[str], lexicon: Lexic
         )
         return found.vocabulary.words, found.trained_names
 
-    words, names = summary(sets, ["words", lexicon_key(lexicon), least, held_out], count)
+    key = ["words", lexicon_key(lexicon), least, held_out, *(x.digest for x in sets)]
+    words, names = cached(lambda: key, count)
     return Language(list(classes), Vocabulary(words), lexicon, names)

@@ -17,15 +17,21 @@ from detectron2.structures import BoxMode
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from ..data.readers import load_detections
 from ..data.readers.coco import CocoSet
-from ..data.readers.results import load_detections
 from ..structures import Record
 from ..utils.reading import id_key
 from .table import UNSEEN
 
 
 class BoxEvaluator(COCOEvaluator):
-    """Leaves out the images whose boxes were never labelled."""
+    """`COCOEvaluator` on records. Images whose boxes were never labelled are left out.
+
+    Args:
+        dataset_name: its metadata name the classes.
+        records: the data set's images and true boxes.
+        output_dir: the folder for the predictions.
+    """
 
     unseen: Collection[Any] | None = None
     """Image ids. If set, the results have the scores of these images too, under "unseen"."""
@@ -78,11 +84,20 @@ class BoxEvaluator(COCOEvaluator):
                 super().process([item], [output])
 
 
-def score_detections(path: str, dataset: CocoSet, only: Collection[Any]) -> dict[str, float]:
-    """Box AP of a COCO results file, on `only` those images, if their boxes are labelled."""
+def score_detections(
+    path: str, dataset: CocoSet, only: Collection[Any], classes: str | None = None
+) -> dict[str, float]:
+    """Box AP of a results file.
+
+    Args:
+        path: the detections, in any format that `load_detections` reads.
+        dataset: the true boxes.
+        only: the ids of the images to score. Those without box labels are left out.
+        classes: names for the file's class numbers, as `load_detections` takes them.
+    """
     ids = {id_key(record["image_id"]): record["image_id"] for record in dataset.records}
     categories = {category["id"]: category["id"] for category in dataset.categories}
-    found = load_detections(path, categories, dataset.records)
+    found = load_detections(path, categories, dataset.records, classes=classes)
     if unknown := [image for image in found if image not in ids]:
         raise ValueError(f"{path} has {len(unknown)} unknown image ids, such as {unknown[:10]}")
     records = [x for x in dataset.records if x["image_id"] in only]

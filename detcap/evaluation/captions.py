@@ -13,17 +13,15 @@ from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
 from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
 
-from ..config import one_of
 from ..structures import Caption, Record
 from ..text.language import Language
 from ..text.lexicon import Lexicon, build_lexicon
 from ..text.tokenizer import DEFAULT_TOKENIZER
 from ..utils.reading import read_text
 from ..visualization.gallery import write_worst_first
-from .judge import ObjectTruth, Results, judge
-from .robust import TrainingPairs
-from .scores import DEFAULT_METRICS, METRICS, Scorer, read_documents
-from .spice import spice_command
+from .families import ObjectSettings, Results, score_system
+from .mentions import TrainingPairs
+from .scores import DEFAULT_METRICS, Scorer, check_metrics, read_documents
 from .table import UNSEEN
 
 logger = logging.getLogger(__name__)
@@ -37,6 +35,16 @@ class CaptionEvaluator(DatasetEvaluator):
     The first head's scores are under "caption" and its predictions in `caption_results.json`,
     in COCO's results format; a further head's use "caption_<head>" likewise.
     `grounded_captions.json` has every caption with its groundings.
+
+    Args:
+        dataset_name: a registered data set. It adds the families of metrics that need its boxes.
+        output_dir: the folder for the predictions. Default: they are not written.
+        metrics: some of BLEU, METEOR, ROUGE-L, CIDEr and SPICE.
+        lexicon: a file of the words for each class. Default: those of `language`, or COCO's.
+        held_out: the classes to give novel-object scores for.
+        gallery: the number of images in `gallery.html`.
+        document_frequencies: a captions file whose n-grams give CIDEr its weights.
+            Default: the references of the scored images.
     """
 
     unseen: Collection[Any] | None = None
@@ -44,28 +52,23 @@ class CaptionEvaluator(DatasetEvaluator):
 
     def __init__(
         self,
-        output_dir: str | None = None,
-        *,
-        metrics: Sequence[str] = DEFAULT_METRICS,
         dataset_name: str | None = None,
+        *,
+        output_dir: str | None = None,
+        metrics: Sequence[str] = DEFAULT_METRICS,
         lexicon: str = "",
         held_out: Sequence[str] = (),
         gallery: int = 0,
         document_frequencies: str = "",
     ) -> None:
-        """
-        Args:
-            dataset_name: adds the metrics that need its boxes, each family under its own key.
-            lexicon: the file of names for those. Default: that of `language`, or the built-in one.
-            held_out: the classes to give novel-object scores for.
-            gallery: the number of images in `gallery.html`.
-            document_frequencies: a captions file whose n-grams give CIDEr its weights.
-                Default: the references of the scored images.
-        """
+        if dataset_name is not None and dataset_name not in DatasetCatalog:
+            raise ValueError(
+                f"CaptionEvaluator: no data set {dataset_name!r} is registered. If that is the "
+                "folder for the predictions, pass it as output_dir=..."
+            )
+        check_metrics("TEST.CAPTION_METRICS", metrics)
         self._output_dir = output_dir
-        self._metrics = [one_of("TEST.CAPTION_METRICS", metric, METRICS) for metric in metrics]
-        if "SPICE" in metrics:
-            spice_command()
+        self._metrics = metrics
         self._dataset_name = dataset_name
         self._lexicon = lexicon
         self._held_out = held_out
@@ -134,16 +137,16 @@ class CaptionEvaluator(DatasetEvaluator):
         results: Results = {}
         of_unseen: Results = {}
         unseen = set(self.unseen or ())
-        truth = self._object_truth()
+        objects = self._object_settings()
         with contextlib.closing(
             Scorer(references, self._metrics, tokenize, self._documents)
         ) as scorer:
             for suffix, written in systems.items():
                 written = {image: x for image, x in written.items() if image in records}
-                families, scores = judge(scorer, records, written, truth)
+                families, scores = score_system(scorer, records, written, objects)
                 results |= {family + suffix: values for family, values in families.items()}
                 if part := {i: x for i, x in written.items() if i in unseen}:
-                    families = judge(scorer, records, part, truth)[0]
+                    families = score_system(scorer, records, part, objects)[0]
                     of_unseen |= {family + suffix: values for family, values in families.items()}
                 if self._gallery and self._output_dir:
                     path = os.path.join(self._output_dir, f"gallery{suffix}.html")
@@ -161,12 +164,13 @@ class CaptionEvaluator(DatasetEvaluator):
         own = self.language.lexicon
         return build_lexicon(classes, self._lexicon, own.tokenizer) if self._lexicon else own
 
-    def _object_truth(self) -> ObjectTruth | None:
+    def _object_settings(self) -> ObjectSettings | None:
         if self._dataset_name is None or not (classes := self._classes()):
             return None
         lexicon = self._build_lexicon(classes)
-        pairs = TrainingPairs.of_dataset(self._dataset_name, lexicon, chosen=bool(self._lexicon))
-        return ObjectTruth(classes, lexicon, self._held_out, pairs)
+        chosen = bool(self._lexicon)
+        pairs = TrainingPairs.of_dataset(self._dataset_name, lexicon, chosen)
+        return ObjectSettings(classes, lexicon, chosen, self._held_out, pairs)
 
     def _write(self, name: str, content: Any) -> None:
         if self._output_dir:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..text.lexicon import Lexicon
-from .scores import Scorer, Scores
+from .scores import Scorer
 from .uncertainty import f1_intervals
 
 # The benchmark's own lists for a system's captions, kept as they are: "buses" is not on them.
@@ -29,7 +29,7 @@ PAPERS_CLASSES = tuple(_WORDS)
 _PUNCTUATION = re.compile(r"[^\w\s]")
 
 
-def _naming(
+def _names_class(
     images: Iterable[Sequence[str]], held_out: Mapping[str, int], lexicon: Lexicon, truth: bool
 ) -> np.ndarray:
     """(images, classes): whether any of an image's captions names the class.
@@ -56,9 +56,20 @@ def novel_f1(
     held_out: Mapping[str, int],
     lexicon: Lexicon,
 ) -> tuple[dict[str, float], dict[str, float], dict[str, list[Any]]]:
-    """Each class's F1 with its counts and their mean; their intervals; each class's true images."""
-    true = _naming((references[image] for image in written), held_out, lexicon, truth=True)
-    said = _naming(([text] for text in written.values()), held_out, lexicon, truth=False)
+    """How well the captions name each held-out class.
+
+    Args:
+        references: each image's true captions.
+        written: each image's caption.
+        held_out: each class's name and label.
+        lexicon: the words for classes other than the benchmark's eight.
+
+    Returns:
+        Each class's F1 and counts, and the mean F1; their intervals; and for each class, the
+        images whose references name it.
+    """
+    true = _names_class((references[image] for image in written), held_out, lexicon, truth=True)
+    said = _names_class(([text] for text in written.values()), held_out, lexicon, truth=False)
     scores: dict[str, float] = {}
     domains = {}
     for name, wanted, named in zip(held_out, true.T, said.T, strict=True):
@@ -79,13 +90,18 @@ def novel_f1(
 
 
 def domain_scores(
-    scorer: Scorer, written: Mapping[Any, str], scores: Scores, domains: Mapping[str, list[Any]]
+    scorer: Scorer, written: Mapping[Any, str], domains: Mapping[str, list[Any]]
 ) -> dict[str, float]:
-    """Out-of-domain scores average the classes. CIDEr's word weights are the whole set's."""
+    """The scores on the images that name a held-out class, and on the others.
+
+    Args:
+        scorer: CIDEr's word weights stay those of all its images.
+        written: each image's caption.
+        domains: each class's images, from `novel_f1`. Out-of-domain scores average the classes.
+    """
 
     def on(images: Sequence[Any]) -> dict[str, float]:
-        part = {image: written[image] for image in images}
-        return scorer.score_part(part, scores, ["METEOR", "CIDEr", "SPICE"])
+        return scorer.score({i: written[i] for i in images}, ["METEOR", "CIDEr", "SPICE"]).totals
 
     outside = {image for images in domains.values() for image in images}
     inside = [image for image in written if image not in outside]
@@ -103,7 +119,7 @@ def domain_scores(
 def appended_cider(
     scorer: Scorer, written: Mapping[Any, str], domains: Mapping[str, list[Any]]
 ) -> dict[str, float]:
-    """Out-of-domain CIDEr when the right name is simply put at the end: the score to beat."""
+    """Out-of-domain CIDEr of a baseline that appends the right class's name to each caption."""
     parts = [{i: f"{written[i]} {name}" for i in images} for name, images in domains.items()]
     scorer.tokenized(text for part in parts for text in part.values())  # starts Java only once
     means = [x for part in parts if part for x in scorer.score(part, ["CIDEr"]).totals.values()]

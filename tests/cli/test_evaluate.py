@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from detcap.evaluation import spice
+from detcap.evaluation import java
 from tests.helpers import needs_java, read_json, write_json
 
 QUICK = "--metrics", "BLEU", "ROUGE-L", "CIDEr"
@@ -45,6 +45,25 @@ def test_published_systems(cli, shared, tmp_path):
     )
 
 
+@needs_java
+def test_several_systems_share_a_table_and_are_tested_against_the_first(cli, shared, tmp_path):
+    thumb, names = shared / "thumb", ["Up-Down", "VinVL-large", "Human"]
+    paths = [thumb / f"{name}.json" for name in names]
+    command = "evaluate", "--captions", thumb / "references.json", "--metrics", "CIDEr"
+    output = cli(*command, "--results", *paths, "--json", tmp_path / "o.json").out
+    assert output.splitlines()[0].replace("|", " ").split() == [x.name for x in paths]
+    found, expected = read_json(tmp_path / "o.json"), read_json(thumb / "expected.json")
+    for name, path in zip(names[1:], paths[1:], strict=True):
+        test = found["systems"][str(path)]["comparison"]
+        gap = expected[name]["CIDEr"] - expected[names[0]]["CIDEr"]
+        assert test["low"] < test["difference"] == pytest.approx(gap, abs=2e-3)
+    assert found["caption"]["CIDEr"] == pytest.approx(expected[names[0]]["CIDEr"], abs=1e-3)
+    fewer = write_json(tmp_path / "fewer.json", read_json(paths[1])[1:])
+    assert (
+        "the same images" in cli(*command, "--subset", "--results", paths[0], fewer, status=2).err
+    )
+
+
 def test_boxes_and_objects_of_the_sample(cli, shared, tmp_path):
     sample = shared / "coco-sample"
     notes = read_json(sample / "annotations/captions_test.json")["annotations"]
@@ -79,19 +98,19 @@ def test_a_single_image_warns_and_without_java_the_output_says_so(
 ):
     monkeypatch.setenv("PATH", str(tmp_path))
     output = cli(*files("1"), "--subset", "--json", tmp_path / "o.json").out
-    assert "meaningless" in caplog.text and "approximate PTB (Python)" in output
+    assert "CIDEr is left out" in caplog.text and "approximate PTB (Python)" in output
     scores = read_json(tmp_path / "o.json")["caption"]
-    assert scores["ROUGE-L"] == 100 and "METEOR" not in scores
+    assert scores["ROUGE-L"] == 100 and not {"METEOR", "CIDEr"} & set(scores)
 
 
 def test_an_input_is_not_written_over(cli, files, tmp_path):
     command = *files(1, 2, 3), "--metrics", "BLEU", "--json"
     assert "is the input" in cli(*command, tmp_path / "results.json", status=2).err
     other = write_json(tmp_path / "other.json", {"images": []})
-    assert "is not a report" in cli(*command, other, status=2).err
+    assert "--overwrite" in cli(*command, other, status=2).err
     assert read_json(other) == {"images": []}
-    for _ in range(2):  # its own report may be replaced
-        cli(*command, tmp_path / "o.json")
+    cli(*command, other, "--overwrite")
+    assert read_json(other)["images"] == 3
 
 
 def test_spice_explains_what_it_needs_and_reads_what_its_jar_writes(
@@ -101,17 +120,17 @@ def test_spice_explains_what_it_needs_and_reads_what_its_jar_writes(
     command = *files(1, 2, 3), "--json", tmp_path / "o.json", "--metrics", "SPICE"
     monkeypatch.setenv("DETCAP_CORENLP", str(tmp_path))
     assert "CoreNLP 3.6.0" in cli(*command, status=2).err
-    for name in spice._CORENLP:
+    for name in java._CORENLP:
         (tmp_path / name).touch()
     scores = [{"image_id": i, "scores": {"All": {"f": i / 10}}} for i in (2, 0, 1)]
-    monkeypatch.setenv("DETCAP_JAVA8", str(java := tmp_path / "java"))
+    monkeypatch.setenv("DETCAP_JAVA8", str(script := tmp_path / "java"))
     for version, status in ("17.0", 2), ("1.8.0", 0):
-        java.write_text(
+        script.write_text(
             f"#!{sys.executable}\nimport sys\nprint('version \"{version}\"', file=sys.stderr)\n"
             "if '-out' in sys.argv:\n"
             f"    open(sys.argv[sys.argv.index('-out') + 1], 'w').write({json.dumps(scores)!r})\n"
         )
-        java.chmod(0o755)
+        script.chmod(0o755)
         assert ("not Java 8" in cli(*command, status=status).err) == bool(status)
     assert read_json(tmp_path / "o.json")["caption"] == pytest.approx({"SPICE": 10})
 

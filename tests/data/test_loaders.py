@@ -7,7 +7,7 @@ from detectron2.data.samplers import RandomSubsetTrainingSampler
 
 from detcap.config import overridden
 from detcap.data.build import build_train_loader, training_records
-from detcap.data.records import Records
+from detcap.data.catalog import Records
 from detcap.data.samplers import build_sampler
 from detcap.data.vocabulary import new_language
 from tests.helpers import photo, tiny_config

@@ -3,10 +3,12 @@ import math
 import sys
 
 import pytest
+from detectron2.data import DatasetCatalog
 
-from detcap import Caption, CaptionEvaluator
+from detcap import Caption, CaptionEvaluator, register_coco_captions
 from detcap.evaluation import java, scores
-from detcap.evaluation.ptb import tokenize_approximately, tokenize_ptb
+from detcap.evaluation.java import tokenize_ptb
+from detcap.evaluation.tokenization import tokenize_approximately
 from tests.helpers import needs_java, write_json
 
 QUICK = ["BLEU", "ROUGE-L", "CIDEr"]
@@ -74,7 +76,7 @@ def test_predictions_are_written_before_any_metric_runs(monkeypatch, caplog, tmp
         raise MemoryError
 
     monkeypatch.setattr(scores.Bleu, "compute_score", lambda *args, **_: failing(*args))
-    result = evaluate(REFERENCES, WRITTEN, str(tmp_path), metrics=QUICK)["caption"]
+    result = evaluate(REFERENCES, WRITTEN, output_dir=str(tmp_path), metrics=QUICK)["caption"]
     assert seen == [[{"image_id": i, "caption": text} for i, text in WRITTEN.items()]]
     assert result.keys() == {"ROUGE-L", "CIDEr"} and "BLEU failed" in caplog.text
 
@@ -106,8 +108,26 @@ def test_other_document_frequencies_give_one_image_its_score_among_all(tmp_path,
     one = evaluate(references, {1: WRITTEN[1]}, metrics=["CIDEr"], document_frequencies=path)
     assert one["caption"]["CIDEr"] == pytest.approx(whole) and whole > 100
     assert "unreliable" not in caplog.text
-    assert evaluate(references, {1: WRITTEN[1]}, metrics=["CIDEr"])["caption"]["CIDEr"] == 0
-    assert "TEST.DOCUMENT_FREQUENCIES" in caplog.text
+
+
+@pytest.mark.parametrize("images", [[1], [1, 2]])
+def test_cider_is_left_out_where_a_perfect_caption_would_score_0(images, caplog):
+    references, written = dict.fromkeys(images, REFERENCES[1]), dict.fromkeys(images, WRITTEN[1])
+    result = evaluate(references, written, metrics=["ROUGE-L", "CIDEr"])
+    assert list(result["caption"]) == ["ROUGE-L"] and "interval" not in result
+    assert "CIDEr is left out" in caplog.text and "TEST.DOCUMENT_FREQUENCIES" in caplog.text
+
+
+def test_the_first_argument_is_a_data_set_as_in_cocoevaluator(scenes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = scenes / "captions_val.json", scenes / "images", scenes / "instances_val.json"
+    register_coco_captions("toy_named", *files)
+    references = {x["image_id"]: x["captions"] for x in DatasetCatalog.get("toy_named")}
+    written = {image: texts[0] for image, texts in references.items()}
+    result = evaluate(references, written, "toy_named", metrics=[])
+    assert {"hallucination", "coverage", "recall"} <= set(result) and not any(tmp_path.iterdir())
+    with pytest.raises(ValueError, match="output_dir="):
+        CaptionEvaluator(str(tmp_path))
 
 
 @pytest.mark.parametrize("option", ["lexicon", "document_frequencies"])
@@ -131,6 +151,11 @@ def test_wording():
         ("แมวนอน", "แมว นอน", 100),
         ("A dog runs.", "startseq a dog runs endseq", 100),
         ("<START> A dog runs . <END>", "[CLS] a dog runs</s><pad><pad>", 100),
+        (
+            "A dog runs.",
+            "a dog runs<|im_end|><|eot_id|> <end_of_turn><\uff5cend\u2581of\uff5c>",
+            100,
+        ),
         ("the start of a race", "the end of a race", 80),
     ],
 )

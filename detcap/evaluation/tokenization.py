@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
 from ..text.tokenizer import UNSPACED, characters
-from .ptb import tokenize_approximately, tokenize_ptb
+from .java import tokenize_ptb, without_punctuation
 
 logger = logging.getLogger(__name__)
 
@@ -16,9 +16,19 @@ _SOUTHEAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
 _UNSPACED = re.compile(f"[{UNSPACED}{_SOUTHEAST_ASIAN}]")
 _UNSPACED_SHARE = 0.1
 _MARKER = re.compile(
-    r"</?(?:s|start|end|sos|bos|eos|pad|null)>|<\|(?:start|end)oftext\|>"
-    r"|\[(?:cls|sep|pad|start|end|sos|bos|eos)\]|\b(?:(?:start|end)_?seq|xx[be]os)\b",
-    re.IGNORECASE,
+    r"""</?(?:s|start|end|sos|bos|eos|pad|null)> | \[(?:cls|sep|pad|start|end|sos|bos|eos)\]
+    | \b(?:(?:start|end)_?seq|xx[be]os)\b
+    # Chat models' tokens: any between bars, or of several words, as in <end_of_turn>.
+    | <[|\uff5c][^<>\s]+[|\uff5c]> | </?[a-z]+(?:_[a-z]+)+> | \[/?inst\]""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
+_TOKEN = re.compile(
+    r"""(?:[a-z]\.){2,} | \b(?:mr|mrs|dr|st|jr|etc|vs|ave|blvd|inc)\.    # abbreviations
+    | \bcan(?=not\b) | \w+(?=n't\b) | n't\b | '(?:s|re|ve|ll|m|d)\b       # clitics
+    | \b[odl]'\w{2,} | \d+(?:[.,:]\d+)+(?:-\w+)* | \w+(?:[-/&]\w+|\.[a-z]+)*
+    | [^\w\s"]""",
+    re.VERBOSE,
 )
 _NOT_LAST = set(
     """a an the of with in on at to for from by into onto upon near under over beside between among
@@ -67,6 +77,12 @@ class Tokenizer:
             self.lines = dict(
                 zip(new, self._batch([_MARKER.sub(" ", x) for x in new]), strict=True)
             )
+
+
+def tokenize_approximately(captions: Sequence[str]) -> list[str]:
+    """Nearly what `tokenize_ptb` gives, without Java."""
+    tokens = (_TOKEN.findall(text.lower().replace("\u2019", "'")) for text in captions)
+    return [without_punctuation(_BRACKETS.get(x, x) for x in each) for each in tokens]
 
 
 def wording(lines: Sequence[str]) -> dict[str, float]:

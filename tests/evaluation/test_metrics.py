@@ -8,8 +8,9 @@ from detectron2.structures import BoxMode
 from pycocoevalcap.cider.cider import Cider
 
 from detcap import Caption, Grounding
-from detcap.evaluation import grounding, novel, objects, robust, uncertainty
-from detcap.evaluation.objects import Captioned
+from detcap.evaluation import mentions, novel, uncertainty
+from detcap.evaluation.families import ObjectSettings
+from detcap.evaluation.mentions import Captioned
 from detcap.evaluation.scores import Scorer
 from detcap.text.lexicon import build_lexicon
 from tests.helpers import read_json
@@ -40,7 +41,7 @@ def test_chair():
         image(["hot dog"], ["lunch"], "hot dogs"),
         image([], ["a view"], "a sunny day"),
     ]
-    assert objects.chair(images, LEXICON) == pytest.approx({"CHAIRs": 25, "CHAIRi": 100 * 2 / 6})
+    assert mentions.chair(images, LEXICON) == pytest.approx({"CHAIRs": 25, "CHAIRi": 100 * 2 / 6})
 
 
 def test_chairs_special_phrases_with_nbts_word_list(shared):
@@ -52,12 +53,36 @@ def test_chairs_special_phrases_with_nbts_word_list(shared):
         "a toilet with its seat up": ["toilet"],
     }
     for text, expected in cases.items():
-        assert [CLASSES[c] for c in objects.named(text, lexicon)] == expected
+        assert [CLASSES[c] for c in mentions.named(text, lexicon)] == expected
+
+
+def test_a_given_word_list_is_read_as_chairs_script_reads_it(tmp_path):
+    lines = "person, baby, passenger", "chair, seat", "oven, stove, stove top oven", "skis, ski"
+    (path := tmp_path / "synonyms.txt").write_text("\n".join(lines))
+    lexicon = build_lexicon(CLASSES, str(path))
+    given = ObjectSettings(CLASSES, lexicon, chosen=True).chair_lexicon
+    cases = {
+        "a bus stop by a train station": ["bus", "train"],
+        "a ski slope and train tracks": ["skis"],
+        "two persons with sheeps": ["person", "sheep"],
+        "toilets with seats": ["toilet"],
+        "babies elephants and a passenger train": ["elephant", "train"],
+        "a stove top oven": ["oven", "oven"],
+    }
+    for text, expected in cases.items():
+        assert [CLASSES[c] for c in mentions.named(text, given)] == expected
+    assert not mentions.named("a bus stop", ObjectSettings(CLASSES, LEXICON).chair_lexicon)
+
+
+def test_chair_is_left_out_where_it_has_nothing_to_count(caplog):
+    assert mentions.chair([image(["dog"], ["a dog"], "a view")], LEXICON) == {"CHAIRs": 0}
+    assert mentions.chair([image(["dog"], ["ein Hund"], "eine Katze")], LEXICON) == {}
+    assert "--synonyms" in caplog.text
 
 
 def training_pairs(**with_person):
     counts = {(0, CLASSES.index(name)): count for name, count in with_person.items()}
-    return robust.TrainingPairs(Counter(counts), LEXICON)
+    return mentions.TrainingPairs(Counter(counts), LEXICON)
 
 
 def test_a_pair_that_leaked_into_training_counts_only_for_want_of_another():
@@ -65,7 +90,7 @@ def test_a_pair_that_leaked_into_training_counts_only_for_want_of_another():
     three = ["person", "dog", "kite"], ["a man with a dog and a kite"]
     images = [image(*both, "a boy and a dog"), image(*three, "a boy and a dog")]
     expected = {"accuracy": 50, "images": 2, "images without a pair": 0}
-    assert robust.robust_accuracy(images, training_pairs(dog=1)) == expected
+    assert mentions.robust_accuracy(images, training_pairs(dog=1)) == expected
 
 
 def test_robust_accuracy(caplog):
@@ -76,7 +101,7 @@ def test_robust_accuracy(caplog):
         image(["person", "dog", "kite"], ["a man with a dog"], "a dog and a kite"),  # not mentioned
     ]
     expected = {"accuracy": 50, "images": 2, "images without a pair": 1}
-    assert robust.robust_accuracy(images, training_pairs(dog=50)) == expected
+    assert mentions.robust_accuracy(images, training_pairs(dog=50)) == expected
     assert "1 of 3 images" in caplog.text and "TEST.LEXICON" in caplog.text
 
 
@@ -85,7 +110,7 @@ def test_coverage_counts_only_what_is_there_and_averages_classes():
         (image(["dog", "dog", "cup"], []).truth, ["a dog", "a puppy and a mug", "a bus"]),
         (image(["dog", "kite"], []).truth, ["a cup"]),
     ]
-    averages, recalls = objects.coverage(sets, LEXICON)
+    averages, recalls = mentions.coverage(sets, LEXICON)
     assert {CLASSES[c]: x for c, x in recalls.items()} == {"dog": 0.5, "kite": 0, "cup": 1}
     assert averages == {"Avg.Num": 1, "Avg.R": 0.5}
 
@@ -93,14 +118,14 @@ def test_coverage_counts_only_what_is_there_and_averages_classes():
 def test_uniqueness_is_per_guide():
     texts = {"dog": "aab", "cat": "ccc", "cup": "d"}  # the cup had no other objects for S
     captions = [Caption(x, 0, "", guide=guide) for guide in texts for x in texts[guide]]
-    assert objects.uniqueness([image([], [], *captions)]) == {"Uniq": 1.5}
+    assert mentions.uniqueness([image([], [], *captions)]) == {"Uniq": 1.5}
 
 
 def test_slots_need_the_class_and_more_than_half_of_the_union():
     words = ("dog", (0, 0, 10, 5.1)), ("dog", (0, 0, 10, 5)), ("dog", RIGHT), ("cat", RIGHT)
     images = [image([("dog", LEFT), ("cat", RIGHT)], [], pointing(*words)), image([], [], "view")]
     expected = {"slots per caption": 2, "slots on a true box": 50}
-    assert grounding.slot_accuracy(images, CLASSES) == expected
+    assert mentions.slot_accuracy(images, CLASSES) == expected
 
 
 def test_f1all_and_f1loc():
@@ -116,7 +141,7 @@ def test_f1all_and_f1loc():
     # Three classes are marked. Precision: dog 1/2 (skipped once), cat 1/2, or 1/1 for F1loc.
     # Recall: dog 1/2, cat 1/1, cup 0/1, or not counted for F1loc.
     expected = {"F1all": 200 * (1 / 3 * 0.5) / (1 / 3 + 0.5), "F1loc": 50}
-    assert grounding.phrase_f1([case], CLASSES, LEXICON) == pytest.approx(expected)
+    assert mentions.phrase_f1([case], CLASSES, LEXICON) == pytest.approx(expected)
 
 
 def test_the_novel_word_lists_are_the_benchmarks(shared):
@@ -147,7 +172,7 @@ def test_novel_f1_and_domains():
         return 100 * Cider().compute_score(plain, {i: [x] for i, x in texts.items()})[1]
 
     scorer, each = Scorer(references, ["CIDEr"]), cider(written)
-    assert novel.domain_scores(scorer, written, scorer.score(written), domains) == pytest.approx(
+    assert novel.domain_scores(scorer, written, domains) == pytest.approx(
         {
             "out-of-domain CIDEr": (each[:2].mean() + each[3]) / 2,
             "in-domain CIDEr": each[[2, 4]].mean(),
