@@ -1,4 +1,5 @@
 # The Up-Down captioner on stored bottom-up features, with Karpathy's split. No photo is read.
+# Run it with projects/bottom_up/main.py.
 VERSION: 2
 MODEL:
   META_ARCHITECTURE: CaptionedDetector

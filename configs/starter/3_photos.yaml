@@ -1,5 +1,6 @@
 # Stage 3: `layout` learns to see, from DINOv2's features of the sample's 2,741 training photos.
 # Most of each batch is layouts, with features that are simulated after those photos'.
+# Run it, and stage 4, with projects/starter/main.py.
 _BASE_: 1_layouts.yaml
 MODEL:
   WEIGHTS: layout

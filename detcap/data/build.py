@@ -1,10 +1,10 @@
-"""Data loaders that keep captioned images without boxes."""
+"""Training and test loaders. Unlike Detectron2's, they keep captioned images without boxes."""
 
 import logging
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,30 +19,32 @@ from detectron2.data.build import trivial_batch_collator
 from detectron2.data.samplers import InferenceSampler
 from detectron2.utils.file_io import PathManager
 from detectron2.utils.logger import log_first_n
+from detectron2.utils.registry import Registry
 from torch.utils.data import ConcatDataset, DataLoader, get_worker_info
 
-from ..config import overridden, within
+from ..config import within
 from ..structures import Record
 from ..utils.reading import id_key
 from ..utils.store import cached_list
 from .cache import FeatureCache
 from .catalog import Records, check_registered, has_photos, records_of, register_declared
+from .declarations import InputSource, declared, reads_photos
 from .layouts import LayoutMapper
 from .mapper import CachedMapper, CaptionMapper
 from .overlap import without_test_images
 from .photos import UnreadablePhoto
 from .readers import detections_key, load_detections
-from .readers.bottom_up import RegionFiles, open_region_files
-from .regions import RegionMapper
 from .samplers import build_sampler
-from .simulated_features import FeatureSimulator
 
 logger = logging.getLogger(__name__)
 
-_NO_PIXELS = (
-    *("MODEL.META_ARCHITECTURE", "CaptionedDetector", "MODEL.CAPTION.DETECTOR", "GivenBoxes"),
-    *("MODEL.CAPTION.FEATURES", ""),
+LAYOUT_FEATURES_REGISTRY = Registry("LAYOUT_FEATURES")
+LAYOUT_FEATURES_REGISTRY.__doc__ = (
+    "Called as `obj(records, cache)` with the training photos, for a function from a layout's "
+    "captions to its (channels,) features of the whole image."
 )
+
+Mapper = Callable[[Record], Record]
 
 
 def build_train_loader(cfg: CfgNode, cache: FeatureCache | None = None) -> Iterable[list[Record]]:
@@ -50,88 +52,66 @@ def build_train_loader(cfg: CfgNode, cache: FeatureCache | None = None) -> Itera
 
     Their order is drawn from NumPy's global generator during this call.
     """
-    own, *more = _streams(cfg)
-    sets = _trainable(own)
-    loader = _train_loader(own, sets, cache)
-    if not more:
+    names, layout_names = cfg.DATASETS.TRAIN, cfg.DATASETS.TRAIN_LAYOUTS
+    every, count = training_records(cfg), cfg.SOLVER.LAYOUTS_PER_BATCH
+    sets, layout_sets = every[: len(names)], every[len(names) :]
+    mapper = build_mapper(cfg, names[0], True, cache)
+    loader = _train_loader(cfg, names, sets, mapper, cfg.SOLVER.IMS_PER_BATCH - count)
+    if not layout_names:
         return loader
-    photos = [record for records in sets for record in records]
-    simulator = None if cache is None else FeatureSimulator.from_cache(photos, cache)
-    return _WithLayouts(loader, _train_loader(more[0], _trainable(more[0]), None), simulator)
+    mapper, features = _layout_mapper(cfg, layout_names[0], True), None
+    if cache is not None and cfg.DATASETS.LAYOUT_FEATURES:
+        photos = [record for records in sets for record in records]
+        features = LAYOUT_FEATURES_REGISTRY.get(cfg.DATASETS.LAYOUT_FEATURES)(photos, cache)
+    return _WithLayouts(
+        loader, _train_loader(cfg, layout_names, layout_sets, mapper, count), features
+    )
 
 
 def training_records(cfg: CfgNode) -> list[Records]:
     """What is trained on, for each of DATASETS.TRAIN and then each of DATASETS.TRAIN_LAYOUTS."""
-    return [records for stream in _streams(cfg) for records in _trainable(stream)]
+    _check_layouts(cfg)
+    # A model that opens no photo needs labelled boxes, or else captions for its own inputs.
+    needed = "captioned" if input_source(cfg) else None if reads_photos(cfg) else "labelled"
+    whole = [_with_detections(cfg, name, "TRAIN") for name in cfg.DATASETS.TRAIN]
+    sets = _trainable(cfg, "TRAIN", whole, needed)
+    if layouts := list(map(records_of, cfg.DATASETS.TRAIN_LAYOUTS)):
+        sets += _trainable(cfg, "TRAIN_LAYOUTS", layouts, "labelled")
+    return sets
 
 
-def _streams(cfg: CfgNode) -> list[CfgNode]:
-    """The config of each part of a batch: the model's own inputs, then any layouts."""
-    names, total = cfg.DATASETS.TRAIN_LAYOUTS, cfg.SOLVER.IMS_PER_BATCH
-    if not names and not cfg.SOLVER.LAYOUTS_PER_BATCH:
-        return [cfg]
+def _check_layouts(cfg: CfgNode) -> None:
+    names, count = cfg.DATASETS.TRAIN_LAYOUTS, cfg.SOLVER.LAYOUTS_PER_BATCH
+    if not names and not count:
+        return
     if not names or not cfg.MODEL.CAPTION.FEATURE_CACHE:
         raise ValueError(
             "SOLVER.LAYOUTS_PER_BATCH, DATASETS.TRAIN_LAYOUTS and MODEL.CAPTION.FEATURE_CACHE "
             "must be set together"
         )
-    count = within("SOLVER.LAYOUTS_PER_BATCH", cfg.SOLVER.LAYOUTS_PER_BATCH, 1, total - 1)
-    layouts = ["SOLVER.IMS_PER_BATCH", count, "DATASETS.TRAIN", tuple(names), *_NO_PIXELS]
-    layouts += ["DATASETS.DETECTION_FILES_TRAIN", ()]
-    return [overridden(cfg, ["SOLVER.IMS_PER_BATCH", total - count]), overridden(cfg, layouts)]
+    within("SOLVER.LAYOUTS_PER_BATCH", count, 1, cfg.SOLVER.IMS_PER_BATCH - 1)
+    if (name := cfg.DATASETS.LAYOUT_FEATURES) and name not in LAYOUT_FEATURES_REGISTRY:
+        raise ValueError(
+            f"DATASETS.LAYOUT_FEATURES {name!r} is not registered. For simulated features, run "
+            "`python projects/starter/main.py train` in place of `detcap train`; for layouts "
+            'without features, set the key to ""'
+        )
 
 
-def reads_photos(cfg: CfgNode) -> bool:
-    """False for a model without a detector, whose boxes come from files."""
-    options = cfg.MODEL.CAPTION
-    own = cfg.MODEL.META_ARCHITECTURE, options.DETECTOR, options.FEATURES
-    return _NO_PIXELS[1::2] != own and not reads_regions(cfg)
+def _trainable(cfg: CfgNode, key: str, whole: list[Records], needed: str | None) -> list[Records]:
+    """The records of DATASETS.<key> that are no test images, and have something to learn from.
 
-
-def reads_regions(cfg: CfgNode) -> bool:
-    """Whether the model's inputs are DATASETS.REGION_FEATURES."""
-    return cfg.MODEL.CAPTION.DETECTOR == "GivenRegions"
-
-
-@dataclass
-class _WithLayouts:
-    """Batches of photos followed by layouts, which get "simulated_features"."""
-
-    photos: Iterable[list[Record]]
-    layouts: Iterable[list[Record]]
-    simulator: FeatureSimulator | None
-
-    def __iter__(self) -> Iterator[list[Record]]:
-        for photos, layouts in zip(self.photos, self.layouts, strict=False):
-            if self.simulator is not None:
-                for item in layouts:
-                    item["simulated_features"] = self.simulator(item.get("captions", ()))
-            yield [*photos, *layouts]
-
-
-def _train_loader(
-    cfg: CfgNode, sets: list[Records], cache: FeatureCache | None
-) -> Iterable[list[Record]]:
-    mapper = build_mapper(cfg, cfg.DATASETS.TRAIN[0], True, cache)
-    photos = _TrainingPhotos(sets, mapper, cfg.DATALOADER.MAX_UNREADABLE)
-    sampler = build_sampler(cfg, sets)
-    return build_detection_train_loader(cfg, dataset=photos, mapper=_as_it_is, sampler=sampler)
-
-
-def _trainable(cfg: CfgNode) -> list[Records]:
-    """The records of DATASETS.TRAIN that are no test images, and have something to learn from."""
-    # Detectron2's own gathering of records drops images without boxes, and in release 0.6 it
-    # fails under NumPy 2.
-    whole = [_with_boxes(cfg, name, "TRAIN") for name in cfg.DATASETS.TRAIN]
+    Detectron2's own filter would drop captioned images without boxes.
+    """
     sets = without_test_images(cfg, whole)
-    for name, before, after in zip(cfg.DATASETS.TRAIN, whole, sets, strict=True):
+    for name, before, after in zip(cfg.DATASETS[key], whole, sets, strict=True):
         if count := len(before) - len(after):
             message = f"Leaving {count} of the {len(before)} images of {name} out of training, "
             message += "since they are evaluated on. DATASETS.KEEP_TEST_IMAGES True keeps them."
             log_first_n(logging.WARNING, message, name=__name__, key="message")
     outlines = [records.outlines() for records in sets]
     if not any(x["captioned"] for part in outlines for x in part):
-        raise ValueError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has no captions")
+        raise ValueError(f"DATASETS.{key} {cfg.DATASETS[key]} has no captions")
     keep_empty = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
 
     def has_content(x: Record) -> bool:
@@ -140,21 +120,47 @@ def _trainable(cfg: CfgNode) -> list[Records]:
     kept = [x for part in outlines for x in part if has_content(x)]
     if skipped := sum(map(len, sets)) - len(kept):
         logger.info("Skipping %d images with neither captions nor boxes", skipped)
-    needed = None
-    if reads_regions(cfg):
-        needed = "captioned"
-    elif not reads_photos(cfg) and any(x["labelled"] for x in kept):
-        needed = "labelled"
+    if needed and not any(x[needed] for x in kept):
+        needed = None  # the mapper says what is missing
     return [
         records.where(has_content(x) and (needed is None or x[needed]) for x in part)
         for records, part in zip(sets, outlines, strict=True)
     ]
 
 
+def _train_loader(
+    cfg: CfgNode, names: Sequence[str], sets: list[Records], mapper: Mapper, batch_size: int
+) -> Iterable[list[Record]]:
+    return build_detection_train_loader(
+        cfg,
+        dataset=_TrainingPhotos(sets, mapper, cfg.DATALOADER.MAX_UNREADABLE),
+        mapper=_as_it_is,
+        sampler=build_sampler(cfg, names, sets),
+        total_batch_size=batch_size,
+    )
+
+
+@dataclass
+class _WithLayouts:
+    """Batches of photos followed by layouts, which get features from their captions."""
+
+    photos: Iterable[list[Record]]
+    layouts: Iterable[list[Record]]
+    features: Callable[[Sequence[str]], torch.Tensor] | None
+
+    def __iter__(self) -> Iterator[list[Record]]:
+        for photos, layouts in zip(self.photos, self.layouts, strict=False):
+            if self.features is not None:
+                for item in layouts:
+                    drawn = self.features(item.get("captions", ()))
+                    item["precomputed"] = replace(item["precomputed"], image_features=drawn)
+            yield [*photos, *layouts]
+
+
 class _TrainingPhotos(torch.utils.data.Dataset[Record]):
     """Gives the next readable image in place of one that cannot be read, up to a limit."""
 
-    def __init__(self, sets: list[Records], mapper: Callable[[Record], Record], limit: int):
+    def __init__(self, sets: list[Records], mapper: Mapper, limit: int) -> None:
         # Buffers, not Python objects, which each worker would come to copy.
         packed: list[Any] = [
             x if x.digest else DatasetFromList(x.unpacked(), copy=False) for x in sets if x
@@ -204,24 +210,43 @@ def build_mapper(
     is_train: bool,
     cache: FeatureCache | None = None,
     keep_truth: bool = False,
-) -> Callable[[Record], Record]:
-    """What turns the records of a data set, once it is read, into the model's inputs."""
-    if reads_regions(cfg):
-        return RegionMapper(cfg.MODEL.CAPTION.REGIONS.CHANNELS)
+) -> Mapper:
+    """A function from a data set's records to the model's inputs.
+
+    Args:
+        cfg: its detector decides whether they are photos, layouts or an `InputSource`'s.
+        name: the data set, which must have been read.
+        is_train: whether to augment.
+        cache: gives each photo's features in place of its pixels.
+        keep_truth: also give test inputs their true "instances".
+    """
+    if source := input_source(cfg):
+        return source.mapper(cfg, is_train)
     if not reads_photos(cfg):
-        classes = MetadataCatalog.get(name).get("thing_classes", [])
-        return LayoutMapper(classes, cfg.INPUT.BOX_NOISE, is_train)
+        return _layout_mapper(cfg, name, is_train)
     mapper = CaptionMapper(cfg, is_train) if cache is None else CachedMapper(cfg, is_train, cache)
     mapper.keeps_truth |= keep_truth
     return mapper
 
 
-def _region_files(cfg: CfgNode) -> RegionFiles:
-    root = os.path.expanduser(cfg.DATASETS.ROOT)
-    paths = [os.path.join(root, os.path.expanduser(x)) for x in cfg.DATASETS.REGION_FEATURES]
-    if not paths:
-        raise ValueError("GivenRegions needs the files of DATASETS.REGION_FEATURES")
-    return open_region_files(paths)
+def _layout_mapper(cfg: CfgNode, name: str, is_train: bool) -> LayoutMapper:
+    classes = MetadataCatalog.get(name).get("thing_classes", [])
+    return LayoutMapper(classes, cfg.INPUT.BOX_NOISE, is_train)
+
+
+def input_source(cfg: CfgNode) -> InputSource | None:
+    """Where the model's inputs come from, if not from photos or annotations."""
+    source = declared(cfg).source
+    if source is None and cfg.DATASETS.REGION_FEATURES:
+        raise ValueError(
+            "DATASETS.REGION_FEATURES is read by the detector GivenRegions of projects/bottom_up; "
+            "run `python projects/bottom_up/main.py` in place of `detcap`"
+        )
+    return source
+
+
+def reads_regions(cfg: CfgNode) -> bool:
+    return input_source(cfg) is not None
 
 
 def largest_training_size(cfg: CfgNode) -> tuple[int, int]:
@@ -234,7 +259,7 @@ def largest_training_size(cfg: CfgNode) -> tuple[int, int]:
 def build_test_loader(
     cfg: CfgNode, name: str, cache: FeatureCache | None = None, keep_truth: bool = False
 ) -> DataLoader[list[Record]]:
-    """A data set's batches in order. With `keep_truth`, inputs have their true "instances"."""
+    """A data set's batches of TEST.IMS_PER_BATCH, in order. The arguments are `build_mapper`'s."""
     records = load_test_records(cfg, name)
     return DataLoader(
         MapDataset(
@@ -248,7 +273,7 @@ def build_test_loader(
 
 
 def load_records(cfg: CfgNode, name: str) -> list[Record]:
-    """`open_records`, unpacked."""
+    """`open_records` as a list."""
     return open_records(cfg, name).unpacked()
 
 
@@ -259,8 +284,8 @@ def open_records(cfg: CfgNode, name: str) -> Records:
     records = records_of(name)
     if not records:
         raise ValueError(f"data set {name!r} has no images")
-    if reads_regions(cfg):
-        return records.with_key("regions", _region_files(cfg).locate(records.outlines(), name))
+    if source := input_source(cfg):
+        return records.with_key("source", source.locate(cfg, name, records.outlines()))
     if not reads_photos(cfg):
         return records
     if not has_photos(name):
@@ -287,10 +312,10 @@ def open_records(cfg: CfgNode, name: str) -> Records:
 
 def load_test_records(cfg: CfgNode, name: str) -> list[Record]:
     """`load_records`, with the boxes of the data set's DETECTION_FILES_TEST entry."""
-    return _with_boxes(cfg, name, "TEST").unpacked()
+    return _with_detections(cfg, name, "TEST").unpacked()
 
 
-def _with_boxes(cfg: CfgNode, name: str, part: str) -> Records:
+def _with_detections(cfg: CfgNode, name: str, part: str) -> Records:
     records, path = open_records(cfg, name), detection_file(cfg, name, part)
     if not path:
         return records

@@ -31,8 +31,14 @@ _SAMPLERS = (
 )
 
 
-def build_sampler(cfg: CfgNode, sets: Sequence[Records]) -> Any:
-    """DATALOADER.SAMPLER_TRAIN over `sets`, which has the records of each of DATASETS.TRAIN."""
+def build_sampler(cfg: CfgNode, names: Sequence[str], sets: Sequence[Records]) -> Any:
+    """DATALOADER.SAMPLER_TRAIN. Its order is drawn from NumPy's global generator.
+
+    Args:
+        cfg: the run's config.
+        names: the data sets that it samples from.
+        sets: the records of each. The sampler numbers them through.
+    """
     name = one_of("DATALOADER.SAMPLER_TRAIN", cfg.DATALOADER.SAMPLER_TRAIN, _SAMPLERS)
     size = sum(map(len, sets))
     if name == "TrainingSampler":
@@ -47,8 +53,12 @@ def build_sampler(cfg: CfgNode, sets: Sequence[Records]) -> Any:
         return RepeatFactorTrainingSampler(_class_factors(cfg, sets))
     weights = dict(cfg.DATASETS.get("TRAIN_REPEAT_FACTOR", ()))  # only `main` has the key
     for dataset in weights:
-        one_of("DATASETS.TRAIN_REPEAT_FACTOR", dataset, cfg.DATASETS.TRAIN)
-    pairs = zip(cfg.DATASETS.TRAIN, sets, strict=True)
+        one_of(
+            "DATASETS.TRAIN_REPEAT_FACTOR",
+            dataset,
+            [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TRAIN_LAYOUTS],
+        )
+    pairs = zip(names, sets, strict=True)
     factors = torch.cat([torch.full([len(x)], float(weights.get(key, 1))) for key, x in pairs])
     if name == "WeightedCategoryTrainingSampler":
         factors *= torch.cat([_class_factors(cfg, [records]) for records in sets])

@@ -1,7 +1,10 @@
 """Building a `Language` from the training captions."""
 
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import fmean
 
 import numpy as np
 from detectron2.config import CfgNode
@@ -10,14 +13,36 @@ from detectron2.data import MetadataCatalog
 from ..config import within
 from ..text.language import Language
 from ..text.lexicon import Lexicon, Name, build_lexicon
+from ..text.tokenizer import UNSPACED
 from ..text.vectors import read_phrase_vectors
 from ..text.vocabulary import Vocabulary
 from ..utils.store import cached, content_of
+from .build import input_source
 from .catalog import Records, lexicon_key, records_of, register_declared, tokenizer_key
-from .declarations import declared
 from .overlap import without_test_images
 
 logger = logging.getLogger(__name__)
+
+
+SOUTHEAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
+"""Thai, Lao, Burmese and Khmer, which like Chinese and Japanese put no spaces between words."""
+UNSPACED_SCRIPT = re.compile(f"[{UNSPACED}{SOUTHEAST_ASIAN}]")
+
+
+def check_spacing(
+    captions: Iterable[str], tokenize: Callable[[str], list[str]], way_out: str
+) -> None:
+    """Refuse captions in which a model's tokenizer would take whole clauses for words."""
+    sample = list(itertools.islice(captions, 1000))
+    unspaced = list(filter(UNSPACED_SCRIPT.search, sample))
+    words = [word for text in unspaced for word in tokenize(text) if UNSPACED_SCRIPT.search(word)]
+    # Captions that were cut into words beforehand have spaces, and words of a few characters.
+    limit = 5 if any(" " in text.strip() for text in unspaced) else 2
+    if 2 * len(unspaced) > len(sample) and words and fmean(map(len, words)) > limit:
+        raise ValueError(
+            "the captions have no spaces between words, so the model's tokenizer takes "
+            f"{words[0]!r} for one word; put spaces between the words, or {way_out}"
+        )
 
 
 def training_captions(cfg: CfgNode) -> list[list[str]]:
@@ -54,8 +79,8 @@ def new_language(cfg: CfgNode) -> Language:
     sets = _training_sets(cfg)
     # Class names are known only once a data set has been read.
     labelled = [m for m in map(MetadataCatalog.get, names) if m.get("thing_classes")]
-    if not labelled and options.DETECTOR == "GivenRegions":
-        labelled = [{"thing_classes": ["object"]}]  # region features have no classes
+    if not labelled and (source := input_source(cfg)) and source.class_names:
+        labelled = [{"thing_classes": source.class_names}]
     if not labelled:
         raise ValueError(
             f"DATASETS.TRAIN {names} names no classes; give one of them an instances file or "
@@ -83,7 +108,7 @@ def new_language(cfg: CfgNode) -> Language:
 
 
 def _lexicon(classes: list[str], path: str, tokenizer: str) -> Lexicon:
-    """`build_lexicon`, from the store, since loading the rules of English inflection takes seconds."""
+    """`build_lexicon`, from the store, since loading the rules of inflection takes seconds."""
     names = cached(
         lambda: ["names", classes, path, path and content_of(path), tokenizer_key(tokenizer)],
         lambda: [x[:] for x in build_lexicon(classes, path, tokenizer).names],
@@ -106,6 +131,8 @@ def _count(cfg: CfgNode, sets: list[Records], classes: list[str], lexicon: Lexic
             f"MODEL.CAPTION.HELD_OUT: {sorted(unknown)} not among the classes {classes}"
         )
     least = within("MODEL.CAPTION.MIN_WORD_COUNT", options.MIN_WORD_COUNT, 1)
+    way_out = "set MODEL.CAPTION.TOKENIZER to characters, or to your own in TOKENIZER_REGISTRY"
+    check_spacing(itertools.chain.from_iterable(_captions(sets)), lexicon.tokenize, way_out)
     held_out = [classes.index(name) for name in options.HELD_OUT]
 
     def count() -> tuple[list[str], dict[str, int]]:

@@ -6,14 +6,12 @@ import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
-from ..text.tokenizer import UNSPACED, characters
+from ..data.vocabulary import SOUTHEAST_ASIAN, UNSPACED_SCRIPT
+from ..text.tokenizer import characters
 from .java import tokenize_ptb, without_punctuation
 
 logger = logging.getLogger(__name__)
 
-# Thai, Lao, Burmese and Khmer have no spaces between words either.
-_SOUTHEAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
-_UNSPACED = re.compile(f"[{UNSPACED}{_SOUTHEAST_ASIAN}]")
 _UNSPACED_SHARE = 0.1
 _MARKER = re.compile(
     r"""</?(?:s|start|end|sos|bos|eos|pad|null)> | \[(?:cls|sep|pad|start|end|sos|bos|eos)\]
@@ -52,9 +50,10 @@ class Tokenizer:
     ) -> None:
         self.name = "PTB (Java)"
         self._batch: Callable[[Sequence[str]], list[str]] = tokenize_ptb
+        unspaced = list(filter(UNSPACED_SCRIPT.search, references))
         if tokenize is not None:
             self.name = f"the model's ({tokenize.__name__})"
-        elif sum(map(bool, map(_UNSPACED.search, references))) > _UNSPACED_SHARE * len(references):
+        elif len(unspaced) > _UNSPACED_SHARE * len(references):
             self.name, tokenize = "characters", _characters
         if tokenize is not None:
             self._batch = lambda texts: [" ".join(tokenize(text)) for text in texts]
@@ -95,7 +94,7 @@ def wording(lines: Sequence[str]) -> dict[str, float]:
 
 
 def _characters(text: str) -> list[str]:
-    return characters(re.sub(f"[{_SOUTHEAST_ASIAN}]", r" \g<0> ", text))
+    return characters(re.sub(f"[{SOUTHEAST_ASIAN}]", r" \g<0> ", text))
 
 
 def _without_markers(texts: Sequence[str]) -> Sequence[str]:

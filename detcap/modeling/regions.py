@@ -14,7 +14,6 @@ from ..layers.masks import front
 from ..layers.nms import nms_mask
 from ..layers.roi_align import dense_roi_align
 from ..structures import PaddedDetections, Regions
-from .detectors.given_regions import pool_listed
 
 
 class OwnPooling(ShapeSpec):
@@ -142,8 +141,6 @@ class RegionPooler(nn.Module):
         feature = features[self.in_feature]
         if isinstance(self.shape, OwnPooling):
             return self.shape.pool(feature, boxes, size, grid)
-        if not self.shape.stride:
-            return pool_listed(feature, boxes, size, grid)
         feature = feature if self.grad_scale else feature.detach()
         pooled = dense_roi_align(feature, boxes, size, 1 / self.shape.stride)
         if pooled.requires_grad:

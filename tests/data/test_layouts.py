@@ -7,18 +7,13 @@ import pytest
 import torch
 from detectron2.data import detection_utils
 from detectron2.structures import BoxMode
+from fit_box_noise import fit_box_noise
 
 from detcap.data.box_noise import BoxNoise
-from detcap.data.box_noise_fit import fit_box_noise
 from detcap.data.layouts import LayoutMapper, true_boxes
 from tests.helpers import ROOT
 
 NAMES = ["person", "dog", "quokka"]
-
-
-@pytest.fixture(autouse=True)
-def seeded_numpy():
-    np.random.seed(0)
 
 
 def box(bbox, label, mode=BoxMode.XYWH_ABS, **more):
@@ -48,8 +43,9 @@ def test_true_boxes_are_detectron2s():
     expected = detection_utils.filter_empty_instances(
         detection_utils.annotations_to_instances(objects, (100, 200))
     )
-    truth, (feature, detected) = found["instances"], found["precomputed"]
-    assert feature is None and detected.image_size == truth.image_size == (100, 200)
+    truth, detected = found["instances"], found["precomputed"].instances
+    assert found["precomputed"].feature is None
+    assert detected.image_size == truth.image_size == (100, 200)
     for boxes in (truth.gt_boxes, detected.pred_boxes):
         assert torch.equal(boxes.tensor, expected.gt_boxes.tensor)
     assert truth.gt_classes.tolist() == detected.pred_classes.tolist() == [0, 2]

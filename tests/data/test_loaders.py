@@ -58,7 +58,9 @@ def draw(name, sets, seed, *options, weights=()):
     cfg.DATASETS.TRAIN, cfg.DATASETS.TRAIN_REPEAT_FACTOR = "ab"[: len(sets)], list(weights)
     cfg.DATALOADER.RANDOM_SUBSET_RATIO = 0.5
     np.random.seed(seed)
-    return list(itertools.islice(build_sampler(cfg, list(map(Records.of, sets))), 120))
+    return list(
+        itertools.islice(build_sampler(cfg, cfg.DATASETS.TRAIN, list(map(Records.of, sets))), 120)
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import transformers
 from PIL import Image
 
 from detcap import Captioner
+from detcap.data.build import LAYOUT_FEATURES_REGISTRY
 from tests.helpers import (
     HEADS,
     TOY_MODEL,
@@ -76,7 +77,7 @@ def test_a_layout_head_captions_any_boxes_whatever_the_pixels(layout_weights):
     assert fewer.captions[0].score != first.captions[0].score
 
 
-def test_a_layout_head_starts_one_that_sees(make_cfg, layout_weights, tmp_path):
+def test_a_layout_head_starts_one_that_sees(make_cfg, layout_weights, tmp_path, monkeypatch):
     """Through a small DINOv2, with layouts beside the cached photos."""
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
     transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(tmp_path / "dino")
@@ -100,6 +101,10 @@ def test_a_layout_head_starts_one_that_sees(make_cfg, layout_weights, tmp_path):
 
     inputs = [picture(i, detections=BOXES, guides="cross") for i in range(2)]
     blind = Captioner.from_pretrained(layout_weights, "cpu", precision="fp32").model(inputs)
+    with pytest.raises(ValueError, match=r"projects/starter/main\.py"):
+        start(cfg)
+    features = {"FeatureSimulator": lambda photos, cache: lambda captions: torch.rand(16)}
+    monkeypatch.setattr(LAYOUT_FEATURES_REGISTRY, "_obj_map", features)
     trainer = start(cfg)
     for ours, theirs in zip(trainer.model.eval()(inputs), blind, strict=True):
         assert_same_captions(ours["captions"], theirs["captions"])
@@ -108,7 +113,7 @@ def test_a_layout_head_starts_one_that_sees(make_cfg, layout_weights, tmp_path):
     assert [item["precomputed"].feature is None for item in spy.call_args.args[0]] == [False, True]
     batch = trainer.model.make_batch(*spy.call_args.args)
     regions = trainer.model.training_regions(batch)[1]
-    simulated = spy.call_args.args[0][1]["simulated_features"]
+    simulated = spy.call_args.args[0][1]["precomputed"].image_features
     assert simulated.any() and (regions.grid[1] == simulated).all()
     assert not regions.features[1].any()
     first, second = (x["captions"][0].score for x in trainer.model.eval()(inputs))

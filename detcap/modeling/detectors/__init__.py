@@ -5,7 +5,6 @@ from .base import Detector
 from .detr import DetrOnDemand
 from .function import FunctionDetector
 from .given import GivenBoxes
-from .given_regions import GivenRegions
 
 __all__ = [
     "DETECTOR_REGISTRY",
@@ -13,5 +12,4 @@ __all__ = [
     "DetrOnDemand",
     "FunctionDetector",
     "GivenBoxes",
-    "GivenRegions",
 ]

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...structures import Record
-from ...utils.reading import id_key
-from ..matching import Reference, match_photos
-from ..prepared import remembered, stamp_of
+from detcap.data.matching import Reference, match_photos
+from detcap.structures import Record
+from detcap.utils.reading import id_key
+from detcap.utils.store import cached, stamp_of
 
 _FEATURES = "features", "feat", "x"
 _BOXES = "boxes", "bbox"
@@ -74,7 +74,7 @@ def _line_starts(path: str) -> list[tuple[Any, int]]:
                 offset += len(line)
         return starts
 
-    return remembered(lambda: ["lines", stamp_of(path)], read)
+    return cached(lambda: ["lines", stamp_of(path)], read)
 
 
 def open_region_files(paths: Sequence[str]) -> RegionFiles:

@@ -10,25 +10,34 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..structures import Record
-from ..text.tokenizer import tokenize
-from .cache import FeatureCache
+from detcap.data.build import LAYOUT_FEATURES_REGISTRY
+from detcap.data.cache import FeatureCache
+from detcap.structures import Record
+from detcap.text.tokenizer import tokenize
 
 # The fit takes time in the cube of this.
 MAX_PHOTOS = 3000
 _PENALTIES = np.logspace(-1, 2, 7)
 
 
+@LAYOUT_FEATURES_REGISTRY.register()
 class FeatureSimulator:
     """Ridge regression from an image's words to its features, with that fit's errors as noise.
 
     Args:
-        captions: those of each of N photos.
-        features: (N, channels) of the same photos.
+        records: the training photos.
+        cache: their feature maps. The regression predicts the mean of a map.
     """
 
-    def __init__(self, captions: Sequence[Sequence[str]], features: np.ndarray) -> None:
-        bags = [_bag(texts) for texts in captions]
+    def __init__(self, records: Sequence[Record], cache: FeatureCache) -> None:
+        usable = [x for x in records if x.get("captions") and x["file_name"] in cache]
+        if len(usable) < 2:
+            raise ValueError("DATASETS.TRAIN_LAYOUTS needs two captioned photos in DATASETS.TRAIN")
+        usable = usable[:: -(-len(usable) // MAX_PHOTOS)]
+        maps = (cache.read(x["file_name"])[0].feature for x in usable)
+        features = torch.stack([x.float().mean((1, 2)) for x in maps if x is not None]).numpy()
+
+        bags = [_bag(x["captions"]) for x in usable]
         photos = Counter(word for bag in bags for word in bag)
         self._columns = {word: column for column, word in enumerate(sorted(photos))}
         self._rarity = np.log([(1 + len(bags)) / photos[word] for word in self._columns]) ** 0.5
@@ -38,17 +47,6 @@ class FeatureSimulator:
             row[columns] = values
         self._weights, self._errors = _ridge(words - words.mean(0), features - features.mean(0))
         self._offset = features.mean(0) - words.mean(0) @ self._weights
-
-    @classmethod
-    def from_cache(cls, records: Sequence[Record], cache: FeatureCache) -> "FeatureSimulator":
-        """Fit to the mean of each cached photo's map."""
-        usable = [x for x in records if x.get("captions") and x["file_name"] in cache]
-        if len(usable) < 2:
-            raise ValueError("DATASETS.TRAIN_LAYOUTS needs two captioned photos in DATASETS.TRAIN")
-        usable = usable[:: -(-len(usable) // MAX_PHOTOS)]
-        maps = (cache.read(x["file_name"])[0].feature for x in usable)
-        means = [x.float().mean((1, 2)) for x in maps if x is not None]
-        return cls([x["captions"] for x in usable], torch.stack(means).numpy())
 
     def expected(self, captions: Sequence[str]) -> np.ndarray:
         """The mean features of an image with these captions."""
