@@ -19,7 +19,7 @@ from ..finetune.things import with_objects
 from ..predict.pretrained import load_pretrained
 from ..text.language import STATE_KEY
 from ..text.names import read_names
-from ..utils.outputs import strings_in
+from ..utils.files import strings_in
 from ..utils.stored import read_stored, weights_file
 
 logger = logging.getLogger(__name__)
