@@ -245,10 +245,6 @@ def input_source(cfg: CfgNode) -> InputSource | None:
     return source
 
 
-def reads_regions(cfg: CfgNode) -> bool:
-    return input_source(cfg) is not None
-
-
 def largest_training_size(cfg: CfgNode) -> tuple[int, int]:
     """The shorter and longer side that a training batch can reach."""
     short, long = max(cfg.INPUT.MIN_SIZE_TRAIN), cfg.INPUT.MAX_SIZE_TRAIN

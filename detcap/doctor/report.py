@@ -12,8 +12,7 @@ import torch
 import torchvision
 
 from .. import __version__
-from ..evaluation.meteor import Meteor
-from ..evaluation.ptb import tokenize_ptb
+from ..evaluation.java import Meteor, tokenize_ptb
 from ..layers.backend import has_triton
 from ..layers.conv import has_fused_kernel
 from ..runtime.execution import Execution

@@ -1,1 +1,0 @@
-from .java import Meteor as Meteor

@@ -1,1 +1,0 @@
-from .java import tokenize_ptb as tokenize_ptb
