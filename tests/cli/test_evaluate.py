@@ -182,7 +182,7 @@ def test_detections_by_file_stem_and_class_name(cli, tmp_path):
             "categories": [{"id": 3, "name": "dog"}],
         },
     }
-    command = ["evaluate", "--metrics", "BLEU", "--json", tmp_path / "o.json"]
+    command = ["evaluate", "--overwrite", "--metrics", "BLEU", "--json", tmp_path / "o.json"]
     for key, value in content.items():
         command += [f"--{key}", write_json(tmp_path / f"{key}.json", value)]
     for name, status in ("dog", 0), ("wolf", 2):
