@@ -11,7 +11,6 @@ from .catalog import Source, register_coco_captions, register_source
 from .folders import fingerprint
 from .readers import coco, sources
 from .readers.coco import CocoSet
-from .readers.karpathy import read_karpathy
 from .splits import PARTS
 
 SPLIT_FILES = {
@@ -30,7 +29,7 @@ def load_all_of_coco(root: str, karpathy: str | None = None) -> CocoSet:
     with without_collector():
         labelled = [coco.read_instances(path) for path in _annotation_files(root, "instances")]
         if karpathy is not None:
-            records = read_karpathy(karpathy, read_json(karpathy))
+            records = coco.read_karpathy(karpathy, read_json(karpathy))
         else:
             paths = _annotation_files(root, "captions")
             records = [r for path in paths for r in coco.read_captions(path, read_json(path))]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from ..utils.reading import local_file
 from ..utils.store import content_of
-from .matching import PhotoIndex
+from .matching import PhotoIndex, folders_agree, is_absolute, same_folders
 from .photos import EXTENSIONS, looks_like_photo
 
 logger = logging.getLogger(__name__)
@@ -30,15 +30,26 @@ class PhotoFolder:
     def __init__(self, root: str | None) -> None:
         self.root = root
 
-    def locate(self, name: str, where: str) -> str:
-        """The path of a listed photo. If there is none, the path at which it was expected."""
+    def locate(self, names: Sequence[str], where: str) -> list[str]:
+        """The path of each listed photo or, if there is none, the path at which it was expected.
+
+        A photo that is not where it is listed may be found by the end of its name.
+        """
         if self.root is None:
-            return name
-        path = os.path.join(self.root, name)
-        if os.path.isfile(path) or not os.path.isdir(self.root):
-            return path
-        found = self._index.find(name, where)
-        return path if found is None else os.path.join(self.root, self._index.paths[found])
+            return list(names)
+        paths = [os.path.join(self.root, name) for name in names]
+        listed = {path: x for x, path in zip(names, paths, strict=True) if os.path.isfile(path)}
+        taken: dict[str, str] = {}
+        for position, name in enumerate(names):
+            if paths[position] in listed or (found := self._index.find(name, where)) is None:
+                continue
+            path = os.path.join(self.root, self._index.paths[found])
+            if path in listed and not (is_absolute(name) or same_folders(listed[path], name)):
+                continue  # a file that lists both a.jpg and sub/a.jpg means two photos
+            if not folders_agree(other := taken.setdefault(path, name), name):
+                raise ValueError(f"{where}: both {other!r} and {name!r} would be {path}")
+            paths[position] = path
+        return paths
 
     def has(self, path: str) -> bool:
         """Whether there is a photo at a path that `locate` gave."""

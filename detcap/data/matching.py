@@ -1,27 +1,28 @@
 """The one rule for telling which photo an annotation, a result or a split means."""
 
+import filecmp
 import functools
-import logging
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from ..structures import Record
 from ..utils.reading import id_key
-
-logger = logging.getLogger(__name__)
 
 # Words and then a number, as in "COCO_val2014_000000000042" and "IMG0042". Not a hash or a UUID.
 _NUMBERED = re.compile(
     r"(?:[^\W\d_]+(?:20\d\d)?[-_ ]+)*(?:img|image|photo|pic|frame|dsc)?([0-9]{1,18})"
 )
-_COCO_2014 = re.compile(r"coco_[a-z]+201\d_([0-9]{12}\.jpg)")
+# What publishers and tools put before a name, along with folders of their own: COCO until 2017,
+# and an annotation server for an upload.
+_PREFIXED = re.compile(
+    r"(?:^|/)(?:coco_[a-z]+201\d_(?=\d{12}\.jpg)|upload/\d+/[0-9a-f]{8}-)([^/]+)$"
+)
 _ABSOLUTE = re.compile(r"[/\\]|[a-zA-Z]:[/\\]")
 
 Folders = tuple[str, ...]
-Key = TypeVar("Key")
 
 
 class Reference(NamedTuple):
@@ -52,20 +53,29 @@ class PhotoIndex:
             keys: set[str | int] = {name, stem}
             if number := _NUMBERED.fullmatch(stem):
                 keys.add(int(number[1]))
-            if coco := _COCO_2014.fullmatch(name):
-                keys.add(coco[1])
+            if original := _original(path):
+                keys.add(original)
             for key in keys:
                 self._groups.setdefault(key, []).append(position)
 
-    def find(self, name: str, where: str) -> int | None:
-        """The position of the path that fits best. Raises if two fit equally well."""
+    def find(
+        self, name: str, where: str, allowed: Callable[[int], bool] | None = None
+    ) -> int | None:
+        """The position of the path that fits best, or None. Raises if two fit equally well.
+
+        Args:
+            name: a file name, with or without folders.
+            where: the file that has the name, for messages.
+            allowed: tells whether the path at a position may be meant.
+        """
         parts = _parts(name)
         file = parts[-1].lower()
         found = self._fitting(file, _folders(name))
         if not found and re.fullmatch(r"[0-9]{1,18}", file):
             found = self._fitting(int(file), _folders(name))
-        if not found and (coco := _COCO_2014.fullmatch(file)):
-            found = self._fitting(coco[1], ())  # COCO moved and renamed its photos in 2017
+        if not found and (original := _original(name)):
+            found = self._fitting(original, ())
+        found = list(filter(allowed, found)) if allowed else found
         if len(found) > 1:
             exact = [i for i in found if _parts(self.paths[i])[-len(parts) :] == parts]
             if len(exact) != 1:
@@ -99,6 +109,11 @@ def match_photos(
     """The position in `records` of each reference's photo, for those that have one.
 
     A file name decides, by `PhotoIndex`'s rule, and an id stands in where it fits nothing.
+
+    Args:
+        references: all those of one file, since they are read alike.
+        records: the photos, each with a "file_name" or an "image_id".
+        where: the file, for messages.
     """
     return _Matcher(records, where).match(references)
 
@@ -108,10 +123,21 @@ def folders_agree(first: str, second: str) -> bool:
     return _agree(_folders(first), _folders(second))
 
 
+def same_folders(first: str, second: str) -> bool:
+    """Whether two paths give the same folders, and no others."""
+    return _folders(first) == _folders(second)
+
+
+def is_absolute(name: str) -> bool:
+    """Whether a name is a whole path, on this system or another."""
+    return _ABSOLUTE.match(name) is not None
+
+
 class _Matcher:
     def __init__(self, records: Sequence[Record], where: str) -> None:
         self._records, self._where = records, where
         self._ids = {id_key(x["image_id"]): i for i, x in enumerate(records) if "image_id" in x}
+        self._imgids = {x["imgid"]: i for i, x in enumerate(records) if "imgid" in x}
 
     @functools.cached_property
     def _index(self) -> PhotoIndex:
@@ -128,11 +154,14 @@ class _Matcher:
                     names[reference] = reference.name
             elif isinstance(key, int):
                 position = numbers.get(key)
-            elif position is None:
+            elif position is None and (position := self._imgids.get(key)) is None:
                 names[reference] = key
             if position is not None:
                 found[reference] = position
-        named = self._names(set(names.values()))
+        settled = (
+            {found[x]: x.name or str(keys[x]) for x in found if x not in names} if names else {}
+        )
+        named = self._names(set(names.values()), settled)
         return found | {x: named[name] for x, name in names.items() if name in named}
 
     def _is_called(self, position: int, name: str) -> bool:
@@ -140,53 +169,78 @@ class _Matcher:
         return _parts(path)[-1] == _parts(name)[-1] and folders_agree(path, name)
 
     def _numbers(self, numbers: set[int]) -> dict[int, int]:
-        """All the numbers of a file mean one thing: ids, numbers in names, or Karpathy's imgid."""
+        """All the numbers of a file mean one thing: ids, the rows' own ids, or numbers in names."""
         by_id = {n: self._ids[n] for n in numbers if n in self._ids}
-        if len(by_id) == len(numbers):
+        by_imgid = {n: self._imgids[n] for n in numbers} if numbers <= self._imgids.keys() else {}
+        # An id that is text is only the photo's name, which is no better than the row's own id.
+        are_names = any(isinstance(self._records[i]["image_id"], str) for i in by_id.values())
+        if len(by_id) == len(numbers) and not (are_names and by_imgid):
             return by_id
-        imgids = {x["imgid"]: i for i, x in enumerate(self._records) if "imgid" in x}
-        by_imgid = {n: imgids[n] for n in numbers} if numbers <= imgids.keys() else {}
         try:
-            by_name = self._find({n: str(n) for n in sorted(numbers)})
+            found = {n: self._index.find(str(n), self._where) for n in sorted(numbers)}
         except ValueError:
             if not (by_id or by_imgid):
                 raise
-            by_name = {}
-        if len(by_name) == len(by_imgid) > 0 and by_name != by_imgid:
-            raise ValueError(
-                f'{self._where}: its ids may be "imgid" or the numbers in the photos\' names; '
-                'give each entry a "file_name"'
-            )
+            found = {}
+        by_name = {n: position for n, position in found.items() if position is not None}
         best = max(by_id, by_imgid, by_name, key=len)
-        if by_id and best is not by_id and any(best.get(n) != i for n, i in by_id.items()):
-            meaning = '"imgid"' if best is by_imgid else "the numbers in the photos' names"
-            logger.warning("%s: reading its ids as %s, which fit better", self._where, meaning)
+        is_tie = len(by_name) == len(by_imgid) > 0 and by_name != by_imgid
+        is_unsure = len(best) < len(numbers) and any(best.get(n) != i for n, i in by_id.items())
+        if is_tie or is_unsure:
+            raise ValueError(
+                f"{self._where}: its numbers may be the ids that the annotations give, or the "
+                'numbers in the photos\' names; give each entry a "file_name"'
+            )
         return best
 
-    def _names(self, names: set[str]) -> dict[str, int]:
-        found = self._find({name: name for name in sorted(names)})
-        if names and not found and all(map(_ABSOLUTE.match, names)):
-            # Written on another machine, or before the photos were moved.
-            parts = {name: _parts(name) for name in sorted(names)}
-            levels = zip(*(x[:-1] for x in parts.values()), strict=False)
-            depth = [*(len(set(level)) == 1 for level in levels), False].index(False)
-            if not any(map(os.path.exists, names)):
-                found = self._find({name: "/".join(x[depth:]) for name, x in parts.items()})
-            if found:
-                name, position = next(iter(found.items()))
-                message = "%s: its photos seem to have moved; taking %s for %s, and so on"
-                logger.warning(message, self._where, self._index.paths[position], name)
+    def _names(self, names: set[str], settled: dict[int, str]) -> dict[str, int]:
+        """Each name's photo. `settled` has the photos that are already known by another name.
+
+        A photo goes to the name that is its very path, or else to the one that gives most folders.
+        So "a.jpg" is not the photo that the same file calls "sub/a.jpg".
+        """
+        if not names:
+            return {}
+        paths = self._index.paths
+        whole = {os.path.abspath(path): position for position, path in enumerate(paths)}
+        found = {x: whole[path] for x in names if (path := os.path.abspath(x)) in whole}
+        settled = settled | {position: name for name, position in found.items()}
         taken: dict[int, str] = {}
-        for name, position in found.items():
-            if not folders_agree(other := taken.get(position, name), name):
-                path = self._index.paths[position]
-                raise ValueError(f"{self._where}: both {other!r} and {name!r} would be {path}")
-            taken[position] = max(other, name, key=len)
+
+        def is_free(name: str, position: int) -> bool:
+            if _is_another_photo(name, paths[position]):
+                return False
+            if position in settled:
+                return same_folders(settled[position], name)
+            other = taken.get(position, name)
+            return same_folders(other, name) or not folders_agree(other, name)
+
+        for name in sorted(names - found.keys(), key=lambda x: (-len(_folders(x)), x)):
+            position = self._index.find(name, self._where, functools.partial(is_free, name))
+            if position is not None:
+                if not folders_agree(other := taken.setdefault(position, name), name):
+                    path = paths[position]
+                    raise ValueError(f"{self._where}: both {other!r} and {name!r} would be {path}")
+                found[name] = position
         return found
 
-    def _find(self, names: dict[Key, str]) -> dict[Key, int]:
-        found = {key: self._index.find(name, self._where) for key, name in names.items()}
-        return {key: position for key, position in found.items() if position is not None}
+
+def _is_another_photo(name: str, path: str) -> bool:
+    """Whether the disk shows that a name, though it ends like a path, does not mean that photo."""
+    if not os.path.isfile(path) or _original(name):
+        return False
+    if os.path.isfile(name):
+        return not filecmp.cmp(name, path, shallow=False)
+    folders = _folders(os.path.abspath(path))
+    if is_absolute(name):  # from another machine: the folders that the user typed, and at least one
+        folders = folders[: len(_folders(path)) or 1]
+    return not _agree(folders, _folders(name))
+
+
+def _original(path: str) -> str | None:
+    """A file's name without what a publisher or a tool put before it, if it has that."""
+    match = _PREFIXED.search("/".join(_parts(path.lower())[-3:]))
+    return match[1] if match else None
 
 
 def _agree(first: Folders, second: Folders) -> bool:
@@ -201,6 +255,6 @@ def _folders(path: str) -> Folders:
 def _parts(path: str) -> list[str]:
     # macOS stores accents apart from their letters.
     parts = unicodedata.normalize("NFC", path).replace("\\", "/").split("/")
-    while ".." in parts:
-        del parts[: parts.index("..") + 1]
+    if ".." in parts:
+        del parts[: len(parts) - parts[::-1].index("..")]
     return [part for part in parts if part not in ("", ".")] or [""]

@@ -5,14 +5,19 @@ import functools
 import io
 import os
 import re
-from typing import IO
+import urllib.request
+from collections.abc import Iterator
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from detectron2.utils.file_io import PathManager
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from ..utils.reading import local_path
+from ..config import silence_telemetry
+from ..utils.reading import is_url
 
 MAX_PIXELS = 175_000_000
+MAX_DOWNLOAD_BYTES = 500_000_000
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".gif", ".bmp"),
     *(".ppm", ".pgm", ".jp2", ".avif", ".heic", ".heif"),
@@ -23,6 +28,28 @@ _SIGNATURE = re.compile(
 )
 # Told by content, not by name. Formats that Pillow hands to other programs are left out.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "JPEG2000", "AVIF", "HEIF")
+_RAW = "it is a camera's raw file, of which at most a thumbnail can be read; export it as a JPEG"
+_RAW_SUFFIXES = (
+    ".arw",
+    ".cr2",
+    ".cr3",
+    ".dng",
+    ".nef",
+    ".nrw",
+    ".orf",
+    ".pef",
+    ".raf",
+    ".rw2",
+    ".srw",
+)
+# Why a file that starts so cannot be opened. The first that fits counts.
+_CAUSES = {
+    rb"\Z": "the file is empty",
+    rb"....ftypcrx|FUJIFILMCCD|IIR[OS]|IIU\0": _RAW,
+    rb"....ftyp(?!hei[cx]|m[is]f1|avi[fs])|....(?:moov|mdat|wide)|RIFF....AVI|\x1aE\xdf\xa3|FLV"
+    rb"|\0\0\x01[\xb3\xba]|0&\xb2u": "it is a video; save the frames that you want as photos",
+    rb"%PDF": "it is a PDF; save its pages as photos",
+}
 _SRGB = ImageCms.createProfile("sRGB")
 
 
@@ -32,23 +59,30 @@ class UnreadablePhoto(OSError):
 
 def read_photo(path: str | os.PathLike[str]) -> Image.Image:
     """The photo in a file or at a URL, as `upright_rgb` gives it."""
-    path = os.fspath(path)
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would block
-            raise OSError("it is not a regular file")
-        with open(local_path(path), "rb") as file:
-            return _as_seen(_loaded(_open(file)))
-    except Exception as error:  # decoders raise all kinds on damaged files
-        cause = getattr(error, "strerror", None) or error
-        raise UnreadablePhoto(f"cannot read {path}: {cause}") from error
+    with _reading(path := os.fspath(path)), _file_at(path) as file:
+        return _as_seen(_loaded(_open(file, path)))
 
 
 def decode_photo(content: bytes, name: str) -> Image.Image:
     """`read_photo` for a file's content. Errors call it `name`."""
-    try:
-        return _as_seen(_loaded(_open(io.BytesIO(content))))
-    except Exception as error:  # decoders raise all kinds on damaged files
-        raise UnreadablePhoto(f"cannot read {name}: {error}") from error
+    with _reading(name):
+        return _as_seen(_loaded(_open(io.BytesIO(content), name)))
+
+
+def photo_bytes(path: str) -> bytes:
+    """The content of a photo's file or URL. No download is kept, since the photo may change."""
+    with _reading(path), _file_at(path) as file:
+        return file.read()
+
+
+def photo_size(path: str) -> tuple[int, int]:
+    """The upright photo's width and height. It is decoded only if it lies on its side."""
+    with _reading(path), _file_at(path) as file:
+        photo = _open(file, path)
+        with contextlib.suppress(Exception):  # broken EXIF is ignored
+            if photo.getexif().get(ExifTags.Base.Orientation, 1) > 4:
+                return _as_seen(_loaded(photo)).size
+        return photo.size
 
 
 def is_readable(path: str) -> bool:
@@ -88,19 +122,57 @@ def _as_seen(photo: Image.Image) -> Image.Image:
     return photo
 
 
-def _open(file: IO[bytes]) -> Image.Image:
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # decoders raise all kinds on damaged files
+        cause = getattr(error, "strerror", None) or error
+        raise UnreadablePhoto(f"cannot read {name}: {cause}") from error
+
+
+def _file_at(path: str) -> IO[bytes]:
+    if os.path.isfile(path):
+        return open(path, "rb")
+    if os.path.exists(path):  # opening a pipe would block
+        raise OSError("it is not a regular file")
+    if not is_url(path):
+        silence_telemetry()
+        return PathManager.open(path, "rb")
+    with urllib.request.urlopen(path, timeout=60) as response:
+        content = response.read(MAX_DOWNLOAD_BYTES + 1)
+    if len(content) > MAX_DOWNLOAD_BYTES:
+        raise ValueError(f"it is larger than the limit of a download, {MAX_DOWNLOAD_BYTES:,} bytes")
+    return io.BytesIO(content)
+
+
+def _open(file: IO[bytes], name: str) -> Image.Image:
     start = file.read(12)
     file.seek(0)
-    if not start:
-        raise ValueError("the file is empty")
     try:
-        return Image.open(file, formats=_formats())
+        photo = Image.open(file, formats=_formats())
     except Image.DecompressionBombError:
         raise ValueError(f"it has more pixels than the limit, {MAX_PIXELS:,}") from None
     except UnidentifiedImageError:
-        if start[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1") and "HEIF" not in _formats():
-            raise ValueError("HEIC needs `pip install pillow-heif`") from None
-        raise ValueError("it is damaged, or not an image") from None
+        raise ValueError(_why_unknown(start, name)) from None
+    return _full_page(photo) if photo.format == "TIFF" else photo
+
+
+def _why_unknown(start: bytes, name: str) -> str:
+    if start[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1") and "HEIF" not in _formats():
+        return "HEIC needs `pip install pillow-heif`"
+    usual = _RAW if name.lower().endswith(_RAW_SUFFIXES) else "it is damaged, or not an image"
+    return next((x for mark, x in _CAUSES.items() if re.match(mark, start, re.DOTALL)), usual)
+
+
+def _full_page(tiff: Any) -> Image.Image:
+    """A TIFF's first page that is no reduced copy. A raw file has its photo outside the pages."""
+    with contextlib.suppress(EOFError, SyntaxError):  # no more pages, or one of sensor data
+        for page in range(16):
+            tiff.seek(page)
+            if not tiff.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1:
+                return tiff
+    raise ValueError(_RAW)
 
 
 @functools.cache

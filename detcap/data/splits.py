@@ -16,7 +16,7 @@ from ..text.lexicon import Lexicon
 from ..utils.files import check_version
 from ..utils.reading import id_key, numbered_lines, read_json, read_text
 from .matching import Reference, match_photos
-from .readers.karpathy import has_coco_ids, is_karpathy, read_karpathy
+from .readers.coco import has_coco_ids, is_karpathy, read_karpathy
 from .readers.rows import PHOTO, part_of
 from .readers.schema import SplitEntry, listed
 

@@ -1,5 +1,6 @@
 """Lists of things for an open-vocabulary detector to look for."""
 
+import csv
 import functools
 import os
 import re
@@ -11,12 +12,32 @@ from .tokenizer import tokenize
 
 MAX_NAMES = 5000
 MAX_WORDS = 8
+_MAX_CHARACTERS = 20 * MAX_WORDS
 
 Names = tuple[tuple[str, ...], ...]
 """Things, each with its name and then its synonyms."""
 
-_SEPARATOR = re.compile("[,;\t\uff0c\u3001]")
+_SEPARATOR = re.compile(
+    "[,;\t\uff0c\u3001]|"
+    # A full stop, but not that of an abbreviation or a number.
+    r"(?<!\b[a-z])(?<!\b(?:st|mr|dr|no|mt|jr))(?<!\bmrs)\.(?!\d)",
+    re.IGNORECASE,
+)
 _LIST_MARK = re.compile(r"^(?:[-*\u2022]|\d+[.):])\s+")
+# Ids of WordNet and Freebase, and the like. A short number is an id only if every line has one.
+_ID = r"[a-z]{0,3}[-_]?\d{5,}|/[a-z]/\w+"
+_PROMPT = re.compile(
+    r"^(?:(?:an?|the) (?:[\w-]+ ){0,3}?)?(?:photo|photograph|picture|image) of ", re.IGNORECASE
+)
+_ARTICLE = re.compile(r"^(?:an?|the) ", re.IGNORECASE)
+_NOT_A_WORD = re.compile(r"""[!"#$%()*,:;<=>?@[\\\]^`{|}~]|(?<!\d)/| [-+.'] """)
+# The headers of a column of names, best first.
+_NAME_COLUMNS = (
+    r"display ?names?",
+    r"((class|object|category|label|thing|item) ?)?names?",
+    r"class(es)?|objects?|categor(y|ies)|things?|items?",
+    r"labels?",
+)
 _FILE = re.compile(r"\.(?:txt|csv|tsv|names|json|ya?ml|md|lst|list)$|^[.~]?[/\\]", re.IGNORECASE)
 
 
@@ -40,7 +61,7 @@ def read_names(objects: StrPath | Iterable[str | Iterable[str]]) -> Names:
     count = 0
     for entry in objects:
         listed = entry if isinstance(entry, list | tuple) and entry else [entry]
-        names = tuple(_checked(name, where) for name in listed)
+        names = tuple(_in_words(name, where) for name in listed)
         things.setdefault(names[0].lower(), names)
         if (count := count + len(names)) > MAX_NAMES:
             raise ValueError(f"{where} has over {MAX_NAMES:,} names; use that many at most")
@@ -49,36 +70,85 @@ def read_names(objects: StrPath | Iterable[str | Iterable[str]]) -> Names:
     return tuple(things.values())
 
 
-def _split(text: str, where: str) -> list[str]:
-    if re.search(r"^\s*[\[{]|^\s*\w+:\s*(?:\[|$)", text, re.MULTILINE):
+def _split(text: str, where: str) -> list[str | list[str]]:
+    """The entries of a text: a table's column of names, or else what lies between separators."""
+    stripped = (line.partition("#")[0].lstrip("\ufeff").strip() for line in text.splitlines())
+    lines = [line for line in stripped if line.strip(',;\t" ')]
+    if any(re.match(r"[\[{]|\w+:\s*(?:\[|$)", line) for line in lines):
         raise ValueError(f"{where} looks like JSON or YAML; give one name a line, or use commas")
-    lines = (line.partition("#")[0].lstrip("\ufeff").strip() for line in text.splitlines())
-    cells = (cell for line in lines for cell in _SEPARATOR.split(_LIST_MARK.sub("", line)))
-    names = (cell.strip().strip("\"'\u201c\u201d") for cell in cells)
-    return [name for name in names if name and not name.isdigit()]  # a number is a class's id
+    lines = _without_header(lines, where) if len(lines) > 1 else lines
+    is_numbered = len(lines) > 1 and all(re.match(r"\d+\s", line) for line in lines)
+    own_id = re.compile(rf"(?:{_ID}{'|[0-9]+' * is_numbered}):? +", re.IGNORECASE)
+    entries: list[str | list[str]] = []
+    for line in _without_counts(lines):
+        match = own_id.match(line)
+        cells = _SEPARATOR.split(line[match.end() :] if match else _LIST_MARK.sub("", line))
+        names = [x for cell in cells if (x := cell.strip().strip("\"'\u201c\u201d"))]
+        names = [x for x in names if not re.fullmatch(rf"\d+|{_ID}", x, re.IGNORECASE)]
+        # The names that follow one id are one thing's.
+        entries += [names] if match and names else names
+    return entries
 
 
-def _checked(name: object, where: str) -> str:
-    if not isinstance(name, str) or not tokenize(name):
-        raise ValueError(f"{where}: {name!r} is not a name in words")
-    words = name.replace("_", " ").split()
-    if len(words) > MAX_WORDS or len(name) > 20 * MAX_WORDS:
+def _without_header(lines: list[str], where: str) -> list[str]:
+    """The lines of a list as they are, or the names of a table."""
+    delimiter = max(",;\t", key=lines[0].count)
+    try:
+        first, *rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    except csv.Error as error:
+        raise ValueError(f"{where}: {error}; give one name a line") from None
+    header = [re.sub(r"[\W_]+", " ", cell).strip().lower() for cell in first]
+    is_counted = len(first) > 1 and all(len(row) > 1 and row[0].isdigit() for row in rows)
+    has_ids = is_counted and len(rows) > 1 and not first[0].isdigit()
+    columns = [i for x in _NAME_COLUMNS for i, name in enumerate(header) if re.fullmatch(x, name)]
+    if not columns or first[0].isdigit():
+        return lines[1:] if has_ids else lines
+    is_table = has_ids or where.lower().endswith((".csv", ".tsv")) or "id" in header
+    if not is_table and all(header[i] in ("label", "labels") for i in columns):
         raise ValueError(
-            f"{where}: {name[:60]!r} is too long for a name ({MAX_WORDS} words at most); put "
-            "commas or line breaks between names"
+            f"{where}: line 1, {lines[0][:60]!r}, may be a header or name a thing; remove it, or "
+            "move it down"
         )
-    return " ".join(words)
+    return [row[columns[0]].strip() for row in rows if len(row) > columns[0]]
+
+
+def _without_counts(lines: list[str]) -> list[str]:
+    """Lines of different names may end in their positions, as in "cat 0" and "dog 1"."""
+    names, ends = ([line.rpartition(" ")[i] for line in lines] for i in (0, 2))
+    counts = ([str(i + first) for i in range(len(lines))] for first in (0, 1))
+    return names if len(set(names)) == len(lines) > 1 and ends in counts else lines
+
+
+def _in_words(name: object, where: str) -> str:
+    """A name without a prompt's opening, an article, or a remark in brackets."""
+    if isinstance(name, str) and len(name) > _MAX_CHARACTERS:
+        raise _too_long(name, where)
+    words = _plain(name) if isinstance(name, str) else ""
+    words = _ARTICLE.sub("", _PROMPT.sub("", words))
+    if not tokenize(words) or _NOT_A_WORD.search(words) or not words.isprintable():
+        raise ValueError(f"{where}: {name!r} is not a name in words; put commas between names")
+    if len(words.split()) > MAX_WORDS:
+        raise _too_long(words, where)
+    return words
+
+
+def _too_long(name: str, where: str) -> ValueError:
+    return ValueError(
+        f"{where}: {name[:60]!r} is too long for a name ({MAX_WORDS} words at most); put commas or "
+        "line breaks between names"
+    )
+
+
+def _plain(name: str) -> str:
+    return " ".join(re.sub(r"\(.*?\)|_", " ", name).split())
 
 
 @functools.cache
 def _lvis() -> Names:
     from detectron2.data.datasets.lvis_v1_categories import LVIS_CATEGORIES
 
-    def plain(name: str) -> str:
-        return re.sub(r"\s*\(.*?\)", "", name.replace("_", " ")).strip()
-
     things: dict[str, list[str]] = {}
     for category in LVIS_CATEGORIES:  # "bow (weapon)" and "bow (decorative ribbons)" become one
-        names = list(map(plain, category["synonyms"]))
+        names = list(map(_plain, category["synonyms"]))
         things.setdefault(names[0].lower(), []).extend(names)
     return tuple(tuple(dict.fromkeys(names)) for names in things.values())

@@ -1,39 +1,69 @@
 """Text and JSON files as people save them: gzipped or not, in any usual encoding."""
 
 import contextlib
+import functools
 import gc
 import gzip
+import hashlib
 import itertools
 import json
 import logging
 import os
 import re
 import reprlib
+import sys
+import tempfile
 import zlib
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 import chardet
-import msgspec
-from detectron2.utils.file_io import PathManager
+from detectron2.utils.file_io import Detectron2Handler, PathManager
+from iopath.common.download import download
+from iopath.common.file_io import get_cache_dir
 
 from ..config import silence_telemetry
+from .files import locked
 
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 4 * 10**9
 MAX_CAPTION_CHARACTERS = 10_000
+_DOWNLOAD_SECONDS = 3600  # to wait for another process that fetches the same file
+
+
+def is_url(path: str) -> bool:
+    """Whether a path is an address on the web."""
+    return path.lower().startswith(("http://", "https://"))
 
 
 def local_path(path: str) -> str:
-    """The path itself, or for a URL that of its download."""
+    """The path itself, or for a URL that of its download, which is kept between runs."""
+    if os.path.exists(path):
+        return path
+    # iopath keeps a download under the URL's path alone, which is safe for one host: the zoo's.
+    if is_url(path) and not path.startswith(Detectron2Handler.S3_DETECTRON2_PREFIX):
+        return _download(path, os.path.join(get_cache_dir(), "detcap"))
     silence_telemetry()
-    return path if os.path.exists(path) else PathManager.get_local_path(path)
+    return PathManager.get_local_path(path)
+
+
+def _download(url: str, root: str) -> str:
+    folder = os.path.join(root, hashlib.sha256(url.encode()).hexdigest()[:32])
+    name = os.path.basename(urlsplit(url).path)[-100:].lstrip(".") or "file"
+    with locked(f"{folder}.lock", folder, wait=_DOWNLOAD_SECONDS):
+        return download(url, folder, filename=name, progress=sys.stderr.isatty())
+
+
+@functools.cache
+def _this_runs_downloads() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="detcap-")
 
 
 def local_file(path: str) -> str:
-    """A readable file's local path, once it is known to be within the size limit."""
-    local = local_path(path)
+    """The local path of a file within the size limit. A URL is downloaded anew in each run."""
+    local = _download(path, _this_runs_downloads().name) if is_url(path) else local_path(path)
     if not os.path.exists(local):
         raise FileNotFoundError(
             f"{path} does not exist. Built-in data sets go under $DETECTRON2_DATASETS (default: "
@@ -61,15 +91,14 @@ def read_bytes(path: str, count: int | None = None) -> bytes:
             return file.read(count)
         try:
             with gzip.open(file) as packed:
-                if count is not None:
-                    return packed.read(count)
-                chunks, size = [], 0
-                while chunk := packed.read(1 << 24):
+                size = 0
+                # Measured first, so that a file past the limit is never held in memory.
+                while count is None and (chunk := packed.read(2**20)):
                     check_bytes(path, size := size + len(chunk))
-                    chunks.append(chunk)
+                packed.rewind()
+                return packed.read(size if count is None else count)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"{path} is not a whole gzip file ({error}); copy it again") from None
-    return b"".join(chunks)
 
 
 def read_text(path: str) -> str:
@@ -95,20 +124,37 @@ def read_json(path: str) -> Any:
     return parse_json(read_text(path), path)
 
 
+class Repeated(list[Any]):
+    """The values of a key that a JSON object has several times. A reader takes all, or refuses."""
+
+    def __repr__(self) -> str:
+        return "a repeated key's values"
+
+
 def parse_json(text: str, where: str) -> Any:
-    """The value of JSON text, which may have line breaks inside its strings."""
+    """The value of JSON text, which may have NaN, and line breaks inside its strings."""
     if not text or text.isspace():
         raise ValueError(f"{where} is empty")
     try:
         with without_collector():
-            with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-                return msgspec.json.decode(text)
-            # Slower, but it takes the NaN that pandas writes, and gives a fault's line.
-            return json.loads(text, strict=False)
+            return _DECODER.decode(text)
     except RecursionError:
         raise ValueError(f"{where} is not valid JSON: it is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"{where} is not valid JSON: {error}") from None
+
+
+def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        values: dict[str, Repeated] = {}
+        for key, value in pairs:
+            values.setdefault(key, Repeated()).append(value)
+        found |= {key: x for key, x in values.items() if x.count(x[0]) < len(x)}
+    return found
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_as_object)
 
 
 def numbered_lines(text: str, path: str) -> Iterator[tuple[str, str]]:

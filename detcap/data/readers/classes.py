@@ -7,18 +7,43 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ...utils.reading import numbered_lines, read_text
-from .coco import CocoSet
+import yaml
+from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
+
+from ...utils.reading import numbered_lines, read_json, read_text
+from .coco import CocoSet, read_categories
 from .schema import check_class_count
 
 logger = logging.getLogger(__name__)
 
 
+def coco_classes() -> dict[int, str]:
+    """The names of COCO's 80 classes, by their ids."""
+    return {x["id"]: x["name"] for x in COCO_CATEGORIES if x["isthing"]}
+
+
 def read_class_names(path: str) -> list[str]:
-    """A detector's class names in order, from a file with one a line."""
-    names = [line for _, line in numbered_lines(read_text(path), path)]
-    if not names or any(mark in name for name in names for mark in ",\t"):
-        raise ValueError(f"{path} must list the detector's class names in order, one a line")
+    """A detector's class names in order.
+
+    `path` is "coco", a text file with one a line, a YOLO data set's YAML, or an instances file.
+    """
+    if path.lower() == "coco":
+        return list(coco_classes().values())
+    if path.lower().endswith(".json"):
+        return [category["name"] for category in read_categories(path, read_json(path))]
+    text = read_text(path)
+    if path.lower().endswith((".yaml", ".yml")):
+        try:
+            names = yaml.load(text, yaml.BaseLoader)["names"]
+            names = names if isinstance(names, list) else [names[str(i)] for i in range(len(names))]
+        except (yaml.YAMLError, KeyError, TypeError, RecursionError):
+            names = []
+        if not names or not all(isinstance(name, str) for name in names):
+            raise ValueError(f'{path} must list the classes under "names", from 0')
+    else:
+        names = [line for _, line in numbered_lines(text, path)]
+        if not names or any(mark in name for name in names for mark in ",\t"):
+            raise ValueError(f"{path} must list the detector's class names in order, one a line")
     check_class_count(path, len(names))
     return names
 

@@ -1,6 +1,7 @@
-"""COCO's caption and instance files."""
+"""COCO's caption and instance files, and Karpathy's, which also hold a split."""
 
 import logging
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,18 @@ from pycocotools import mask as mask_utils
 from ...structures import Record
 from ...utils.reading import clean_caption, id_key, read_json
 from . import schema
-from .schema import BoxEntry, CaptionEntry, Category, Image, Rle, listed, place_of
+from .rows import USUAL_KEYS, Keys, missing_key, part_of
+from .schema import (
+    BoxEntry,
+    CaptionEntry,
+    Category,
+    Image,
+    KarpathyImage,
+    Rle,
+    Sentence,
+    listed,
+    place_of,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +37,15 @@ class CocoSet:
     """In the order of their labels. One that no instances file lists has "unlisted"."""
 
 
-def read_captions(path: str, document: Any) -> list[Record]:
+def read_captions(path: str, document: Any, keys: Keys = USUAL_KEYS) -> list[Record]:
     """The images of a captions file, with their file names as written there.
 
     A file without "annotations", such as `image_info_test2017.json`, gives images alone.
     """
+    if keys.photo and isinstance(document, dict):
+        _choose(path, document.get("images"), keys.photo, "file_name", "photo")
+    if keys.caption and isinstance(document, dict):
+        _choose(path, document.get("annotations"), keys.caption, "caption", "caption")
     records, blank, flagged = _read_images(path, document), 0, 0
     entries = listed(path, document, "annotations", CaptionEntry) if _labelled(document) else []
     for position, entry in enumerate(entries):
@@ -86,6 +102,45 @@ def read_categories(path: str, document: Any) -> list[dict[str, Any]]:
         | ({"keypoints": list(map(str, x.keypoints))} if isinstance(x.keypoints, list) else {})
         for key, x in sorted(by_id.items())
     ]
+
+
+def is_karpathy(document: Any) -> bool:
+    """Whether a JSON document is in Karpathy's format."""
+    images = document.get("images") if isinstance(document, dict) else None
+    first = images[0] if isinstance(images, list) and images else None
+    return isinstance(first, dict) and {"sentences", "filename", "split"} <= first.keys()
+
+
+def has_coco_ids(document: Any) -> bool:
+    """Otherwise its photos are known by name, since `imgid` only counts the file's entries."""
+    return document["images"][0].get("cocoid") is not None
+
+
+def read_karpathy(path: str, document: Any) -> list[Record]:
+    """Records with a "split", such as "train", and with the file's "imgid"."""
+    records = []
+    for image in listed(path, document, "images", KarpathyImage):
+        where, stem = f"{path}: image {image.filename}", os.path.splitext(image.filename)[0]
+        captions = [clean_caption(where, _text(sentence)) for sentence in image.sentences]
+        records.append(
+            {
+                "image_id": id_key(stem) if image.cocoid is None else image.cocoid,
+                "file_name": os.path.join(image.filepath or "", image.filename),
+                "captions": list(filter(None, captions)),
+                "split": part_of(image.split) or image.split,
+                **({} if image.imgid is None else {"imgid": image.imgid}),
+            }
+        )
+    return records
+
+
+def _choose(path: str, entries: Any, key: str, usual: str, what: str) -> None:
+    """Put the values of the user's key under the usual one."""
+    for entry in entries if isinstance(entries, list) else ():
+        if isinstance(entry, dict):
+            if key not in entry:
+                raise missing_key(path, what, key, list(entry))
+            entry[usual] = entry[key]
 
 
 def _labelled(document: dict[str, Any]) -> bool:
@@ -167,3 +222,9 @@ def _extent(shape: Any) -> list[float]:
         return mask_utils.toBbox(shape).tolist()
     xs, ys = ([v for polygon in shape for v in polygon[start::2]] for start in (0, 1))
     return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+
+
+def _text(sentence: Sentence) -> str | None:
+    if sentence.raw is None and isinstance(sentence.tokens, list):
+        return " ".join(map(str, sentence.tokens))
+    return sentence.raw

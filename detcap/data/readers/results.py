@@ -1,67 +1,65 @@
 """Reading what a system wrote: captions to score, and boxes to caption from or to score."""
 
 import logging
-import os
-import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
-
-from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
+from typing import Any, NamedTuple
 
 from ...structures import Record
 from ...utils.reading import (
-    clean_caption,
     id_key,
+    is_json_lines,
     json_lines,
     parse_json,
+    read_json,
     read_text,
     without_collector,
 )
 from ...utils.store import content_of, stamp_of
 from ..matching import Reference, match_photos
 from . import schema, ultralytics
-from .rows import USUAL_KEYS, Keys
+from .captions import read_results
+from .classes import coco_classes, read_class_names
+from .coco import read_categories
+from .json_rows import objects_among
+from .rows import USUAL_KEYS, Keys, Row, reference_in, reference_to
 from .schema import DetectionEntry
 
 logger = logging.getLogger(__name__)
-
-_NAME_KEYS = "file", "file_name", "filename", "image_path", "image_name", "image", "path"
 
 Detection = dict[str, Any]
 """One of an input's "detections": a "box", a "label", a "score" and a "like"."""
 
 
-def read_entries(path: str) -> list[tuple[str, dict[str, Any]]]:
-    """The objects of a JSON list or of JSON Lines, each with its place. Failures are left out."""
-    text = read_text(path)
-    if re.match(r"\s*\[", text):
-        rows = [(f"{path}: entry {i}", x) for i, x in enumerate(parse_json(text, path))]
-    elif re.match(r"\s*\{[^\r\n]*\}[ \t]*(?:[\r\n]|$)", text):
-        rows = list(json_lines(text, path))
-    else:
-        parse_json(text, path)
-        raise ValueError(f"{path} must hold a list of results, or one on each line")
-    for where, entry in rows:
-        if not isinstance(entry, dict):
-            raise ValueError(f"{where} is not an object")
-    return [(where, entry) for where, entry in rows if not entry.get("error")]
+class _Boxes(NamedTuple):
+    """The boxes of one entry, and the width and height of the picture that they were found in."""
+
+    where: str
+    detections: list[Detection]
+    size: tuple[float, float] | None
 
 
 def match_results(
     path: str, records: Sequence[Record], subset: bool, keys: Keys = USUAL_KEYS
 ) -> dict[Any, dict[str, Any]]:
-    """Each image's one entry, by image id, with its place as "where"."""
-    entries = [(where, x, _reference(where, x)) for where, x in read_entries(path)]
-    positions = match_photos({reference for *_, reference in entries}, records, path)
+    """Each image's one result, by image id.
+
+    Args:
+        path: captions in any format that references may have.
+        records: the references.
+        subset: whether images may lack a result.
+        keys: the user's choice among the file's keys or columns.
+
+    Returns:
+        For each image, its place as "where", and its "caption" or detcap's own "captions".
+    """
+    rows = [(row, reference_to(row.photo, row.image_id)) for row in read_results(path, keys)]
+    positions = match_photos({reference for _, reference in rows}, records, path)
     found, counts, unknown = {}, Counter[Any](), []
-    for where, entry, reference in entries:
-        several = entry["captions"] if isinstance(entry.get("captions"), list) else []
-        for text in entry.get("caption"), *(x.get("text") for x in several if isinstance(x, dict)):
-            clean_caption(where, text)  # for its limit
+    for row, reference in rows:
         if reference in positions:
-            found[image := records[positions[reference]]["image_id"]] = {**entry, "where": where}
-            counts[image] += 1
+            found[image := records[positions[reference]]["image_id"]] = result = _result(row)
+            counts[image] += max(len(row.captions), 1) if "caption" in result else 1
         else:
             unknown.append(reference)
     missing = [x["image_id"] for x in records if x["captions"] and x["image_id"] not in found]
@@ -79,59 +77,47 @@ def match_results(
 def detections_for(
     path: str, photos: Sequence[str], categories: dict[int, str], classes: str | None = None
 ) -> list[list[Detection]]:
-    """Each photo's boxes, from `detcap caption` records, or COCO's or Ultralytics' results.
-
-    `categories` gives the names of category ids, for the entries that have no name of their own.
-    """
-    if ultralytics.holds_results(path):
-        return ultralytics.read_results(path, photos)
-    listed = _read_detections(path, categories)
-    # Whole paths first: only they tell cam1/a.jpg from cam2/a.jpg when run inside cam1.
-    for spell in os.path.abspath, str:
-        if positions := match_photos(listed, [{"file_name": spell(x)} for x in photos], path):
-            break
-    if listed and not positions:
+    """`load_detections` as a list with each photo's boxes. The file must name one of them."""
+    # The ids are no numbers, which the file's own ids would be taken for.
+    records = [{"image_id": (i,), "file_name": photo} for i, photo in enumerate(photos)]
+    found = load_detections(path, categories, records, classes)
+    unnamed = [x["file_name"] for x in records if x["image_id"] not in found]
+    if found and len(unnamed) == len(photos):
         raise ValueError(
-            f"{path} names none of these photos: it has {_some(list(listed), 3)}, and they are "
-            f'{_some(photos, 3)}. Give each entry its photo\'s "file_name".'
+            f"{path} names none of these photos: it has {_some(list(found), 3)}, and they are "
+            f'{_some(photos, 3)}. Give each entry its photo\'s path as "file_name".'
         )
-    found: list[list[Detection]] = [[] for _ in photos]
-    for reference, position in positions.items():
-        found[position] += listed[reference]
-        schema.check_box_count(path, photos[position], len(found[position]))
-    named = set(positions.values())
-    if unnamed := [photo for position, photo in enumerate(photos) if position not in named]:
+    if unnamed:
         message = "%s has no entry for %d of the %d photos, which get no boxes: %s"
         logger.warning(message, path, len(unnamed), len(photos), _some(unnamed, 3))
-    return found
+    return [found.get(record["image_id"], []) for record in records]
 
 
 def load_detections(
-    path: str,
-    names: dict[int, Any],
-    records: Sequence[Record] | None = None,
-    classes: str | None = None,
+    path: str, names: dict[int, Any], records: Sequence[Record], classes: str | None = None
 ) -> dict[Any, list[Detection]]:
-    """A results file as each image's "detections", by the `id_key` of its image id.
+    """Read boxes from `detcap caption` records, or from COCO's or Ultralytics' results.
 
-    `names` maps category ids to labels. Given the `records`, an entry may also name its photo,
-    and the key is that record's id; an image that is none of them has a `Reference` as its key.
+    Args:
+        path: a file, or a folder with one for each photo.
+        names: the label of each category id, for entries that give no name.
+        records: the images. Boxes from a picture of another size are scaled to theirs.
+        classes: what names the file's class numbers in place of `names`, as `--classes`.
+
+    Returns:
+        The "detections" by the `id_key` of each record's id, or by a `Reference` for other images.
     """
-    if records is not None and ultralytics.holds_results(path):
-        sizes = [(x.get("height"), x.get("width")) for x in records]
-        boxes = ultralytics.read_results(path, [x["file_name"] for x in records], sizes)
+    if ultralytics.holds_results(path):
+        boxes = ultralytics.read_results(path, records, classes)
         return {id_key(x["image_id"]): own for x, own in zip(records, boxes, strict=True)}
-    listed, found = _read_detections(path, names), dict[Any, list[Detection]]()
-    positions = match_photos(listed, records or (), path)
-    for reference, detections in listed.items():
-        if records is None:
-            key = id_key(reference.name if reference.image_id is None else reference.image_id)
-        elif reference in positions:
-            key = id_key(records[positions[reference]]["image_id"])
-        else:
-            key = reference
-        found.setdefault(key, []).extend(detections)
-        schema.check_box_count(path, key, len(found[key]))
+    listed, found = _read_detections(path, names, classes), dict[Any, list[Detection]]()
+    positions = match_photos(listed, records, path)
+    for reference, entries in listed.items():
+        record = records[positions[reference]] if reference in positions else None
+        size = ultralytics.size_of(record) if record and any(x.size for x in entries) else None
+        own = found.setdefault(id_key(record["image_id"]) if record else reference, [])
+        own += [detection for entry in entries for detection in _scaled(entry, size)]
+        schema.check_box_count(path, reference, len(own))
     return found
 
 
@@ -139,78 +125,144 @@ def detections_key(path: str, records: Sequence[Record], classes: str | None = N
     """All on the disk that `load_detections` depends on, as part of a store's key."""
     if ultralytics.holds_results(path):
         return [None]
-    unsized = [
-        stamp_of(x["file_name"]) for x in records if not (x.get("width") and x.get("height"))
-    ]
-    return [path, content_of(path), classes or "", unsized]
+    names = [classes] if classes else ultralytics.name_files(path)
+    unsized = [stamp_of(x["file_name"]) for x in records if not x.get("width")]
+    return [path, content_of(path), [(x, content_of(x)) for x in names], unsized]
 
 
 def category_names(classes: Sequence[str], ids: Sequence[int | None] = ()) -> dict[int, str]:
     """A model's class names by category id. If it has no ids, only COCO's are known."""
     if known := {i: name for i, name in zip(ids, classes, strict=False) if i is not None}:
         return known
-    coco = {x["id"]: x["name"] for x in COCO_CATEGORIES if x["isthing"]}
-    return coco if list(coco.values()) == list(classes) else {}
+    return coco_classes() if list(coco_classes().values()) == list(classes) else {}
 
 
 def field(where: str, entry: dict[str, Any], key: str, kind: Any) -> Any:
-    """An entry's value for a key that it must have, as `kind`."""
-    if key not in entry:
-        raise schema.absent(where, key)
-    return schema.convert([entry[key]], kind, lambda _: f'{where}: "{key}"')[0]
+    """Going: index the entry."""
+    return entry[key]
 
 
-def _reference(where: str, entry: dict[str, Any]) -> Reference:
-    name = next((x for key in _NAME_KEYS if isinstance(x := entry.get(key), str) and x), None)
-    image_id = id_key(entry.get("image_id"))
-    if type(image_id) in (int, str):
-        return Reference(image_id, name)
-    if name is None:
-        raise ValueError(f'{where} needs an "image_id" or a "file_name", to say which photo it is')
-    return Reference(None, name)
+def _result(row: Row) -> dict[str, Any]:
+    cell = row.caption_cells[0] if row.caption_cells else None
+    if isinstance(cell, list) and cell and all(isinstance(x, dict) and "text" in x for x in cell):
+        return {"where": row.where, "captions": cell}
+    return {"where": row.where, "caption": next(iter(row.captions), "")}
 
 
-def _read_detections(path: str, names: dict[int, Any]) -> dict[Reference, list[Detection]]:
-    found: dict[Reference, list[Detection]] = {}
-    with without_collector():
-        rows = read_entries(path)
-        entries = schema.convert([x for _, x in rows], DetectionEntry, lambda i: rows[i][0])
-        for (where, given), entry in zip(rows, entries, strict=True):
-            found.setdefault(_reference(where, given), []).extend(_boxes(where, entry, names))
+@without_collector()
+def _read_detections(
+    path: str, names: dict[int, Any], classes: str | None
+) -> dict[Reference, list[_Boxes]]:
+    rows = _read_objects(path)
+    given = [entry for _, entry in rows]
+    entries = schema.convert(given, DetectionEntry, lambda i: rows[i][0])
     sides = [entry.bbox for entry in entries if entry.bbox]
     schema.check_pixels(path, [*sides, *(x.box for e in entries for x in e.detections or ())])
+    if numbers := {x.category_id for x in entries if not _name(x) and x.category_id is not None}:
+        is_yolo = ultralytics.is_validation_file(path, given, entries)
+        names = _names_of(numbers, path, names, classes, is_yolo)
+    # A label that is a number counts from 0, among the model's classes or else these.
+    labels = dict(enumerate(read_class_names(classes))) if classes else {}
+    found: dict[Reference, list[_Boxes]] = {}
+    for (where, row), entry in zip(rows, entries, strict=True):
+        boxes = _boxes(where, entry, names)
+        for box in (x for x in boxes.detections if classes and isinstance(x["label"], int)):
+            box["label"] = _named(where, box["label"], labels)
+        found.setdefault(reference_in(where, row), []).append(boxes)
     return found
 
 
-def _boxes(where: str, entry: DetectionEntry, names: dict[int, Any]) -> list[Detection]:
+def _read_objects(path: str) -> list[tuple[str, dict[str, Any]]]:
+    text = read_text(path)
+    if is_json_lines(text):
+        return list(objects_among(json_lines(text, path), skip_errors=True))
+    document = parse_json(text, path)
+    if isinstance(document, dict) and document.keys() & {"detections", "bbox", "error"}:
+        document = [document]
+    if not isinstance(document, list):
+        raise ValueError(f"{path} must hold a list of results, or one on each line")
+    entries = ((f"{path}: entry {i}", x) for i, x in enumerate(document))
+    return list(objects_among(entries, skip_errors=True))
+
+
+def _names_of(
+    numbers: set[int], path: str, own: dict[int, Any], classes: str | None, is_yolo: bool
+) -> dict[int, Any]:
+    """What a file's category ids stand for. COCO's skip numbers, and YOLO's do not."""
+    if classes and classes.lower().endswith(".json"):
+        return {x["id"]: x["name"] for x in read_categories(classes, read_json(classes))}
+    if classes:
+        own = coco_classes() if classes.lower() == "coco" else {}
+    if numbers <= own.keys():
+        skips_none = list(own) == list(range(1, len(own) + 1))
+        if (
+            not is_yolo
+            or max(numbers) > len(own)
+            or (skips_none and not ultralytics.name_files(path))
+        ):
+            return own
+    if not classes and not is_yolo:
+        return own
+    return dict(enumerate(ultralytics.class_names(path, classes), 0 if 0 in numbers else 1))
+
+
+def _boxes(where: str, entry: DetectionEntry, names: dict[int, Any]) -> _Boxes:
+    size = (entry.width, entry.height) if entry.width and entry.height else None
     if entry.detections is not None:
-        return [
+        detections = [
             {"box": list(x.box), "label": x.category, "score": x.score, "like": x.like}
             for x in entry.detections
         ]
+        return _Boxes(where, detections, size)
     if entry.bbox is None or entry.score is None:
         raise schema.absent(where, "bbox" if entry.bbox is None else "score")
     if len(entry.bbox) != 4 or min(entry.bbox[2:]) < 0:
         raise schema.wrong(where, "bbox", entry.bbox)
     x, y, width, height = entry.bbox
-    box, label = (x, y, x + width, y + height), _label(where, entry, names)
+    if size and max(abs(size[0] - width), abs(size[1] - height)) <= 1:
+        size = None  # it is the box's own
+    label = _name(entry)
+    if not label and (label != 0 or entry.category_id is not None):
+        label = _named(where, entry.category_id, names)
+    box = x, y, x + width, y + height
     detection = {"box": box, "label": label, "score": entry.score, "like": entry.like}
-    return [detection] if width > 0 and height > 0 else []
+    return _Boxes(where, [detection] if width > 0 and height > 0 else [], size)
 
 
-def _label(where: str, entry: DetectionEntry, names: dict[int, Any]) -> Any:
-    """A name decides, since YOLO's ids, for one, are not COCO's."""
-    if entry.label or (entry.label == 0 and entry.category_id is None):
-        return entry.label
-    if entry.category_name and not str(entry.category_name).isdigit():
+def _name(entry: DetectionEntry) -> str | int | None:
+    """The class that an entry gives apart from its id, and which therefore decides."""
+    if not entry.label and entry.category_name and not str(entry.category_name).isdigit():
         return str(entry.category_name).strip()
-    if entry.category_id in names:
-        return names[entry.category_id]
-    if entry.category_id is None or not names:
+    return entry.label
+
+
+def _named(where: str, number: int | None, names: dict[int, Any]) -> Any:
+    if number in names:
+        return names[number]
+    if number is None or not names:
         cause = "no category" if names else "no label, and this model's category ids are unknown"
     else:
-        cause = f"category {entry.category_id}, which is not among the ids {_some(list(names), 5)}"
-    raise ValueError(f'{where} has {cause}; give each entry its class\'s name as "label"')
+        cause = f"category {number}, which is not among the ids {_some(list(names), 5)}"
+    raise ValueError(
+        f'{where} has {cause}; give each entry its class\'s name as "label", or pass --classes'
+    )
+
+
+def _scaled(boxes: _Boxes, size: tuple[int, int] | None) -> list[Detection]:
+    if boxes.size is None or size is None or boxes.size == size:
+        return boxes.detections
+    across, down = size[0] / boxes.size[0], size[1] / boxes.size[1]
+    # Resizing rounds each side to whole pixels.
+    if abs(across / down - 1) > 0.005 + 2 / min(*size, *boxes.size):
+        raise ValueError(
+            f"{boxes.where} is of a {boxes.size[0]:g}x{boxes.size[1]:g} picture, and its photo is "
+            f"{size[0]}x{size[1]}, which is another shape; detect again in the photo as it is now"
+        )
+    scale = (across, down) * 2
+    return [
+        x | {"box": [side * factor for side, factor in zip(x["box"], scale, strict=True)]}
+        for x in boxes.detections
+    ]
 
 
 def _some(ids: Sequence[Any], count: int = 10) -> str:

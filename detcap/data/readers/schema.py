@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from .rows import missing_key
+
 MAX_BOXES_PER_IMAGE = 10_000
 MAX_CLASSES = 20_000
 _CHUNK = 1000
@@ -127,6 +129,8 @@ class DetectionEntry(Struct, gc=False):
     label: str | int | None = None
     like: str | None = None
     detections: list[RecordedBox] | None = None
+    width: Side | None = None
+    height: Side | None = None
 
 
 def convert(entries: Sequence[Any], kind: type[Entry], place: Callable[[int], str]) -> list[Entry]:
@@ -141,6 +145,8 @@ def convert(entries: Sequence[Any], kind: type[Entry], place: Callable[[int], st
     if key is not None:
         raise wrong(place(position), key, entries[position][key], cause)
     if missing := re.search(r"required field `(\w+)`", cause):
+        if missing[1] == "caption":
+            raise missing_key(place(position), "caption", "caption", list(entries[position]))
         raise absent(place(position), missing[1])
     raise ValueError(f"{place(position)} is {reprlib.repr(entries[position])}: {cause}")
 

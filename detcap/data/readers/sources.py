@@ -1,24 +1,17 @@
 """A data set from a captions file of any format and a COCO instances file."""
 
 import os
-import re
 from collections.abc import Sequence
 
 from ...structures import Record
-from ...utils.reading import (
-    id_key,
-    is_json_lines,
-    json_lines,
-    parse_json,
-    read_text,
-    without_collector,
-)
+from ...utils.reading import id_key, without_collector
 from ..folders import PhotoFolder
-from ..matching import Reference, folders_agree, match_photos
-from . import coco, karpathy, lines, objects, tables
+from ..matching import Reference, match_photos
+from . import coco
+from .captions import read_references
 from .classes import with_classes
 from .coco import CocoSet
-from .rows import USUAL_KEYS, Keys, to_records
+from .rows import USUAL_KEYS, Keys
 
 
 def load_dataset(
@@ -30,12 +23,16 @@ def load_dataset(
 ) -> CocoSet:
     """The images of either file. COCO's captions join the boxes by id, all others by file name.
 
-    Without `image_root`, file names stay as they are written. `classes` are the detector's, in
-    its order; the default is those of `instances`, by id.
+    Args:
+        captions: a file or folder of captions, in any format.
+        image_root: the photos' folder. Without it, file names stay as they are written.
+        instances: boxes in COCO's format.
+        classes: the detector's, in its order. The default is those of `instances`, by id.
+        keys: the user's choice among the keys or columns of `captions`.
     """
     folder = PhotoFolder(image_root)
     with without_collector():
-        records, has_ids = read_caption_file(captions)
+        records, has_ids = read_references(captions, keys)
         labelled = CocoSet([], []) if instances is None else coco.read_instances(instances)
         if has_ids:
             _locate(records, folder, captions)
@@ -48,34 +45,6 @@ def load_dataset(
     return with_classes(CocoSet(records, labelled.categories), classes, instances)
 
 
-def read_caption_file(path: str) -> tuple[list[Record], bool]:
-    """Records with file names as written, and whether the file gave them ids."""
-    if os.path.isdir(path):
-        return to_records(lines.from_sidecars(path), path), False
-    if tables.is_workbook(path):
-        return to_records(tables.from_workbook(path), path), False
-    text = read_text(path)
-    if is_json_lines(text):
-        return to_records(objects.from_objects(json_lines(text, path)), path), False
-    if re.match(r"\s*(?:[{\[]|$)", text) or path.lower().endswith((".json", ".json.gz")):
-        document = parse_json(text, path)
-        del text
-        return _from_json(document, path)
-    for read in lines.from_tokens, tables.from_delimited, lines.from_lines:
-        if (rows := read(text, path)) is not None:
-            return to_records(rows, path), False
-    raise tables.no_columns(path)
-
-
-def _from_json(document: object, path: str) -> tuple[list[Record], bool]:
-    if karpathy.is_karpathy(document):
-        return karpathy.read_karpathy(path, document), karpathy.has_coco_ids(document)
-    is_coco = isinstance(document, dict) and {"images", "annotations"} <= document.keys()
-    if is_coco or (rows := objects.from_document(document, path)) is None:
-        return coco.read_captions(path, document), True
-    return to_records(rows, path), False
-
-
 def join_by_id(
     records: list[Record],
     labelled: list[Record],
@@ -85,7 +54,12 @@ def join_by_id(
 ) -> list[Record]:
     """Captioned and labelled images as one list.
 
-    Without `same_files`, names may differ, as COCO's do between 2014 and 2017.
+    Args:
+        records: the captioned images, which are changed in place.
+        labelled: the images with boxes.
+        captions: where the first came from, for messages.
+        instances: where the second came from, or None if there are none.
+        same_files: whether file names must agree. COCO's differ between 2014 and 2017.
     """
     by_id = {id_key(record["image_id"]): record for record in records}
     if instances is not None and not any(id_key(x["image_id"]) in by_id for x in labelled):
@@ -110,7 +84,7 @@ def _join_by_name(
     instances: str | None,
 ) -> list[Record]:
     names = [record["file_name"] for record in records]
-    paths = _paths(records, folder, captions)
+    paths = folder.locate(names, captions)
     # A "name" that is no photo on the disk may still be a labelled one's id, or its name's end.
     lost = [x for x, path in zip(names, paths, strict=True) if labelled and not folder.has(path)]
     found = match_photos([Reference(name) for name in lost], labelled, captions)
@@ -139,15 +113,6 @@ def _join_by_name(
 
 
 def _locate(records: list[Record], folder: PhotoFolder, where: str) -> None:
-    for record, path in zip(records, _paths(records, folder, where), strict=True):
+    paths = folder.locate([record["file_name"] for record in records], where)
+    for record, path in zip(records, paths, strict=True):
         record["file_name"] = path
-
-
-def _paths(records: list[Record], folder: PhotoFolder, where: str) -> list[str]:
-    """A photo that is not where it is listed may be found by its name, but not by two folders'."""
-    names = [record["file_name"] for record in records]
-    paths, taken = [folder.locate(name, where) for name in names], dict[str, str]()
-    for name, path in zip(names, paths, strict=True):
-        if taken.setdefault(path, name) != name and not folders_agree(taken[path], name):
-            raise ValueError(f"{where}: both {taken[path]!r} and {name!r} would be {path}")
-    return paths

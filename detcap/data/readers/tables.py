@@ -1,4 +1,4 @@
-"""Captions in tables: CSV, TSV and xlsx."""
+"""Rows in tables: CSV, TSV and xlsx."""
 
 import csv
 import io
@@ -10,182 +10,214 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...utils.reading import check_bytes, read_bytes
-from .rows import PHOTO, Columns, Row, as_text, columns_of, make_row
+from .rows import (
+    PHOTO,
+    Columns,
+    Keys,
+    Row,
+    UnknownColumns,
+    as_text,
+    check_columns,
+    find_columns,
+    make_row,
+    quoted,
+)
 
 logger = logging.getLogger(__name__)
 
-_SWALLOWED_ROW = re.compile(rf"[\r\n]{PHOTO}[\t,;|]")
-_TIGHT_COMMA = re.compile(r'^[^,"\n]*,[^"\r\n]*[^\s,],[^\s,]', re.MULTILINE)
+MAX_COLUMNS = 1000
 _DELIMITERS = "\t;,|"
 _TITLE_ROWS = 10
+# Punctuation in a sentence: before a space and more words, or within a number such as 5,000.
+_PROSE = re.compile(r"[,;](?=\s)(?!\s+[\d.]+\s*(?:[,;]|$))|(?<=\d),(?=\d{3}\b)")
 
-Cells = tuple[str, Sequence[str]]
-"""A line's place and its cells."""
+
+class _Line(NamedTuple):
+    where: str
+    cells: list[str]
+    text: str = ""
+    """As a CSV file has it."""
+    error: str | None = None
+    """Why that is not valid CSV."""
 
 
 class _Layout(NamedTuple):
-    start: int  # the first row of data
+    header: list[str] | None
     columns: Columns
     width: int
 
 
-def is_workbook(path: str) -> bool:
-    """Whether a file is in Excel's format, whatever its name."""
-    start = read_bytes(path, 4)
-    if start == b"\xd0\xcf\x11\xe0":
-        raise ValueError(f"{path} is an old or encrypted Excel file; save it as .xlsx or CSV")
-    return start == b"PK\x03\x04"
-
-
-def from_workbook(path: str) -> list[Row]:
-    """All visible sheets that have a photo column and a caption column."""
+def from_workbook(path: str, keys: Keys) -> list[Row]:
+    """The rows of all visible sheets that have a photo column and a caption column."""
     import openpyxl
 
-    def text(cell: Any) -> str:
-        return as_text(cell).replace("_x000D_", " ")  # Excel's carriage return
-
+    rows, tables, others = list[Row](), 0, dict[str, _Line]()
     try:
         file = io.BytesIO(read_bytes(path))
         check_bytes(path, sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()))
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        sheets = {}
         for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
-            sheet.reset_dimensions()  # some programs store wrong ones
-            sheets[sheet.title] = [
-                (f"{path}: sheet {sheet.title!r}, row {number}", list(map(text, cells)))
-                for number, cells in enumerate(sheet.iter_rows(values_only=True), 1)
-            ]
+            lines = _sheet_lines(sheet, path)
+            start = list(itertools.islice(lines, _TITLE_ROWS + 1))
+            if found := _layout(start, keys):
+                rows += _rows(itertools.chain(start[found[0] :], lines), found[1])
+                tables += 1
+            elif start:
+                others[sheet.title] = max(start, key=lambda line: len(line.cells))
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:
         raise ValueError(f"{path} is not a whole xlsx file: {error}") from None
-    tables = {title: layout for title, lines in sheets.items() if (layout := _layout(lines))}
     if not tables:
-        raise no_columns(path)
-    if others := [title for title, lines in sheets.items() if lines and title not in tables]:
-        logger.warning("%s: passing over the sheets %s, which have no captions", path, others)
-    return [row for title, layout in tables.items() for row in _rows(sheets[title], layout)]
+        raise _no_columns(path, list(others.values()))
+    if others:
+        logger.warning("%s: passing over the sheets %s, which have no captions", path, [*others])
+    return rows
 
 
-def from_delimited(text: str, path: str) -> list[Row] | None:
+def from_delimited(text: str, path: str, keys: Keys) -> list[Row] | None:
     """A table with any of the usual delimiters, or None if its columns cannot be told."""
     for delimiter in _DELIMITERS:
-        lines = _split(text, path, delimiter, strict=False)
-        start = list(itertools.islice(lines, 4 * _TITLE_ROWS))
-        layout = _layout(start)
-        if delimiter == "," and _is_pairs(text, start, layout):
-            pairs = list(_pairs(text, path))
-            if layout := _layout(pairs):
-                return list(_rows(pairs, layout))
-        if layout:
-            return list(_rows(_all_lines(text, path, delimiter), layout))
+        if found := _layout(_first_lines(text, path, delimiter), keys):
+            start, layout = found
+            try:
+                lines = list(itertools.islice(_split(text, path, delimiter), start, None))
+                lines = _mended(lines, delimiter, layout)
+            except ValueError:
+                if delimiter in ",;":
+                    raise
+                # Scripts write tabs and bars without quoting, so quotation marks are text.
+                lines = list(_split(text, path, delimiter, csv.QUOTE_NONE))[start:]
+            return list(_rows(iter(lines), layout))
     return None
 
 
-def no_columns(path: str) -> ValueError:
-    """The error for a file that is no known kind of table."""
-    return ValueError(
-        f"{path}: cannot tell which columns hold the photos and the captions; give them the "
-        'headers "file_name" and "caption" (or "caption 1", "caption 2", ...)'
+def no_columns(text: str, path: str) -> UnknownColumns:
+    """The error for a text that is no known kind of table."""
+    return _no_columns(path, [line for x in _DELIMITERS for line in _first_lines(text, path, x)])
+
+
+def _no_columns(path: str, lines: Sequence[_Line]) -> UnknownColumns:
+    widest = max((line.cells for line in lines), key=len, default=[])
+    return UnknownColumns(
+        f"{path}: cannot tell which columns hold the photos and the captions, among "
+        f'{quoted(widest)}; give them the headers "file_name" and "caption", or choose with '
+        "--photo-key and --caption-key (PHOTO_KEY and CAPTION_KEY in DATASETS.DECLARE)"
     )
 
 
-def _split(text: str, path: str, delimiter: str, **dialect: Any) -> Iterator[Cells]:
-    spaces = delimiter != "\t"
-    stream = io.StringIO(text, newline="")
-    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=spaces, **dialect)
-    line = 1
-    try:
-        for cells in reader:
-            yield f"{path}: line {line}", cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if dialect.get("strict") is not False:
-            raise _bad_quotes(f"{path}: line {line}", error) from None
+def _sheet_lines(sheet: Any, path: str) -> Iterator[_Line]:
+    sheet.reset_dimensions()  # some programs store wrong ones
+    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        where, beyond = f"{path}: sheet {sheet.title!r}, row {number}", values[MAX_COLUMNS:]
+        if beyond.count(None) < len(beyond):
+            raise ValueError(f"{where} has a value past the limit of {MAX_COLUMNS:,} columns")
+        # Excel stores a carriage return as _x000D_.
+        if cells := _trimmed([as_text(x).replace("_x000D_", " ") for x in values[:MAX_COLUMNS]]):
+            yield _Line(where, cells)
 
 
-def _all_lines(text: str, path: str, delimiter: str) -> list[Cells]:
-    try:
-        return [_whole(*line) for line in _split(text, path, delimiter, strict=True)]
-    except ValueError:
-        if delimiter not in "\t|":
-            raise
-        # Scripts write these without quoting, so a quotation mark is part of the caption.
-        return list(_split(text, path, delimiter, quoting=csv.QUOTE_NONE))
+def _first_lines(text: str, path: str, delimiter: str) -> list[_Line]:
+    return list(itertools.islice(_split(text[: 2**20], path, delimiter), _TITLE_ROWS + 1))
 
 
-def _is_pairs(text: str, lines: Sequence[Cells], layout: _Layout | None) -> bool:
-    """Whether the table is only a photo and then a caption, so that other commas are text."""
-    if layout and layout.start and columns_of(tuple(lines[layout.start - 1][1])).complete:
-        return layout.columns == (0, [1], None) and layout.width == 2
-    # Without a header, some row must have two cells, and other commas a space, as prose has.
-    rows = [cells for _, x in lines if (cells := _trimmed(x)) and re.fullmatch(PHOTO, cells[0])]
-    return any(len(cells) == 2 for cells in rows) and not _TIGHT_COMMA.search(text[:10_000])
+def _split(
+    text: str, path: str, delimiter: str, quoting: Any = csv.QUOTE_MINIMAL
+) -> Iterator[_Line]:
+    """The rows that are not empty. One that is not valid CSV is cut at every delimiter."""
+    lines = io.StringIO(text, newline="").readlines()
+    reader = csv.reader(
+        lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t", strict=True
+    )
+    while (start := reader.line_num) < len(lines):
+        try:
+            cells, error = next(reader), None
+        except csv.Error as cause:
+            cells, error = lines[start].rstrip("\r\n").split(delimiter), str(cause)
+        if cells := _trimmed(cells):
+            own = "".join(lines[start : reader.line_num]).rstrip("\r\n ")
+            yield _Line(f"{path}: line {start + 1}", cells, own, error)
 
 
-def _pairs(text: str, path: str) -> Iterator[Cells]:
-    """Each line cut at its first comma, unless its cells are quoted."""
-    numbered = enumerate(io.StringIO(text, newline=""), 1)
-    for number, line in numbered:
-        where, cells = f"{path}: line {number}", line.rstrip(", \r\n").split(",", 1)
-        if any(cell.lstrip().startswith('"') for cell in cells):
-            # An odd quotation mark opens a cell that goes on in the next lines.
-            rest = (x for _, x in numbered) if line.count('"') % 2 else ()
-            reader = csv.reader(itertools.chain([line], rest), skipinitialspace=True, strict=True)
-            try:
-                cells = next(reader)
-            except csv.Error as error:
-                if rest or line.lstrip().startswith('"') or cells[-1].endswith('"'):
-                    raise _bad_quotes(where, error) from None
-        yield _whole(where, cells)
-
-
-def _whole(where: str, cells: Sequence[str]) -> Cells:
-    if any(map(_SWALLOWED_ROW.search, cells)):
-        raise ValueError(f"{where} opens a quotation that takes in later rows; close it")
-    return where, cells
-
-
-def _bad_quotes(where: str, error: csv.Error) -> ValueError:
-    return ValueError(f"{where}: {error}; check its quotation marks")
-
-
-def _layout(lines: Sequence[Cells]) -> _Layout | None:
-    filled = (i for i, (_, cells) in enumerate(lines) if any(map(str.strip, cells)))
-    for index in itertools.islice(filled, _TITLE_ROWS):
-        cells = _trimmed(lines[index][1])
-        if (columns := columns_of(tuple(cells))).complete:
-            return _Layout(index + 1, columns, len(cells))
-        # Without a header, a third column could be anything.
-        if len(cells) == 2 and re.fullmatch(PHOTO, cells[0].strip()):
-            earlier = any(re.match(PHOTO, x) for _, above in lines[:index] for x in above)
-            return None if earlier else _Layout(index, Columns(0, [1]), 2)
+def _layout(lines: Sequence[_Line], keys: Keys) -> tuple[int, _Layout] | None:
+    """The position of the first row of data, and the table's layout."""
+    for index, line in enumerate(lines[:_TITLE_ROWS]):
+        below = lines[index + 1].cells if index + 1 < len(lines) else []
+        if find_columns(line.cells, below, keys).complete:
+            columns = check_columns(line.where, line.cells, below, keys)
+            return index + 1, _Layout(_stripped(line.cells), columns, len(line.cells))
+        if re.fullmatch(PHOTO, line.cells[0].strip()) and len(line.cells) > 1:
+            # Without a header, a third column could be anything.
+            is_pair = len(line.cells) == 2 or _as_pair(line) is not None
+            earlier = any(re.match(PHOTO, x) for above in lines[:index] for x in above.cells)
+            if earlier or not is_pair or keys.caption or keys.photo:
+                return None
+            return index, _Layout(None, Columns(0, [1]), 2)
     return None
 
 
-def _rows(lines: Sequence[Cells], layout: _Layout) -> Iterator[Row]:
-    start, (photo, captions, split), width = layout
-    header = [x.strip("\ufeff ") for x in _trimmed(lines[start - 1][1])] if start else None
-    for where, given in lines[start:]:
-        cells = _trimmed(given)
+def _mended(lines: list[_Line], delimiter: str, layout: _Layout) -> list[_Line]:
+    """Refuse quotations that went wrong, and let a pair's caption have unquoted commas."""
+    is_pairs = delimiter == "," and layout.width == 2 and layout.columns.photo == 0
+    # With a space after every comma of the table, only a row of two cells shows that it is pairs.
+    if all(len(x.cells) > 2 and x.text.partition(",")[2].startswith(" ") for x in lines):
+        is_pairs = False
+    mended = []
+    for line in lines:
+        if is_pairs and (line.error or len(line.cells) > 2) and (pair := _as_pair(line)):
+            line = _Line(line.where, pair)
+        if line.error:
+            raise ValueError(f"{line.where}: {line.error}; check its quotation marks")
+        if any(_holds_rows(cell, line, delimiter, layout.columns) for cell in line.cells):
+            raise ValueError(f"{line.where} opens a quotation that takes in later rows; close it")
+        mended.append(line)
+    return mended
+
+
+def _as_pair(line: _Line) -> list[str] | None:
+    """A line as a photo and an unquoted caption, if its further commas are those of a sentence."""
+    photo, _, caption = (part.strip() for part in line.text.rstrip(", ").partition(","))
+    is_quoted = caption.startswith('"') and (not line.error or caption.endswith('"'))
+    is_open = line.error and caption.startswith('"') and caption.count('"') % 2
+    if photo != line.cells[0].strip() or is_quoted or is_open or re.search("[\r\n]", caption):
+        return None
+    return None if "," in _PROSE.sub("", caption) else [photo, caption]
+
+
+def _holds_rows(cell: str, line: _Line, delimiter: str, columns: Columns) -> bool:
+    """Whether a cell of several lines has as many of the table's delimiters as a row needs."""
+    if not re.search("[\r\n]", cell) or cell.lstrip().startswith(("[", "{")):
+        return False
+    is_spaced = line.text.partition(delimiter)[2].startswith(" ")
+    name = rf"{PHOTO}|[\w-]+" if is_spaced else PHOTO
+    if re.search(rf"[\r\n](?:{name}){re.escape(delimiter)}", cell):
+        return True
+    unlike_prose = re.sub(r"[,;]\s|(?<=\d),(?=\d{3}\b)", "", cell)
+    return unlike_prose.count(delimiter) >= max(columns.photo or 0, columns.captions[0], 1)
+
+
+def _rows(lines: Iterator[_Line], layout: _Layout) -> Iterator[Row]:
+    header, columns, width = layout
+    for where, cells, text, _ in lines:
         if len(cells) > width:
             raise ValueError(
                 f"{where} has {len(cells)} cells, but the table has {width} columns; put its "
                 "caption in quotation marks, or give each column a header"
             )
-        if len(cells) == 1 and cells[0].startswith("```"):  # pasted from Markdown
+        # Joined files repeat the header, and tables pasted from Markdown end in a fence.
+        if _stripped(cells) == header or (len(cells) == 1 and cells[0].startswith("```")):
             continue
-        if not cells or [x.strip("\ufeff ") for x in cells] == header:  # joined files repeat it
-            continue
-        # No delimiter after the caption's number, as in one row of Kaggle's Flickr30k.
-        one_short = captions == [len(given)] and photo != len(given) - 1
-        if one_short and (joined := re.fullmatch(r"\s*(\d+)\s+(.+)", given[-1])):
-            cells[-1:] = joined.groups()
-        cells += [""] * (width - len(cells))
-        part = None if split is None else cells[split]
-        yield make_row(where, cells[photo or 0], [cells[i] for i in captions], part)
+        # A number that runs into words, just before the caption's column, lacks its delimiter.
+        is_short = columns.captions[0] == len(cells) != (columns.photo or 0) + 1
+        is_short &= text.endswith(cells[-1].strip())
+        if is_short and (joined := re.fullmatch(r"(\d+)\s+(\S.*)", cells[-1].strip())):
+            cells = [*cells[:-1], *joined.groups()]
+        yield make_row(where, cells + [""] * (width - len(cells)), columns)
 
 
-def _trimmed(cells: Sequence[str]) -> list[str]:
-    cells = list(cells)
+def _stripped(cells: Sequence[str]) -> list[str]:
+    return [cell.strip("\ufeff ") for cell in cells]
+
+
+def _trimmed(cells: list[str]) -> list[str]:
     while cells and not cells[-1].strip():
         cells.pop()
     return cells

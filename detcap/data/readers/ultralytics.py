@@ -1,26 +1,24 @@
-"""Ultralytics' results: for each photo, a `.txt` from `save_txt` or a `.json` from `to_json`."""
+"""Ultralytics' results: a `.txt` or a `.json` for each photo, and the names of their classes."""
 
 import contextlib
-import logging
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from msgspec import Struct
 
+from ...structures import Record
 from ...utils.reading import numbered_lines, read_bytes, read_json, read_text
 from ..matching import Reference, match_photos
-from ..photos import UnreadablePhoto, read_photo
+from ..photos import UnreadablePhoto, photo_size
 from . import schema
 from .classes import read_class_names
-from .schema import Number
+from .schema import DetectionEntry, Number
 
-logger = logging.getLogger(__name__)
-
-_NAME_FILES = "classes.txt", "data.yaml"
+_NAME_LISTS = "classes.txt", "*.names", "*.labels"
+_LEVELS_UP = 2  # from labels/train or train/labels
 
 
 class _Entry(Struct):
@@ -40,16 +38,19 @@ def holds_results(path: str) -> bool:
 
 
 def read_results(
-    path: str, photos: Sequence[str], sizes: Sequence[tuple[Any, Any]] | None = None
+    path: str, records: Sequence[Record], classes: str | None
 ) -> list[list[dict[str, Any]]]:
-    """Each photo's "detections". One without a file has none, which is how Ultralytics says so.
+    """Each record's "detections". One without a file has none, which is how Ultralytics says so.
 
     Args:
-        sizes: the photos' heights and widths, where they are known without opening them.
+        path: a folder of results, or one photo's.
+        records: the photos, each with a "file_name".
+        classes: what names the class numbers, as `--classes`.
     """
+    photos = [record["file_name"] for record in records]
     root = Path(path)
     files = [x for x in sorted(root.rglob("*")) if x.suffix.lower() in (".txt", ".json")]
-    files = [x for x in files if x.name not in _NAME_FILES] if root.is_dir() else [root]
+    files = [x for x in files if x.name not in _NAME_LISTS] if root.is_dir() else [root]
     named = [(Reference(None, _photo_name(file, root)), file) for file in files]
     positions = match_photos(dict(named), [{"file_name": photo} for photo in photos], path)
     if not root.is_dir() and len(photos) == 1 and root.suffix.lower() == ".json":
@@ -61,7 +62,8 @@ def read_results(
         )
     found: list[list[dict[str, Any]]] = [[] for _ in photos]
     taken: dict[int, Path] = {}
-    names = _class_names(root) if any(x.suffix.lower() == ".txt" for x in files) else []
+    has_numbers = any(file.suffix.lower() == ".txt" for x, file in named if x in positions)
+    names = class_names(path, classes) if has_numbers else []
     for reference, file in (pair for pair in named if pair[0] in positions):
         if taken.setdefault(at := positions[reference], file) != file:
             raise ValueError(
@@ -72,43 +74,78 @@ def read_results(
         schema.check_box_count(str(file), photos[at], len(boxes))
         boxes = [x for x in boxes if x["box"][0] < x["box"][2] and x["box"][1] < x["box"][3]]
         if boxes and (is_text or all(max(x["box"]) < 1.1 for x in boxes)):
-            height, width = sizes[at] if sizes and all(sizes[at]) else _size(photos[at])
+            size = size_of(records[at]) or (1, 1)
             for x in boxes:
-                x["box"] = [a * b for a, b in zip(x["box"], (width, height) * 2, strict=True)]
+                x["box"] = [a * b for a, b in zip(x["box"], size * 2, strict=True)]
         found[at] = boxes
     return found
+
+
+def size_of(record: Record) -> tuple[int, int] | None:
+    """The width and height that a record states, or else its photo has."""
+    if record.get("width") and record.get("height"):
+        return record["width"], record["height"]
+    with contextlib.suppress(UnreadablePhoto):  # whoever needs the photo reports it
+        return photo_size(record["file_name"])
+    return None
+
+
+def is_validation_file(
+    path: str, given: Sequence[dict[str, Any]], boxes: Sequence[DetectionEntry]
+) -> bool:
+    """Whether results in COCO's format may be from Ultralytics' validation, which counts from 1.
+
+    Such a file has its usual name, or its ids are the photos' stems, or it rounds as that does.
+    """
+
+    def decimals(values: Sequence[float]) -> int:
+        return next((n for n in range(6) if all(round(x, n) == x for x in values)), 6)
+
+    if os.path.basename(path).lower().startswith("predictions.json"):
+        return True
+    if all(x.get("image_id") == os.path.splitext(str(x.get("file_name")))[0] for x in given):
+        return True
+    sides = [side for x in boxes[:1000] for side in x.bbox or ()]
+    return (decimals(sides), decimals([x.score or 0 for x in boxes[:1000]])) == (3, 5)
+
+
+def name_files(path: str) -> list[str]:
+    """The files that list classes in the results' folder, or in the nearest one above it."""
+    start = Path(os.path.abspath(path if os.path.isdir(path) else os.path.dirname(path)))
+    for folder in [start, *start.parents][: _LEVELS_UP + 1]:
+        files = [x for pattern in _NAME_LISTS for x in folder.glob(pattern) if x.is_file()]
+        configs = (
+            x for pattern in ("*.yaml", "*.yml") for x in folder.glob(pattern) if x.is_file()
+        )
+        files += [
+            x for x in configs if re.search(rb"(?m)^\W{0,3}names:", read_bytes(str(x), 2**20))
+        ]
+        if files:
+            return sorted(map(str, files))
+    return []
+
+
+def class_names(path: str, classes: str | None) -> list[str]:
+    """The names of the class numbers in `path`: from `classes`, or else from the files near it."""
+    files = [classes] if classes else name_files(path)
+    lists = list(map(read_class_names, files))
+    if lists and all(names == lists[0] for names in lists):
+        return lists[0]
+    cause = (
+        f"{' and '.join(files)} differ"
+        if files
+        else "no data.yaml, classes.txt or .names file is near"
+    )
+    raise ValueError(
+        f"{path} has YOLO's class numbers, and {cause}. Pass --classes (in a config, "
+        "DATASETS.DETECTION_CLASSES) with a file of their names, with coco for YOLO's usual 80, "
+        "or with the instances file whose category ids they are."
+    )
 
 
 def _photo_name(file: Path, root: Path) -> str:
     folders = file.relative_to(root).parts[:-1]
     return "/".join([*(x for x in folders if x != "labels"), file.stem])
-
-
-def _size(photo: str) -> tuple[int, int]:
-    with contextlib.suppress(UnreadablePhoto):  # whoever needs the photo reports it
-        return read_photo(photo).size[::-1]
-    return 1, 1
-
-
-def _class_names(root: Path) -> list[str]:
-    """From the results' folder or the one above. Without any, numbers are the model's classes."""
-    folder = (root if root.is_dir() else root.parent).absolute()
-    for file in (x / name for x in (folder, folder.parent) for name in _NAME_FILES):
-        if file.is_file() and file.suffix == ".txt":
-            return read_class_names(str(file))
-        if file.is_file():
-            try:
-                names = yaml.load(read_text(str(file)), yaml.BaseLoader)["names"]
-                return (
-                    names if isinstance(names, list) else [names[str(i)] for i in range(len(names))]
-                )
-            except (yaml.YAMLError, KeyError, TypeError):
-                raise ValueError(f'{file} must list the classes under "names", from 0') from None
-    logger.warning(
-        "%s has no classes.txt or data.yaml, so its class numbers are taken to be the model's",
-        folder,
-    )
-    return []
 
 
 def _from_text(path: str, names: list[str]) -> list[dict[str, Any]]:
@@ -125,11 +162,10 @@ def _from_text(path: str, names: list[str]) -> list[dict[str, Any]]:
             )
         if not all(-0.1 < value < 1.1 for value in (x, y, width, height, *rest)):
             raise ValueError(f"{where}: its box and confidence must run from 0 to 1")
-        if names and label >= len(names):
+        if label >= len(names):
             raise ValueError(f"{where} has class {label:.0f}, but {len(names)} classes are named")
         box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-        name = names[int(label)] if names else int(label)
-        boxes.append({"box": box, "label": name, "score": rest[0] if rest else 1.0})
+        boxes.append({"box": box, "label": names[int(label)], "score": rest[0] if rest else 1.0})
     return boxes
 
 
