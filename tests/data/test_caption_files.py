@@ -5,11 +5,14 @@ import csv
 import gzip
 import io
 import json
+import tarfile
+import tracemalloc
+import zipfile
 
 import openpyxl
 import pytest
 
-from detcap.data.readers.sources import load_dataset
+from detcap.data.readers import Keys, load_dataset
 from detcap.utils import reading
 from tests.helpers import write_json
 
@@ -34,6 +37,28 @@ def workbook(*sheets):
             sheet.append(row)
     book.save(file := io.BytesIO())
     return file.getvalue()
+
+
+def archive(kind):
+    file = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(file, "w") as packed:
+            packed.writestr("a.txt", "a dog")
+    else:
+        with tarfile.open(fileobj=file, mode="w") as packed:
+            packed.addfile(tarfile.TarInfo("a.txt"))
+    return file.getvalue()
+
+
+def chat(speaker, text, roles, name, caption):
+    turns = zip(roles, ["<image>\nWhat is it?", caption, "Is it day?", "Yes."], strict=False)
+    return {"images": [name], "messages": [{speaker: who, text: x} for who, x in turns]}
+
+
+def parts_chat(name, caption):
+    question = [{"type": "image", "image": name}, {"type": "text", "text": "What is it?"}]
+    turns = {"user": question, "assistant": [{"type": "text", "text": caption}]}
+    return {"messages": [{"role": who, "content": x} for who, x in turns.items()]}
 
 
 def coco(ids=(1, 2, 3), text=str, name=str):
@@ -76,6 +101,20 @@ FILES = {
     "lines.jsonl": "".join(json.dumps({"image": a, "text": b}) + "\r\n\r\n" for a, b in ROWS),
     "lists.jsonl": "\n".join(json.dumps({"file": k, "captions": x}) for k, x in CAPTIONS.items()),
     "list.json": json.dumps([{"file_name": a, "caption": b} for a, b in ROWS], indent=1),
+    "repeated.json": "{" + ", ".join(f"{json.dumps(a)}: {json.dumps(b)}" for a, b in ROWS) + "}",
+    "cells.tsv": "".join(
+        f"{k}\t{json.dumps([{'caption': text} for text in x])}\n" for k, x in CAPTIONS.items()
+    ),
+    "python_cells.csv": table([HEADED[0], *((a, {"text": b, "score": None}) for a, b in ROWS)]),
+    "llava.json": json.dumps([chat("from", "value", ["human", "gpt"], *x) for x in ROWS]),
+    "roles.json": json.dumps(
+        [chat("role", "content", ["user", "assistant"] * 2, *x) for x in ROWS]
+    ),
+    "parts.json": json.dumps([parts_chat(*x) for x in ROWS]),
+    "uploads.json": json.dumps(
+        [{"x": f"/data/upload/7/0a1b2c3d-{a.split('/')[-1]}", "caption": b} for a, b in ROWS]
+    ),
+    "folder_first.csv": table([("filepath", "filename", "text"), *(("val", *x) for x in ROWS)]),
     "coco.json": coco(),
     "coco_utf16.json": coco().encode("utf-16"),
     "coco_cp1252.json": coco().encode("cp1252"),
@@ -98,12 +137,12 @@ def load(tmp_path):
         "categories": [{"id": 7, "name": "table"}],
     }
 
-    def read(name, content):
+    def read(name, content, *keys):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         paths = tmp_path / name, tmp_path / "images", write_json(tmp_path / "boxes.json", boxes)
         return {
             x["file_name"].removeprefix(f"{paths[1]}/"): x
-            for x in load_dataset(*map(str, paths)).records
+            for x in load_dataset(*map(str, paths), keys=Keys(*keys)).records
         }
 
     return read
@@ -146,14 +185,41 @@ def test_other_scripts_survive(load):
         ("x.csv", "image,caption\nz.jpg,a dog\n", "no file name in common"),
         ("x.csv", "image,caption\na.jpg," + "dog " * 3000, "limit is 10,000"),
         ("x.token", "a.jpg#0\ta dog\nand a cat\n", "line 2 is not"),
-        ("x.jsonl", '{"file": "a.jpg", "caption": "a"}\n{"file": "a.jpg"}', "line 2 needs"),
+        ("x.jsonl", '{"file": "a.jpg", "caption": "a"}\n{"file": "a.jpg"}', "line 2 has no usual"),
         ("x.jsonl", '{"file": "a.jpg", "caption": "a"}\n{"file": "a.j', "line 2 is not valid"),
         ("x.json", "[" * 100_000, "nested too deeply"),
         ("x.json", "", "is empty"),
         ("x.xlsx", FILES["long.xlsx"][:2000], "not a whole xlsx"),
+        ("x.csv", 'image_id,caption\n1,"a dog\n2,a cat"\n', "line 2 opens a quotation"),
+        ("x.csv", 'caption;photo\n"a dog;gate\na cat";dock\n', "line 2 opens a quotation"),
+        ("x.csv", 'image_id, caption\n1, "a dog\n2, a cat"\n', "line 2 opens a quotation"),
+        ("x.csv", "image,caption\na.jpg,a dog\nc.jpg,a cat,train\n", "line 3 has 3 cells"),
+        ("x.csv", "image,caption,\na.jpg,a dog, 5\n", "line 2 has 3 cells"),
+        ("x.csv", "image, caption\na.jpg, a dog, val\nc.jpg, a cat, val\n", "line 2 has 3 cells"),
+        ("x.csv", "image,description,alt\na.jpg,a dog,a pup\n", 'any of "description", "alt"'),
+        ("x.csv", "file,path,caption\na.jpg,c.jpg,a dog\n", 'any of "file", "path".*--photo-key'),
+        ("x.csv", "id,photo,prompt\n1,a.jpg,a dog\n", '"id", "photo", "prompt".*--caption-key'),
+        ("x.tsv", 'a.jpg\t[{"caption": "a d', "line 1 has .* broken JSON"),
+        (
+            "x.json",
+            '{"file": "a.jpg", "prompt": "a dog"}',
+            'only "file", "prompt"; .*--caption-key',
+        ),
+        ("x.json", '[{"id": 1, "regions": [{"phrase": "a dog"}]}]', 'only "id", "regions"'),
+        (
+            "x.json",
+            '[{"file": "a.jpg", "text": "a", "file": "c.jpg"}]',
+            "entry 0 has a repeated key",
+        ),
+        ("x.json", coco().replace('"caption"', '"caption": "", "caption"'), "0 has a repeated key"),
+        ("x.json", coco().replace('"caption"', '"blurb"'), 'only "image_id", "blurb"'),
+        ("x.tar", archive("tar"), "a tar archive; unpack"),
+        ("x.tgz", gzip.compress(archive("tar"), mtime=0), "a tar archive; unpack"),
+        ("x.zip", archive("zip"), "a zip archive; unpack"),
+        ("x.txt", "a" + ".jpg " * 24_000 + "\tb\tc", "which columns"),
         ("x.xls", b"\xd0\xcf\x11\xe0rest", "save it as .xlsx"),
     ],
-    ids=lambda value: str(value)[:24],
+    ids=lambda value: str(value)[:24] if isinstance(value, str) else "bytes",
 )
 def test_what_is_ambiguous_is_refused_with_its_cause(load, name, content, message):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
@@ -226,6 +292,8 @@ def test_the_encoding_is_told_from_the_whole_file(load):
         ("image,caption\na.jpg,\"['a dog'\n 'a pup']\"\n", ["a dog", "a pup"]),  # NumPy's
         ('image,caption\na.jpg,a dog , " Rex " , runs\n', ['a dog , " Rex " , runs']),
         ('image,caption\na.jpg,"Stop" says a sign, in red\n', ['"Stop" says a sign, in red']),
+        ("image,caption\na.jpg,5,000 ants, running,,\n", ["5,000 ants, running"]),
+        ('image_id,caption\na.jpg,"a dog,\nrunning, wet"\n', ["a dog, running, wet"]),
         ("a.jpg,a dog, running\na.jpg,a pup\n", ["a dog, running", "a pup"]),
         ("image| n| comment\na.jpg| 0| a dog\na.jpg| 1  2 dogs\n", ["a dog", "2 dogs"]),
     ],
@@ -260,3 +328,69 @@ def test_yolo_labels_beside_the_photos_are_not_captions(tmp_path):
     (tmp_path / "a.txt").write_text("3 0.5 0.5 0.25 0.125\n")
     with pytest.raises(ValueError, match="YOLO's boxes"):
         load_dataset(str(tmp_path), str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "bild,text,prompt\na.jpg,no,a dog\n",
+        workbook([("Bild", "Prompt"), ("a.jpg", "a dog")]),
+        '{"bild": "a.jpg", "file": "c.jpg", "caption": "no", "prompt": "a dog"}',
+        '{"rows": [{"data": {"bild": "a.jpg"}, "regions": [{"prompt": "a dog"}]}]}',
+        '{"images": [{"id": 1, "bild": "a.jpg"}], '
+        '"annotations": [{"image_id": 1, "prompt": "a dog"}]}',
+    ],
+    ids=["csv", "xlsx", "one line", "nested", "coco"],
+)
+def test_the_users_keys_decide(load, content):
+    assert load("x", content, "prompt", "bild")["a.jpg"]["captions"] == ["a dog"]
+    with pytest.raises(ValueError, match="--caption-key"):
+        load("x", content, "promt", "bild")
+
+
+def test_a_caption_file_wins_over_tags(tmp_path, caplog):
+    texts = {"a.txt": "dog, grass", "a.caption": "A dog runs.", "b.txt": "A cat sits."}
+    for name, text in (texts | {"a.jpg": "", "b.jpg": ""}).items():
+        (tmp_path / name).write_text(text)
+    records = load_dataset(str(tmp_path), str(tmp_path)).records
+    assert [x["captions"] for x in records] == [["A dog runs."], ["A cat sits."]]
+    assert "passed over 1 .txt" in caplog.text
+
+
+def test_an_imagefolders_metadata_is_read(tmp_path):
+    files = {
+        "train/metadata.jsonl": '{"file_name": "a.jpg", "text": "a dog"}',
+        "test/metadata.csv": "file_name,text\na.jpg,a cat",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).with_name("a.jpg").touch()
+    records = load_dataset(str(tmp_path), str(tmp_path)).records
+    assert [(x["image_id"], x["split"], *x["captions"]) for x in records] == [
+        ("test/a.jpg", "test", "a cat"),
+        ("train/a.jpg", "train", "a dog"),
+    ]
+
+
+def test_a_missing_photo_is_not_its_listed_namesake(load):
+    records = load("x.csv", "image,caption\na.jpg,x\nsub/a.jpg,y\n")
+    assert (records["a.jpg"]["captions"], records["sub/a.jpg"]["captions"]) == (["x"], ["y"])
+
+
+def test_formatting_and_packing_take_no_memory(load, monkeypatch):
+    book = openpyxl.Workbook()
+    for number, row in enumerate([HEADED[0], *[("a.jpg", "a dog")] * 100], 1):
+        book.active.append(row)
+        book.active.cell(number, 16_384).number_format = "0.0"
+    book.save(file := io.BytesIO())
+    packed = gzip.compress(bytes(20_000_000), 1)
+    tracemalloc.start()
+    try:
+        assert len(load("x.xlsx", file.getvalue())["a.jpg"]["captions"]) == 100
+        monkeypatch.setattr(reading, "MAX_FILE_BYTES", 19_000_000)
+        with pytest.raises(ValueError, match="too large"):
+            load("x.gz", packed)
+        assert tracemalloc.get_traced_memory()[1] < 8_000_000
+    finally:
+        tracemalloc.stop()

@@ -148,13 +148,13 @@ def test_results_files(tmp_path):
     path.write_text(
         json.dumps([entry | {"category_id": 9}, entry | {"label": "Mr. Ted", "like": "dog"}])
     )
-    found = load_detections(str(path), {9: "dog"})[1]
+    found = load_detections(str(path), {9: "dog"}, [{"image_id": 1}])[1]
     assert [(x["box"], x["label"], x["like"]) for x in found] == [
         ((1, 2, 4, 6), "dog", None),
         ((1, 2, 4, 6), "Mr. Ted", "dog"),
     ]
     with pytest.raises(ValueError, match=r"found\.json.*category 9"):
-        load_detections(str(path), {1: "cat"})
+        load_detections(str(path), {1: "cat"}, [])
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,19 @@
 """Which photo a result, a detection or a split means."""
 
+import json
+import os
 import random
 
 import pytest
+from PIL import Image
 
 from detcap.data import matching
 from detcap.data.matching import PhotoIndex
-from detcap.data.readers.results import (
+from detcap.data.readers import (
+    Keys,
     category_names,
     detections_for,
+    load_dataset,
     load_detections,
     match_results,
 )
@@ -91,15 +96,61 @@ def test_cameras_keep_their_own_boxes(labels, tmp_path, monkeypatch):
         labels(entries[:1], ["cam2/0001.jpg"])
     with pytest.raises(ValueError, match=r"both 'cam1/0001\.jpg' and 'cam2/0001\.jpg'"):
         labels(entries, ["0001.jpg"])
-    (tmp_path / "cam1").mkdir()
+
+
+@pytest.fixture
+def cameras(tmp_path, monkeypatch):
+    """Photos that all differ, seen from inside cam1."""
+    for shade, name in enumerate(["cam1/a.png", "cam1/sub/a.png", "cam2/a.png"]):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (200, 100), shade).save(tmp_path / name)
     monkeypatch.chdir(tmp_path / "cam1")
-    assert labels(entries, ["0001.jpg"]) == [["cam1"]]
 
 
-def test_photos_that_moved_are_found_below_their_old_folder(labels, caplog):
-    entries = [{"file": f"D:\\old\\cam{i}\\{i}.jpg", "label": f"c{i}"} for i in (1, 2)]
-    assert labels(entries, ["new/cam1/1.jpg", "new/cam1/2.jpg"]) == [["c1"], []]
-    assert "seem to have moved" in caplog.text and "no entry for 1 of the 2" in caplog.text
+@pytest.mark.parametrize(
+    "name, photo, fits",
+    [
+        ("cam1/a.png", "a.png", True),
+        ("cam2/a.png", "a.png", False),
+        ("sub/a.png", "a.png", False),
+        ("a.png", "sub/a.png", False),
+        ("day2/sub/a.png", "sub/a.png", False),
+        ("/mnt/cam1/a.png", "../cam2/a.png", False),
+        ("/mnt/cam2/a.png", "a.png", False),
+        ("D:\\old\\cam2\\a.png", "../cam2/a.png", True),
+        ("/mnt/cam1/a.png", "a.png", True),
+    ],
+)
+def test_boxes_go_to_no_other_photo(labels, cameras, name, photo, fits):
+    entries = [{"file_name": name, "label": "dog"}]
+    if fits:
+        assert labels(entries, [photo]) == [["dog"]]
+    else:
+        with pytest.raises(ValueError, match="none of these photos"):
+            labels(entries, [photo])
+
+
+@pytest.mark.parametrize("folder, start", [(".", ""), ("..", "cam1/"), ("../empty", "../cam1/")])
+def test_own_records_match_from_any_folder(labels, cameras, monkeypatch, folder, start):
+    os.makedirs(folder, exist_ok=True)
+    monkeypatch.chdir(folder)
+    names = ["a.png", "sub/a.png"]
+    entries = [{"file": x, "detections": [{"category": x, "box": [1, 2, 3, 4]}]} for x in names]
+    for wanted in names, names[:1], names[1:]:
+        assert labels(entries, [start + x for x in wanted]) == [[x] for x in wanted]
+
+
+def test_boxes_are_scaled_to_their_photo_or_refused(cameras, tmp_path):
+    def boxes(entry):
+        path = write_json(tmp_path / "found.json", [{"file": "a.png", **entry}])
+        return [list(x["box"]) for x in detections_for(str(path), ["a.png"], {})[0]]
+
+    own = {"detections": [{"category": "dog", "box": [40, 20, 400, 200]}]}
+    assert boxes(own | {"width": 400, "height": 200}) == [[20, 10, 200, 100]]
+    assert boxes(BOX | {"label": "dog", "width": 100, "height": 50}) == [[2, 4, 62, 84]]
+    assert boxes(BOX | {"label": "dog", "width": 30, "height": 40}) == [[1, 2, 31, 42]]
+    with pytest.raises(ValueError, match="100x200 picture, and its photo is 200x100"):
+        boxes(own | {"width": 100, "height": 200})
 
 
 def test_a_hashs_last_digit_is_no_id(labels):
@@ -157,11 +208,11 @@ def test_results_by_id_name_stem_number_or_imgid(matched):
 
 
 def test_results_that_are_ambiguous_or_for_other_photos_are_refused(matched):
-    with pytest.raises(ValueError, match='may be "imgid"'):
+    with pytest.raises(ValueError, match="may be the ids"):
         matched(references(["1.jpg", "2.jpg"], imgid=[0, 1]), "image_id", [1], subset=True)
     with pytest.raises(ValueError, match=r"do not have: 'cam1/1\.jpg'"):
         matched(references(["cam2/1.jpg"]), "file", ["cam1/1.jpg"])
-    with pytest.raises(ValueError, match='needs an "image_id" or a "file_name"'):
+    with pytest.raises(ValueError, match='only "id", "caption"; choose with --photo-key'):
         matched(references(["1.jpg"]), "id", [1])
 
 
@@ -176,3 +227,69 @@ def test_detections_by_stem_get_their_records_ids(tmp_path):
     path = str(write_json(tmp_path / "found.json", entries))
     found = load_detections(path, {1: "dog"}, references(["dock.jpg", "gate.jpg"], [5, 6]))
     assert {image: len(boxes) for image, boxes in found.items()} == {5: 2, 6: 1}
+
+
+@pytest.fixture
+def result_of(tmp_path):
+    """The one caption that a results file gives 7.jpg."""
+
+    def read(content, *keys):
+        (path := tmp_path / "results").write_text(content)
+        return match_results(str(path), references(["7.jpg"]), False, Keys(*keys))["7.jpg"][
+            "caption"
+        ]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"0007": "a dog"}',
+        '{"7": ["a dog"]}',
+        '{"7": {"caption": "a dog", "score": 1}}',
+        '{"annotations": [{"image_id": 7, "caption": "a dog"}], "images": [{"id": 7}]}',
+        '[{"image_id": 7, "name": "ours", "file_name": null, "caption": "a dog"}]',
+        '[{"image": "7.jpg", "prediction": "a dog", "references": ["a pup on a mat"]}]',
+        '{"image_id": 7, "prompt": "Say what it shows", "caption": "a dog", "gt": "a pup on it"}',
+        '{"file": "7.jpg", "caption": "a dog"}\n{"file": "8.jpg", "error": "unreadable"}',
+        "\ufefffile,caption\r\nphotos/7.jpg,a dog\r\n",
+        '7\t[{"caption": "a dog", "conf": 0.5}]',
+    ],
+)
+def test_results_in_any_format_of_references(result_of, content):
+    assert result_of(content) == "a dog"
+
+
+@pytest.mark.parametrize("key", ["prediction", "generated_caption", "blip_caption", "ours"])
+def test_a_reference_is_not_scored_for_the_prediction_beside_it(result_of, key):
+    as_json = json.dumps([{"image": "7.jpg", "caption": "a pup", key: "a dog on grass"}])
+    for content in as_json, f"image,caption,{key}\n7.jpg,a pup,a dog on grass":
+        with pytest.raises(ValueError, match=f'any of "caption", "{key}"; .*--caption-key'):
+            result_of(content)
+        assert result_of(content, key) == "a dog on grass"
+
+
+def test_an_optional_key_is_for_the_files_that_have_it(result_of, tmp_path):
+    assert result_of('{"7": "a dog"}', "prompt", "bild", True) == "a dog"
+    path = write_json(
+        tmp_path / "both.json", [{"file": "7.jpg", "caption": "x", "prediction": "y"}]
+    )
+    (record,) = load_dataset(str(path), None, keys=Keys("prediction", optional=True)).records
+    assert record["captions"] == ["x"]
+    with pytest.raises(ValueError, match="more than one result"):
+        result_of('{"7": "a dog", "7": "a cat"}')
+
+
+@pytest.mark.parametrize("key", ["img_id", "id"])
+def test_the_rows_own_ids_are_kept(matched, tmp_path, key):
+    def match(names, ids=(0, 1)):
+        rows = [{"image": x, key: i, "caption": "x"} for i, x in zip(ids, names, strict=True)]
+        path = write_json(tmp_path / "references.json", rows)
+        return matched(load_dataset(str(path), None).records, "image_id", ids)
+
+    for ids in (0, 1), ("k", "l"):
+        assert match(["f3a9.jpg", "0b1c.jpg"], ids) == ["f3a9.jpg", "0b1c.jpg"]
+    for names in ["val/1.jpg", "val/0.jpg"], ["1", "0"]:
+        with pytest.raises(ValueError, match="may be the ids"):
+            match(names)

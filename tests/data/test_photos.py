@@ -1,12 +1,17 @@
+import functools
+import http.server
 import os
 import struct
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from detcap.data.folders import find_photos
-from detcap.data.photos import UnreadablePhoto, read_photo, upright_rgb
+from detcap.data.photos import UnreadablePhoto, photo_size, read_photo, upright_rgb
+from detcap.utils.reading import local_path
 from tests.helpers import photo
 
 PIXELS = np.asarray(photo())
@@ -38,6 +43,7 @@ def test_every_orientation_comes_out_upright(tmp_path, orientation, suffix):
     exif[0x0112] = orientation
     Image.fromarray(STORED[orientation]).save(path := tmp_path / f"x.{suffix}", exif=exif.tobytes())
     assert distance(path, PIXELS) < 20  # a wrong turn gives 80
+    assert photo_size(str(path)) == photo().size
     for opened in Image.open(path), read_photo(path):
         assert np.array_equal(upright_rgb(opened), read_photo(path))
 
@@ -120,6 +126,7 @@ def test_each_kind_of_bad_file_gives_its_cause(tmp_path):
         "empty": b"",
         "truncated": whole[:-300],
         "not an image": b"<html>",
+        "a video": b"\0\0\0\x18ftypmp42" + bytes(20),
         "limit": whole[:size] + b"\xea\x60\xea\x60" + whole[size + 4 :],  # 60,000 pixels square
     }
     for number, (cause, content) in enumerate(contents.items()):
@@ -141,6 +148,8 @@ def test_folders_and_globs(tmp_path, monkeypatch):
         "p/._a.JPG",
         "p/.git/x.png",
         "p/out/d.png",
+        "p/@eaDir/a.JPG/thumb.jpg",
+        "p/#recycle/e.jpg",
     ):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         photo().save(name, "PNG")
@@ -154,3 +163,28 @@ def test_folders_and_globs(tmp_path, monkeypatch):
     ]
     assert find_photos(["p/*.JPG", "p/[1].png"]) == ["p/a.JPG", "p/[1].png"]
     assert find_photos(["p/notes.txt", "gone*.jpg"]) == ["p/notes.txt", "gone*.jpg"]
+
+
+def test_a_thumbnail_is_not_the_photo(tmp_path):
+    photo().resize((8, 6)).save(tmp_path / "x.NEF", "TIFF", tiffinfo={254: 1})
+    with pytest.raises(UnreadablePhoto, match="raw file"):
+        read_photo(tmp_path / "x.NEF")
+
+
+def test_addresses_are_told_apart_and_no_photo_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("FVCORE_CACHE", str(tmp_path / "downloads"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for host in "one", "two":
+        (tmp_path / host).mkdir()
+        handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / host)
+        with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+            threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+            try:
+                url = f"http://127.0.0.1:{server.server_port}/a.png"
+                for size in (4, 4), (5, 5):
+                    Image.new("L", size).save(tmp_path / host / "a.png")
+                    assert read_photo(url).size == size
+                (tmp_path / host / "a.png").write_text(host)
+                assert Path(local_path(url)).read_text() == host
+            finally:
+                server.shutdown()

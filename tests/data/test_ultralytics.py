@@ -1,7 +1,8 @@
 import pytest
 from PIL import Image
 
-from detcap.data.readers.results import detections_for, load_detections
+from detcap.data.readers import category_names, detections_for, load_detections
+from detcap.data.readers.classes import read_class_names
 from tests.helpers import write_json
 
 
@@ -18,7 +19,9 @@ def test_text_and_json_give_the_same_boxes(photos, tmp_path):
     dog = [{"box": pytest.approx([50, 25, 150, 75]), "label": "dog", "score": 0.75}]
     (tmp_path / "run/labels/b.v2.txt").write_text("1 0.5 0.5 0.5 0.5 0.75\r\n")
     (tmp_path / "run/labels/c.txt").touch()
-    assert detections_for(str(tmp_path / "run"), photos, {})[1][0]["label"] == 1
+    with pytest.raises(ValueError, match="--classes"):
+        detections_for(str(tmp_path / "run"), photos, {})
+    assert detections_for(str(tmp_path / "run"), photos, {}, "coco")[1][0]["label"] == "bicycle"
     (tmp_path / "run/data.yaml").write_text("names:\n  0: cat\n  1: dog")
     for folder, corners in ("pixels", (50, 25, 150, 75)), ("shares", (0.25, 0.25, 0.75, 0.75)):
         box = dict(zip(("x1", "y1", "x2", "y2"), corners, strict=True))
@@ -44,3 +47,49 @@ def test_what_would_be_misread_is_refused(photos, tmp_path, name, line, message)
     (tmp_path / "run/labels/classes.txt").write_text("cat\ndog")
     with pytest.raises(ValueError, match=message):
         detections_for(str(tmp_path / "run/labels"), photos, {})
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("data.yaml", "nc: 2\nnames: ['cat', 'dog']"),
+        ("run/obj.names", "cat\ndog"),
+        ("pets.yml", "names: {0: cat, 1: dog}"),
+    ],
+)
+def test_names_are_found_in_the_folders_above(photos, tmp_path, name, text):
+    (tmp_path / "run/labels/a.txt").write_text("1 0.5 0.5 0.5 0.5")
+    (tmp_path / "run/args.yaml").write_text("task: detect")
+    (tmp_path / name).write_text(text)
+    assert detections_for(str(tmp_path / "run/labels"), photos, {})[0][0]["label"] == "dog"
+    (tmp_path / name).with_name("classes.txt").write_text("dog\ncat")
+    with pytest.raises(ValueError, match=r"differ.*--classes"):
+        detections_for(str(tmp_path / "run/labels"), photos, {})
+
+
+@pytest.mark.parametrize(
+    "name, more",
+    [
+        ("predictions.json", {}),
+        ("renamed.json", {"file_name": "a.jpg"}),
+        ("renamed.json", {"bbox": [1.125, 2, 30, 40], "score": 0.91234}),
+    ],
+)
+def test_a_validations_classes_count_from_one(photos, tmp_path, name, more):
+    def labels(*numbers, classes=None, name=name, more=more):
+        entry = {"image_id": "a", "bbox": [1, 2, 30, 40], "score": 0.9} | more
+        path = write_json(tmp_path / name, [entry | {"category_id": n} for n in numbers])
+        coco = category_names(read_class_names("coco"))
+        return [x["label"] for x in detections_for(str(path), photos, coco, classes)[0]]
+
+    with pytest.raises(ValueError, match="--classes"):
+        labels(17)
+    assert labels(17, classes="coco") == ["dog"]
+    assert labels(0, 16, classes="coco") == ["person", "dog"]
+    for classes in None, "coco":  # only COCO's own ids go past 80
+        assert labels(18, 90, classes=classes) == ["dog", "toothbrush"]
+        assert labels(18, classes=classes, name="other.json", more={}) == ["dog"]
+    instances = write_json(tmp_path / "boxes.json", {"categories": [{"id": 17, "name": "yak"}]})
+    assert labels(17, classes=str(instances)) == ["yak"]
+    (tmp_path / "data.yaml").write_text("names: [hen, fox]")
+    assert labels(2) == ["fox"]

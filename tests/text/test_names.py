@@ -16,6 +16,17 @@ CLEAN = (("forklift",), ("pallet jack",))
         "forklift, pallet_jack,",
         "# ours\r\n\r\n- forklift\r\n- pallet  jack  # manual\r\nForklift\r\n",
         '0,"forklift"\n1,"pallet jack"',
+        "forklift . pallet jack .",
+        "a forklift. a pallet jack.",
+        "a photo of a forklift, A close-up picture of the pallet jack (manual)",
+        "0 forklift\n1 pallet jack",
+        "forklift 1\npallet jack 2",
+        "n03384352 forklift\nn03879116 pallet jack",
+        "LabelName,DisplayName\n/m/01a,forklift\n/m/02b,pallet jack",
+        "id;name;colour\n4;forklift;red\n7;pallet jack;blue",
+        "Nr,Bezeichnung\n1,forklift\n2,pallet jack",
+        "Class name\nforklift\npallet jack",
+        pytest.param("forklift" + "\n" * 30_000 + "pallet jack", id="blank rows"),
         "1. forklift\n2. pallet jack",
     ],
 )
@@ -33,9 +44,12 @@ def test_names_as_people_type_and_save_them(text, encoding, tmp_path):
         (" , ", "no names"),
         ([], "no names"),
         (["yak", 3], "3 is not a name"),
+        ("yak | harp", "not a name in words"),
+        ("yak=1", "not a name in words"),
+        ("label\nbox", "line 1, 'label', may be a header"),
         (7, "objects is 7"),
         ('["yak", "harp"]', "looks like JSON"),
-        ("a b c d e f g h i", "commas or line breaks"),
+        ("z b c d e f g h i", "commas or line breaks"),
         ([f"part {i}" for i in range(MAX_NAMES + 1)], "5,000"),
     ],
     ids=lambda x: str(x)[:12],
@@ -43,6 +57,13 @@ def test_names_as_people_type_and_save_them(text, encoding, tmp_path):
 def test_bad_names(objects, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         read_names(objects)
+
+
+def test_what_belongs_to_a_name_stays():
+    names = ["St. Bernard", "8 ball", "3.5 mm jack", "1/2 inch bolt", "t-shirt", "M&M", "label"]
+    for mark in ", ", "\n":
+        assert read_names(mark.join(names)) == tuple((x,) for x in names)
+    assert read_names("n00000101 yak, wild ox\nn00000102 harp") == (("yak", "wild ox"), ("harp",))
 
 
 def test_lvis_has_every_category_and_its_synonyms():

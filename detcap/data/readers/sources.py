@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...structures import Record
 from ...utils.reading import id_key, without_collector
-from ..folders import PhotoFolder
+from ..folders import PhotoFolder, is_photo
 from ..matching import Reference, match_photos
 from . import coco
 from .captions import read_references
@@ -93,10 +93,13 @@ def _join_by_name(
     by_path = {os.path.normpath(record["file_name"]): record for record in labelled}
     all_ids = all(id_key(name) in by_id for name in names)
     joined, labelled_paths = False, set(by_path)
+    listed = set(map(os.path.normpath, paths))
     for record, name, path in zip(records, names, paths, strict=True):
         known = by_path.get(os.path.normpath(path))
         if known is None and Reference(name) in found:
             known = labelled[found[Reference(name)]]
+            if is_photo(name) and os.path.normpath(known["file_name"]) in listed and folder.root:
+                known = None  # that photo is listed too, by its own name
         if all_ids and folder.has(path) and by_id[id_key(name)] is not known:
             raise ValueError(f"{captions}: {name} is one photo's id and another's name; give names")
         if known is None:

@@ -29,7 +29,7 @@ MAX_COLUMNS = 1000
 _DELIMITERS = "\t;,|"
 _TITLE_ROWS = 10
 # Punctuation in a sentence: before a space and more words, or within a number such as 5,000.
-_PROSE = re.compile(r"[,;](?=\s)(?!\s+[\d.]+\s*(?:[,;]|$))|(?<=\d),(?=\d{3}\b)")
+_PROSE = re.compile(r"[,;](?=\s)(?!\s+[\d.]+\s*(?:[,;]\s|$))|(?<=\d),(?=\d{3}\b)")
 
 
 class _Line(NamedTuple):
