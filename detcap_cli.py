@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.simplefilter("ignore")
     if args.command not in ("train", "fit"):  # these set up Detectron2's logs
         handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("detcap: %(message)s"))
+        handler.setFormatter(_PlainFormatter("detcap: %(message)s"))
         handler.addFilter(logging.Filter("" if args.verbose else "detcap"))
         logging.basicConfig(level="INFO" if args.verbose else "WARNING", handlers=[handler])
     for stream in sys.stdout, sys.stderr:
@@ -43,8 +43,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         is_bug = isinstance(error, RuntimeError) and type(error).__name__ != "OutOfMemoryError"
         if args.verbose or is_bug:
             raise
-        print(f"detcap: error: {error}", file=sys.stderr)
+        print(_without_codes(f"detcap: error: {error}"), file=sys.stderr)
         return 2
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return _without_codes(super().format(record))
+
+
+def _without_codes(text: str) -> str:
+    """Escape the control characters by which a name in a message could steer the terminal."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], text)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,8 +1,8 @@
 """Config keys and their defaults, and finding and merging config files."""
 
-from .checks import one_of, within
 from .defaults import add_detcap_config
-from .files import find_config, merge_file, merge_options, overridden, silence_telemetry
+from .files import find_config, merge_file, silence_telemetry
+from .values import merge_options, one_of, overridden, within
 
 __all__ = [
     "add_detcap_config",

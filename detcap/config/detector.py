@@ -1,4 +1,4 @@
-"""Someone else's detector config, as the start of one with caption heads."""
+"""Finding a Detectron2 detector's config, checking it, and adding caption heads to it."""
 
 import os
 
@@ -10,7 +10,7 @@ from .variants import WITH_ROI_HEADS, check_variant, drop_unknown_heads
 
 
 def find_detector(name: str, weights: str | None) -> tuple[CfgNode, str]:
-    """The config and weights of a file, of a config that detcap ships, or of the model zoo's."""
+    """The config and the weights for --detector-config: a file, or a name of `named_config`."""
     if os.path.isfile(name):
         if not weights:  # a trained detector's MODEL.WEIGHTS are those that it started from
             raise ValueError(f"--detector-config {name} needs --detector-weights")
@@ -55,6 +55,27 @@ def around_detector(detector: CfgNode) -> CfgNode:
         cfg.MODEL.META_ARCHITECTURE = "CaptionedDetector"
     check_variant(cfg)
     return cfg
+
+
+def put_under_heads(cfg: CfgNode, detector: CfgNode, classes: int) -> None:
+    """Replace the detector and the preprocessing of a trained model's config.
+
+    Args:
+        cfg: changed in place. Its weights and its heads stay.
+        detector: a detector's own config.
+        classes: how many the heads know.
+    """
+    theirs, options = around_detector(detector), cfg.MODEL.CAPTION
+    options.DETECTOR = theirs.MODEL.pop("CAPTION").DETECTOR
+    del theirs.MODEL["WEIGHTS"]
+    cfg.MODEL.update(theirs.MODEL)
+    cfg.INPUT.update(theirs.INPUT)
+    cfg.TEST.DETECTIONS_PER_IMAGE = theirs.TEST.DETECTIONS_PER_IMAGE
+    if cfg.MODEL.META_ARCHITECTURE == "CaptionRCNN":
+        cfg.MODEL.MASK_ON = cfg.MODEL.KEYPOINT_ON = False  # captions need neither
+        if options.FEATURES:  # only `CaptionedDetector` adds an encoder's features
+            cfg.MODEL.META_ARCHITECTURE, options.DETECTOR = "CaptionedDetector", "GeneralizedRCNN"
+            cfg.MODEL.ROI_HEADS.NUM_CLASSES = classes
 
 
 def class_count(detector: CfgNode) -> int:

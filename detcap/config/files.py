@@ -1,4 +1,4 @@
-"""Finding config files, and merging files and overrides into a config."""
+"""Finding config files, and reading them without running code."""
 
 import ast
 import contextlib
@@ -6,7 +6,6 @@ import io
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
@@ -14,8 +13,6 @@ from urllib.request import urlopen
 import detectron2
 import yaml
 from detectron2.config import CfgNode
-
-from .checks import one_of
 
 # The zoo is read as files, since importing it needs `pkg_resources`, which setuptools has dropped.
 _ZOO = Path(detectron2.__file__).with_name("model_zoo")
@@ -145,33 +142,6 @@ def _base_path(base: str, child: str) -> str:
         f"{child}: its _BASE_ {base} is no file beside it, and no config of detcap or of "
         "Detectron2's model zoo, such as COCO-Detection/faster_rcnn_R_101_FPN_3x.yaml"
     )
-
-
-def overridden(cfg: CfgNode, options: Sequence[Any]) -> CfgNode:
-    """A copy with `KEY VALUE ...` overrides, whether or not the config is frozen."""
-    cfg = cfg.clone()
-    cfg.defrost()
-    try:
-        cfg.merge_from_list(list(options))
-    except (AssertionError, KeyError) as error:  # how yacs reports a bad key
-        raise ValueError(f"bad config or override: {error}") from None
-    return cfg
-
-
-def merge_options(node: CfgNode, options: Mapping[str, Any], name: str) -> None:
-    """Set the keys of a node from nested mappings, such as LazyConfig's.
-
-    Args:
-        node: changed in place.
-        options: may hold only keys that the node has.
-        name: what errors call the options.
-    """
-    for key, value in options.items():
-        one_of(f"a key of {name}", key, node)
-        if isinstance(node[key], CfgNode):
-            merge_options(node[key], value, f"{name}.{key}")
-        else:
-            node[key] = list(value) if isinstance(node[key], list) else value
 
 
 def silence_telemetry() -> None:

@@ -9,14 +9,15 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ..config import one_of
+from ..layers import nms, roi_align  # noqa: F401  (they register the operators)
 from ..layers.boxes import extents, take
 from ..modeling.base import CaptionModel
 from ..text.tokenizer import DEFAULT_TOKENIZER, POSSESSIVE, UNSPACED
 from ..utils.stored import GRAPH_VERSION
-from .operators import StandardOperators
 from .spelling import Speller
 
 INPUTS = "image", "size"
@@ -28,6 +29,7 @@ class CaptionGraph(nn.Module):
 
     Args:
         model: in fp32, on the CPU. It is changed to suit the export.
+        cfg: says how photos are resized.
         head: its name, in any case. Default: the first.
     """
 
@@ -58,9 +60,14 @@ class CaptionGraph(nn.Module):
         self._speller = Speller(model.caption_heads[self._head], model.language, request.read_as)
 
     def forward(self, image: Tensor, size: Tensor) -> tuple[Tensor, ...]:
-        """`OUTPUTS` for padded (H, W, 3) RGB bytes, and their height and width before padding."""
+        """Caption one photo, and return the tensors that `OUTPUTS` names.
+
+        Args:
+            image: (H, W, 3) uint8 RGB, resized and padded.
+            size: (2,) its height and width before the padding.
+        """
         images, sizes = image.permute(2, 0, 1)[None], size[None]
-        with StandardOperators():
+        with _StandardOperators():
             found, ids, _ = self.model.inference.forward_fixed(
                 images.flip(1) if self._reversed else images, sizes, self._requests
             )
@@ -84,7 +91,7 @@ class CaptionGraph(nn.Module):
         return trace(self, example, (sides, None))
 
     def description(self) -> dict[str, Any]:
-        """What the graph's user needs besides: how to prepare a photo, and the words."""
+        """The content of `vocabulary.json`: how to prepare a photo, and the words."""
         language, padding = self.model.language, self.model.padding
         gaps = [f" (?={POSSESSIVE}(?: |$))"]
         if language.lexicon.tokenizer != DEFAULT_TOKENIZER:
@@ -101,7 +108,13 @@ class CaptionGraph(nn.Module):
 
 
 def trace(module: nn.Module, example: tuple[Tensor, ...], shapes: Any) -> ExportedProgram:
-    """`torch.export.export`, without what would tie the result to the example or its author."""
+    """Export a module, and remove the stack traces and the needless checks of shapes.
+
+    Args:
+        module: what to trace.
+        example: its inputs.
+        shapes: the `dynamic_shapes` of `torch.export.export`.
+    """
     # Without this, the graph would hold only for maps of at least two cells a side.
     settings: Any = torch.fx.experimental._config
     with torch.no_grad(), settings.patch(backed_size_oblivious=True):
@@ -115,15 +128,44 @@ def trace(module: nn.Module, example: tuple[Tensor, ...], shapes: Any) -> Export
     for part in program.graph_module.modules():  # blocks under autocast are graphs of their own
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)
-    for node in list(filter(_is_idle_check, program.graph.nodes)):
+    for node in list(filter(_is_needless_check, program.graph.nodes)):
         program.graph.erase_node(node)
     program.graph.eliminate_dead_code()
     program.graph_module.recompile()
     return program
 
 
-def _is_idle_check(node: torch.fx.Node) -> bool:
+def _is_needless_check(node: torch.fx.Node) -> bool:
     # PyTorch's shape rules ask whether a side is odd, or 1. The operators work either way.
     if node.target is torch.ops.aten._assert_scalar.default:
         return getattr(node.args[0], "target", None) in (operator.eq, operator.ne)
     return node.target is torch.ops.aten._assert_tensor_metadata.default  # keeps dead work alive
+
+
+class _StandardOperators(TorchFunctionMode):
+    """Swaps detcap's NMS and RoIAlign for torchvision's, which an exported graph can call."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _STANDARD.get(func, func)(*args, **(kwargs or {}))
+
+
+def _nms_mask(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: float) -> Tensor:
+    rows = []
+    for row in range(len(boxes)):
+        index = valid[row].nonzero()[:, 0]
+        # As in stock Detectron2, each label's boxes are moved clear of the others'.
+        apart = torch.where(valid[row, :, None], boxes[row], 0)
+        apart = apart + labels[row, :, None] * (apart.max() - apart.min() + 1)
+        kept = torch.ops.torchvision.nms(apart[index], -index.float(), threshold)
+        rows.append(torch.zeros_like(labels[row]).scatter(0, index[kept], 1))
+    return torch.stack(rows) > 0
+
+
+def _pyramid_pool(*args: Any) -> Tensor:
+    return roi_align.pyramid_pool_reference(*args).permute(0, 2, 3, 1)
+
+
+_STANDARD = {
+    torch.ops.detcap.nms_mask.default: _nms_mask,
+    torch.ops.detcap.pyramid_pool.default: _pyramid_pool,
+}

@@ -29,6 +29,8 @@ class Speller:
     """Turns what a head's search finds into the words that its `decode` would print.
 
     Args:
+        head: one whose `decode` is NBT's, CGO's or `SequenceHead`'s.
+        language: the model's.
         read_as: the class that the decoder reads for each class.
 
     Attributes:

@@ -28,7 +28,7 @@ from ..utils.files import StrPath, file_digest
 from ..utils.stored import SHIPPED
 from ..visualization.drawings import preview
 from .objects.finder import ObjectFinder
-from .options import changed, search_changes
+from .options import merge_search, search_changes
 from .pretrained import load_pretrained
 from .result import Detection, Result
 from .sources import Photo, as_entries, is_one_photo, name_of, open_photo
@@ -42,6 +42,8 @@ Words = str | Guide | Sequence[str | Guide] | None
 
 @dataclass
 class _Job:
+    """The checked options of one call."""
+
     searches: Searches
     requests: Input
     neutral: bool
@@ -51,6 +53,8 @@ class _Job:
 
 
 class _Prepared(NamedTuple):
+    """A photo's unfinished result, and unless it failed, the model's input."""
+
     result: Result
     item: Input | None = None
     request: Request | None = None
@@ -105,7 +109,7 @@ class Captioner:
             object_detector: for `objects`, another OWL-ViT or OWLv2: its hub name, or a folder.
             object_classifier: likewise another SigLIP, or "none" to do without.
             precision: "fp32", "bf16", "fp16" or "auto"; or "int8", which runs on the CPU.
-            calibration: for int8, a folder of photos like those to come.
+            calibration: for int8, a folder of photos like those to come. Default: the first 16.
         """
         weights = os.fspath(SHIPPED["starter"] if path is None else path)
         function, folder = (detector, None) if callable(detector) else (None, detector)
@@ -145,9 +149,17 @@ class Captioner:
         head: str | None = None,
         threshold: float | None = None,
     ) -> list[Caption]:
-        """A `Caption` for each text: its log-probability, its words, and each object word's box.
+        """Score given sentences, and ground their object words.
 
         Longer texts have lower scores, and a word that the model lacks counts as "unknown".
+
+        Args:
+            photo: any kind that `stream` takes.
+            texts: the sentences.
+            detections, head, threshold: as for `stream`, for this one photo.
+
+        Returns:
+            For each text a `Caption`, with its log-probability, its words and their boxes.
         """
         texts = [texts] if isinstance(texts, str) else list(texts)
         if not all(isinstance(text, str) for text in texts):
@@ -171,6 +183,7 @@ class Captioner:
         Args:
             photos: paths, bytes, open files, PIL images, (height, width, 3) RGB arrays of uint8,
                 or (3, height, width) tensors of uint8 or from 0 to 1.
+            batch_size: photos at a time. Default: 8 on a GPU, and 1 on a CPU.
             detections: for each photo, the boxes to use in place of the detector's, or an
                 earlier `Result`.
             head: its name, such as "nbt" or "cgo". Default: the first that the other options suit.
@@ -238,14 +251,15 @@ class Captioner:
             raise ValueError(f"`search` must be a SearchOptions, not {search!r}")
         if details and neutral:
             raise ValueError("`details` describes the model's own words, which `neutral` rewrites")
-        changes = search_changes(beam, each_object, n_best, samples, seed, temperature, top_p)
-        chooses = each_object is not None or bool(search and search.each_object)
-        if chooses and requests["guides"]:
+        changes = search_changes(beam=beam, each_object=each_object, n_best=n_best, samples=samples)
+        changes |= search_changes(seed=seed, temperature=temperature, top_p=top_p)
+        picks_guides = each_object is not None or bool(search and search.each_object)
+        if picks_guides and requests["guides"]:
             raise ValueError("`each_object` chooses the guides, so leave `guide` out")
-        needs = {"required": requests["required"], "guides": requests["guides"] or chooses}
+        needs = {"required": requests["required"], "guides": requests["guides"] or picks_guides}
         heads = self._heads(head, [key for key in needs if needs[key]])
         searches = tuple(
-            (name, changed(usual, changes))
+            (name, merge_search(usual, changes))
             for name, usual in self.model.branch.searches(search, heads)
         )
         with self._lock:
@@ -318,7 +332,7 @@ class Captioner:
         return [x.result for x in batch]
 
     def _detections(self, request: Request, found: Any) -> list[Detection]:
-        """Those that are sure enough to be of use."""
+        """The detections that reach the threshold."""
         names, threshold = request.label_names, min(0.5, self.model.region_pooler.score_thresh)
         threshold = threshold if request.threshold is None else request.threshold
         columns = found.pred_classes, found.scores, found.pred_boxes.tensor
@@ -329,6 +343,7 @@ class Captioner:
 
     @functools.cached_property
     def _roles(self) -> set[str]:
+        """Words for a person, such as "skier", by which `neutralise` finds one."""
         lexicon = self.model.language.lexicon
         person = lexicon.lookup("person")
         names = [lexicon.names[i] for i in lexicon.by_category[person.category]] if person else []

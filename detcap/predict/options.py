@@ -1,40 +1,27 @@
-"""A call's changes to the model's usual search."""
+"""Merging the search options of a call over the model's defaults."""
 
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
-
-import numpy as np
 
 from ..config import within
 from ..structures import SearchOptions
 
-MAX_BEAM = 64
+_MOST_COUNTS = {"beam": 64, "n_best": 64, "each_object": 100, "samples": 1024}
 
 
-def search_changes(
-    beam: int | None,
-    each_object: int | None,
-    n_best: int | None,
-    samples: int | None,
-    seed: int | None,
-    temperature: float | None,
-    top_p: float | None,
-) -> dict[str, Any]:
-    """The fields of `SearchOptions` that a call sets."""
-    changes = {
-        "beam_size": _count("beam", beam, MAX_BEAM),
-        "each_object": _count("each_object", each_object, 100),
-        "n_best": _count("n_best", n_best, MAX_BEAM),
-        "samples": _count("samples", samples, 1024),
-        "seed": seed,
-        "temperature": temperature,
-        "top_p": top_p,
-    }
-    return {name: value for name, value in changes.items() if value is not None}
+def search_changes(**options: Any) -> dict[str, Any]:
+    """The fields of `SearchOptions` for a call's options, without those that it left out."""
+    changes = {name: value for name, value in options.items() if value is not None}
+    for name, most in _MOST_COUNTS.items():
+        if isinstance(value := changes.get(name, 1), bool) or not isinstance(value, Integral):
+            raise ValueError(f"{name} is {value!r}; it must be a whole number")
+        within(name, int(value), 1, most)
+    return {"beam_size" if name == "beam" else name: value for name, value in changes.items()}
 
 
-def changed(usual: SearchOptions, changes: dict[str, Any]) -> SearchOptions:
-    """The options with the changes. What a call leaves open gives way to what it sets."""
+def merge_search(usual: SearchOptions, changes: dict[str, Any]) -> SearchOptions:
+    """Merge the call's options over the model's defaults, adjusting defaults that conflict."""
     implied = {}
     if "n_best" in changes:
         implied["beam_size"] = max(usual.beam_size, changes["n_best"])
@@ -43,14 +30,6 @@ def changed(usual: SearchOptions, changes: dict[str, Any]) -> SearchOptions:
     elif "beam_size" in changes:
         implied["n_best"] = min(usual.n_best, changes["beam_size"])
     options = replace(usual, **implied | changes)
-    if not options.samples and (idle := sorted({"seed", "temperature", "top_p"} & set(changes))):
-        raise ValueError(f"{idle[0]} is for samples; ask for some with --sample or `samples`")
+    if not options.samples and (unused := sorted({"seed", "temperature", "top_p"} & set(changes))):
+        raise ValueError(f"{unused[0]} is for samples; ask for some with --sample or `samples`")
     return options
-
-
-def _count(name: str, value: Any, most: int) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise ValueError(f"{name} is {value!r}; it must be a whole number")
-    return within(name, int(value), 1, most)

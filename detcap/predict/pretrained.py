@@ -10,7 +10,7 @@ from detectron2.data import MetadataCatalog
 from ..checkpoint.export import stored_config
 from ..checkpoint.loading import load_trained, load_with_detector
 from ..config import overridden
-from ..config.detector import around_detector, class_count, find_detector
+from ..config.detector import class_count, find_detector, put_under_heads
 from ..data.declarations import declared
 from ..modeling.base import CaptionModel
 from ..modeling.stored_language import language_for
@@ -76,30 +76,19 @@ def load_pretrained(
 
 def _put_detector(cfg: CfgNode, name: str, weights: str | None) -> str:
     """Put a detector's settings under the heads of `cfg`, and return its weights."""
-    options = cfg.MODEL.CAPTION
     if not declared(cfg).for_photos:
         raise ValueError(
             f"the heads of {cfg.MODEL.WEIGHTS} fit only the detector that they were trained on; "
             "leave out --detector-config, or pass --weights layout"
         )
     detector, weights = find_detector(name, weights)
-    _check_classes(language_for(cfg).class_names, name, detector, weights)
-    theirs = around_detector(detector)
-    options.DETECTOR = theirs.MODEL.pop("CAPTION").DETECTOR
-    del theirs.MODEL["WEIGHTS"]
-    cfg.MODEL.update(theirs.MODEL)
-    cfg.INPUT.update(theirs.INPUT)
-    cfg.TEST.DETECTIONS_PER_IMAGE = theirs.TEST.DETECTIONS_PER_IMAGE
-    if cfg.MODEL.META_ARCHITECTURE == "CaptionRCNN":
-        cfg.MODEL.MASK_ON = cfg.MODEL.KEYPOINT_ON = False  # captions need neither
-        if options.FEATURES:
-            cfg.MODEL.META_ARCHITECTURE, options.DETECTOR = "CaptionedDetector", "GeneralizedRCNN"
-            cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(language_for(cfg).class_names)
+    _check_classes(classes := language_for(cfg).class_names, name, detector, weights)
+    put_under_heads(cfg, detector, len(classes))
     return weights
 
 
 def _check_classes(ours: list[str], name: str, detector: CfgNode, weights: str) -> None:
-    """Class numbers pass from the detector to the heads, so they must mean the same."""
+    """Refuse a detector whose classes are not the heads', in the same order."""
     if (count := class_count(detector)) and count != len(ours):
         raise ValueError(
             f"the detector {name} has {count} classes, and the heads know {len(ours)}; train "

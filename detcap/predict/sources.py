@@ -62,7 +62,7 @@ def open_photo(photo: Any) -> Image.Image:
 
 
 def as_entries(detections: Any) -> Any:
-    """An input's "detections", also from a `Result`, its `detections` or their records."""
+    """Turn a `Result`, its `detections` or their records into a model input's "detections"."""
     if isinstance(detections, Result):
         if detections.error is not None:
             raise ValueError(f"the result given as detections failed: {detections.error}")
@@ -79,7 +79,7 @@ def as_entries(detections: Any) -> Any:
 
 
 def _as_array(pixels: torch.Tensor) -> np.ndarray:
-    """Channels come first, as in torchvision, unless only the last axis can be them."""
+    """(H, W, C) bytes. A first axis of 1, 3 or 4 is taken for the channels, as in torchvision."""
     if pixels.is_floating_point():
         if not ((pixels >= 0) & (pixels <= 1)).all():
             raise ValueError("a tensor of floats must be from 0 to 1; do not normalise it")

@@ -325,6 +325,10 @@ def test_a_full_disk_names_the_file(caption, photos, option):
     assert "cannot write /dev/full: No space left" in error
 
 
+def test_an_error_prints_no_escape_code(caption, photos):
+    assert "\\x1b[2J do not" in caption(photos, "--weights", "\x1b[2J", status=2).err
+
+
 def test_bad_weights_name_the_file_and_the_cause(caption, photos, tmp_path):
     (empty := tmp_path / "empty.pth").touch()
     for weights, cause in (empty, "an empty file"), (photos, "a folder"):
