@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
         precision=args.precision,
         calibration=args.calibration,
     )
+    captioner.model.execution.calibration.offer(photos)  # all, so a resumed run gets the same
     keep_freed_memory()
     # A bad option, bad boxes or a failed download ends the run before any file is touched.
     options = {name: getattr(args, name) for name in (*_OPTIONS, "batch_size")}
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     workers = count_workers(args.workers, len(photos), captioner.model.device)
     boxes = _given_boxes(args, photos, captioner)
     if boxes is None:
-        captioner.model.detection.prepare()
+        captioner.model.prepare()
 
     def caption(indices: Sequence[int]) -> Iterator[Result]:
         chosen, given = [photos[i] for i in indices], boxes and (boxes[i] for i in indices)

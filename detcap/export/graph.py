@@ -37,7 +37,7 @@ class CaptionGraph(nn.Module):
 
     def __init__(self, model: CaptionModel, cfg: CfgNode, head: str | None = None) -> None:
         super().__init__()
-        if reason := model.detection.needs_stock(False, model.region_pooler.score_thresh):
+        if reason := model.needs_stock(False, model.region_pooler.score_thresh):
             raise ValueError(
                 f"{cfg.MODEL.WEIGHTS} cannot be one graph, because {reason}; that takes a Faster "
                 "R-CNN or DETR. --format safetensors takes any model"
@@ -50,8 +50,8 @@ class CaptionGraph(nn.Module):
         vars(self)["model"] = model.eval().requires_grad_(False)
         # A graph has no stock path to fall back on, so the final NMS must see every box.
         model.execution.nms_candidates = sys.maxsize
-        model.detection.prepare()
-        model.inference.refresh(model.device)
+        model.prepare()
+        model.inference.refresh()
 
         branch = model.branch
         ((_, options),) = branch.searches(heads=[self._head])
@@ -68,7 +68,7 @@ class CaptionGraph(nn.Module):
         """
         images, sizes = image.permute(2, 0, 1)[None], size[None]
         with _StandardOperators():
-            found, ids, _ = self.model.inference.forward_fixed(
+            found, ids, _ = self.model.predict(
                 images.flip(1) if self._reversed else images, sizes, self._requests
             )
         missing = ids.regions[0] < 0
@@ -84,7 +84,7 @@ class CaptionGraph(nn.Module):
 
     def trace(self) -> ExportedProgram:
         """The graph, for images of every padded shape."""
-        stride = self.model.detection.stride
+        stride = self.model.stride
         height, width = self.model.padding.shape((200, 280))
         example = torch.zeros(height, width, 3, dtype=torch.uint8), torch.tensor([height, width])
         sides = {0: stride * Dim("rows", min=1), 1: stride * Dim("columns", min=1)}

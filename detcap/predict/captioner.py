@@ -37,6 +37,8 @@ _NEEDS = {
     "required": "`require` needs the NBT head",
     "guides": "`guide` and `each_object` need the CGO head",
 }
+# A graph serves one padded shape, so full batches need many photos to choose from.
+_BATCHES_AHEAD = 16
 Words = str | Guide | Sequence[str | Guide] | None
 
 
@@ -138,7 +140,8 @@ class Captioner:
             return list(self.stream(cast(Iterable[Photo], photos), **options))
         detections = options.pop("detections", None)
         prepared = self._prepare(cast(Photo, photos), detections, job := self._job(**options))
-        return self._finish([prepared], job)[0]
+        self._finish([prepared], job)
+        return prepared.result
 
     def score(
         self,
@@ -209,19 +212,30 @@ class Captioner:
             strict=detections is not None,
         )
         within("batch_size", size, 1)
-        if isinstance(photos, Sized):
+        window = size
+        if isinstance(photos, Sized):  # of a live source, such as a camera, nothing is read ahead
             self.model.graphs.expect(len(photos) // size)
-        return self._stream(pairs, job, size)
+            if size > 1 and self.model.execution.uses_graphs(self.model.device):
+                window *= _BATCHES_AHEAD
+        return self._stream(pairs, job, size, window)
 
-    def _stream(self, pairs: Iterator[tuple[Photo, Any]], job: _Job, size: int) -> Iterator[Result]:
+    def _stream(
+        self, pairs: Iterator[tuple[Photo, Any]], job: _Job, size: int, window: int
+    ) -> Iterator[Result]:
+        """Read `window` photos at a time, and caption them in batches of one padded shape."""
+
         def attempt(photo: Photo, detections: Any) -> _Prepared:
             try:
                 return self._prepare(photo, detections, job)
             except (UnreadablePhoto, ValueError) as error:
                 return _Prepared(Result(name_of(photo), error=str(error)))
 
-        while batch := [attempt(*pair) for pair in itertools.islice(pairs, size)]:
-            yield from self._finish(batch, job)
+        while read := [attempt(*pair) for pair in itertools.islice(pairs, window)]:
+            ready = [x for x in read if x.item]
+            for indices in self.model.padding.group([x.item for x in read if x.item]).values():
+                for start in range(0, len(indices), size):
+                    self._finish([ready[i] for i in indices[start : start + size]], job)
+            yield from (x.result for x in read)
 
     def _job(
         self,
@@ -313,7 +327,8 @@ class Captioner:
         request = self.model.branch.request_encoder.read(item)
         return _Prepared(result, item, request)
 
-    def _finish(self, batch: Sequence[_Prepared], job: _Job) -> list[Result]:
+    def _finish(self, batch: Sequence[_Prepared], job: _Job) -> None:
+        """Run the model, and fill in each photo's result."""
         ready = [(x.result, x.item, x.request) for x in batch if x.item and x.request]
         with self._lock:
             if job.details:
@@ -329,7 +344,6 @@ class Captioner:
                 result.captions = [neutralise(x, self._roles, keep) for x in result.captions]
             found = output["instances"].to("cpu")
             result.detections = result.detections or self._detections(request, found)
-        return [x.result for x in batch]
 
     def _detections(self, request: Request, found: Any) -> list[Detection]:
         """The detections that reach the threshold."""

@@ -165,12 +165,6 @@ def file_digest(path: StrPath | None) -> str | None:
     return None
 
 
-def cache_folder(kind: str) -> Path:
-    """Where results of one kind are kept between runs. It may not exist, or be read-only."""
-    usual = os.path.join(os.getenv("XDG_CACHE_HOME") or "~/.cache", "detcap")
-    return Path(os.path.expanduser(os.getenv("DETCAP_CACHE") or usual), kind)
-
-
 def suffixed(name: str, suffix: str) -> str:
     """`name + suffix`. If that is too long for a file, a hash stands for the end of `name`."""
     encoded = os.fsencode(name)

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from detcap import Captioner, CaptionMapper
 from detcap.batching.requests import RequestEncoder
 from detcap.checkpoint.export import stored_config
+from detcap.runtime.execution import Execution
 from detcap.utils.stored import SHIPPED
 from tests.helpers import (
     FIXTURES,
@@ -57,6 +58,23 @@ def test_threads_with_different_options_do_not_disturb_each_other(tiny_weights, 
     captioner.model.execution.cuda_graph = False
     for result, (image, options) in zip(together, jobs, strict=True):
         assert_same_captions(result.captions, captioner(image, **options).captions)
+
+
+def test_with_graphs_batches_are_filled_with_one_shape(captioner, monkeypatch):
+    photos = [photo(seed, [(64, 96), (96, 64)][seed % 2]) for seed in range(6)] + ["gone.jpg"]
+    expected, sizes, real = captioner(photos), [], type(captioner.model).caption
+
+    def caption(model, inputs, *args):
+        sizes.append(len(inputs))
+        with monkeypatch.context() as eager:
+            eager.setattr(Execution, "uses_graphs", lambda *_: False)
+            return real(model, inputs, *args)
+
+    monkeypatch.setattr(Execution, "uses_graphs", lambda *_: True)
+    monkeypatch.setattr(type(captioner.model), "caption", caption)
+    for found, alone in zip(captioner(photos, batch_size=2), expected, strict=True):
+        assert_same_captions(found.captions, alone.captions)
+    assert sizes == [2, 1, 2, 1]
 
 
 def test_a_request_is_parsed_once(captioner):

@@ -142,4 +142,4 @@ def test_the_command_writes_other_tools_formats(cli, tiny_weights, tmp_path, mon
     (entry,) = json.loads((tmp_path / "a.json").read_text())
     assert (entry["image_id"], entry["caption"]) == (42, rows[0]["caption"])
     (tmp_path / "theirs.csv").write_text("file,caption\na.jpg,typed by hand\n")
-    assert "is not" in cli("caption", "=1+1.png", *model, "--csv", "theirs.csv", status=2).err
+    assert "exists" in cli("caption", "=1+1.png", *model, "--csv", "theirs.csv", status=2).err
