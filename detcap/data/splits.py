@@ -174,11 +174,6 @@ def pairs_of(record: Record, lexicon: Lexicon) -> set[Pair]:
     return set(itertools.combinations(sorted(mentioned(record, lexicon) & boxed(record)), 2))
 
 
-def count_pairs(records: Any, lexicon: Lexicon) -> Counter[Pair]:
-    """Moved to `audit`."""
-    return Counter(pair for record in records for pair in pairs_of(record, lexicon))
-
-
 def build_robust(records: Sequence[Record], lexicon: Lexicon, seed: int = 123) -> dict[str, Any]:
     """Hold out pairs of classes, rarest first, while each class keeps half of its images."""
     classes = [mentioned(record, lexicon) & boxed(record) for record in records]

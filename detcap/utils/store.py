@@ -21,7 +21,7 @@ import numpy as np
 from detectron2.structures import BoxMode
 from detectron2.utils.logger import log_first_n
 
-from .files import locked, remove_partial, write_whole
+from .files import file_digest, locked, remove_partial, write_whole
 from .reading import local_path, without_collector
 
 VERSION = 1
@@ -85,11 +85,9 @@ def cached_list(key: Key, make: Callable[[], Iterable[Any]]) -> PackedList:
 
 
 def content_of(path: str) -> str | None:
-    """A hash of a file's bytes for a key, or None if it cannot be read."""
+    """A hash of a file's or a URL's bytes for a key, or None if they cannot be read."""
     with contextlib.suppress(OSError, ValueError):
-        if os.path.isfile(local := local_path(path)):
-            with open(local, "rb") as file:
-                return _hash_rest(file).hex()
+        return file_digest(local_path(path))
     return None
 
 

@@ -17,6 +17,7 @@ from detcap.data.readers import (
     load_detections,
     match_results,
 )
+from detcap.utils.files import file_digest
 from tests.helpers import write_json
 
 BOX = {"bbox": [1, 2, 30, 40], "score": 0.9}
@@ -138,6 +139,17 @@ def test_own_records_match_from_any_folder(labels, cameras, monkeypatch, folder,
     entries = [{"file": x, "detections": [{"category": x, "box": [1, 2, 3, 4]}]} for x in names]
     for wanted in names, names[:1], names[1:]:
         assert labels(entries, [start + x for x in wanted]) == [[x] for x in wanted]
+
+
+def test_own_records_know_their_photos_by_content(labels, cameras):
+    def record(name, photo):
+        about = {"file": name, "sha256": file_digest(photo), "width": 200, "height": 100}
+        return about | {"detections": [{"category": name, "box": [1, 2, 3, 4]}]}
+
+    entries = [record("a.png", "../cam2/a.png"), record("old/b.png", "a.png")]
+    assert labels(entries, ["a.png", "../cam2/a.png"]) == [["old/b.png"], ["a.png"]]
+    with pytest.raises(ValueError, match=r"another photo than a\.png"):
+        labels(entries[:1], ["a.png"])
 
 
 def test_boxes_are_scaled_to_their_photo_or_refused(cameras, tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...structures import Record
+from ...utils.files import file_digest
 from ...utils.reading import (
     id_key,
     is_json_lines,
@@ -16,6 +17,7 @@ from ...utils.reading import (
     without_collector,
 )
 from ...utils.store import content_of, stamp_of
+from ..folders import fingerprint
 from ..matching import Reference, match_photos
 from . import schema, ultralytics
 from .captions import read_results
@@ -32,11 +34,12 @@ Detection = dict[str, Any]
 
 
 class _Boxes(NamedTuple):
-    """The boxes of one entry, and the width and height of the picture that they were found in."""
+    """The boxes of one entry, and the size and hash of the picture that they were found in."""
 
     where: str
     detections: list[Detection]
     size: tuple[float, float] | None
+    sha256: str | None = None
 
 
 def match_results(
@@ -111,7 +114,7 @@ def load_detections(
         boxes = ultralytics.read_results(path, records, classes)
         return {id_key(x["image_id"]): own for x, own in zip(records, boxes, strict=True)}
     listed, found = _read_detections(path, names, classes), dict[Any, list[Detection]]()
-    positions = match_photos(listed, records, path)
+    positions = _match_boxes(listed, records, path)
     for reference, entries in listed.items():
         record = records[positions[reference]] if reference in positions else None
         size = ultralytics.size_of(record) if record and any(x.size for x in entries) else None
@@ -127,7 +130,7 @@ def detections_key(path: str, records: Sequence[Record], classes: str | None = N
         return [None]
     names = [classes] if classes else ultralytics.name_files(path)
     unsized = [stamp_of(x["file_name"]) for x in records if not x.get("width")]
-    return [path, content_of(path), [(x, content_of(x)) for x in names], unsized]
+    return [path, fingerprint(path), [(x, content_of(x)) for x in names], unsized]
 
 
 def category_names(classes: Sequence[str], ids: Sequence[int | None] = ()) -> dict[int, str]:
@@ -135,11 +138,6 @@ def category_names(classes: Sequence[str], ids: Sequence[int | None] = ()) -> di
     if known := {i: name for i, name in zip(ids, classes, strict=False) if i is not None}:
         return known
     return coco_classes() if list(coco_classes().values()) == list(classes) else {}
-
-
-def field(where: str, entry: dict[str, Any], key: str, kind: Any) -> Any:
-    """Going: index the entry."""
-    return entry[key]
 
 
 def _result(row: Row) -> dict[str, Any]:
@@ -185,6 +183,29 @@ def _read_objects(path: str) -> list[tuple[str, dict[str, Any]]]:
     return list(objects_among(entries, skip_errors=True))
 
 
+def _match_boxes(
+    listed: dict[Reference, list[_Boxes]], records: Sequence[Record], path: str
+) -> dict[Reference, int]:
+    """`match_photos`, but detcap's own records are known by their photos' content first."""
+    hashes = {reference: x[0].sha256 for reference, x in listed.items() if x[0].sha256}
+    digests = [file_digest(x["file_name"]) for x in records] if hashes else []
+    of_photos, of_entries = Counter(digests), Counter(hashes.values())
+    unique = {x: i for i, x in enumerate(digests) if of_photos[x] == of_entries[x] == 1}
+    found = {reference: unique[x] for reference, x in hashes.items() if x in unique}
+    free = sorted(set(range(len(records))) - set(found.values()))
+    named = match_photos(listed.keys() - found.keys(), [records[i] for i in free], path)
+    found |= {reference: free[i] for reference, i in named.items()}
+    for reference in sorted(named.keys() & hashes.keys(), key=found.__getitem__):
+        record, entry = records[found[reference]], listed[reference][0]
+        has_changed = digests[found[reference]] not in (None, entry.sha256)
+        if has_changed and entry.size == ultralytics.size_of(record):  # so it is no resized copy
+            raise ValueError(
+                f"{entry.where} is of another photo than {record['file_name']} is now; detect "
+                'again, or remove the records\' "sha256" to use their boxes all the same'
+            )
+    return found
+
+
 def _names_of(
     numbers: set[int], path: str, own: dict[int, Any], classes: str | None, is_yolo: bool
 ) -> dict[int, Any]:
@@ -213,7 +234,7 @@ def _boxes(where: str, entry: DetectionEntry, names: dict[int, Any]) -> _Boxes:
             {"box": list(x.box), "label": x.category, "score": x.score, "like": x.like}
             for x in entry.detections
         ]
-        return _Boxes(where, detections, size)
+        return _Boxes(where, detections, size, entry.sha256)
     if entry.bbox is None or entry.score is None:
         raise schema.absent(where, "bbox" if entry.bbox is None else "score")
     if len(entry.bbox) != 4 or min(entry.bbox[2:]) < 0:

@@ -131,6 +131,7 @@ class DetectionEntry(Struct, gc=False):
     detections: list[RecordedBox] | None = None
     width: Side | None = None
     height: Side | None = None
+    sha256: str | None = None
 
 
 def convert(entries: Sequence[Any], kind: type[Entry], place: Callable[[int], str]) -> list[Entry]:
