@@ -16,8 +16,8 @@ from detcap.utils.files import write_whole
 def main(photos: str) -> None:
     """Write the file into the package."""
     model = Captioner.from_pretrained("layout", precision="int8", calibration=photos).model
-    assert isinstance(model.detection, DetrOnDemand)
-    backbone = model.detection.load().backbone
+    assert isinstance(model.detector, DetrOnDemand)
+    backbone = model.detector.load().backbone
     samples = model.inference.int8.samples(backbone)
     network = trace(backbone, samples[0])
     with write_whole(path := shipped_path(network.digest())) as file:

@@ -70,7 +70,7 @@ def check_inference_graph(device: torch.device) -> str:
         requests = model.branch.encode([model.branch.request_encoder.read(x) for x in inputs])
         args = *pad_images(inputs, size, device), to_device(requests, device)
         with model.execution.autocast(device, training=False):
-            results = model.inference.run_fixed(*args), model.inference.forward_fixed(*args)
+            results = model.inference.run_fixed(*args), model.predict(*args)
         if difference := first_difference(*results, 1e-3, 1e-3):
             raise Failed(f"a replay differs from the eager run: {difference}")
     _require_captured(model.graphs, 2)

@@ -63,10 +63,6 @@ class Execution:
             return True, "it can be replayed as one CUDA graph"
         return not training, "it is the faster one without CUDA graphs"
 
-    def stops_early(self, device: torch.device) -> bool:
-        """Whether the fixed-shape path may drop padded regions and end its search early."""
-        return not self.uses_graphs(device)
-
     def kernels(self, device: torch.device) -> contextlib.AbstractContextManager:
         """A context with faster kernels for inference on a CPU, on either detector path."""
         return CpuKernels() if device.type == "cpu" else contextlib.nullcontext()

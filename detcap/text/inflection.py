@@ -1,4 +1,4 @@
-"""The singular, plural and article of English names."""
+"""The singular and plural of English names."""
 
 import functools
 import re
@@ -9,8 +9,6 @@ from .tokenizer import article
 _IRREGULAR = re.compile(
     r"(?:people|children|\b(?:feet|teeth|mice|geese|oxen)|(?<!speci)(?<!abdo)(?<!\bra)men)$"
 )
-# Beginnings whose sound their first letter does not tell: "a ewer", "an heirloom", "an MRI".
-_UNCLEAR = re.compile(r"(?i:[ehouxy])|[A-Z]{2}")
 
 
 @functools.lru_cache(2**16)
@@ -42,9 +40,7 @@ def plural_of(name: str) -> str:
     return name[:same] + plural[same:]
 
 
-def article_of(name: str) -> str:
-    """The indefinite article that goes before any name."""
-    return _engine().a(name).split()[0] if _UNCLEAR.match(name) else article(name)
+article_of = article
 
 
 def _may_be_plural(name: str) -> bool:

@@ -27,9 +27,14 @@ _TABLE = _WordCharacters({ord("'"): "'", 0x2019: "'", ord("-"): "-"})
 _WORD = re.compile(r"(?<=[^ '-])'s(?![^ '-])|[^ '-]+(?:(?:-|'(?!s(?![^ '-])))[^ '-]+)*")
 
 _VOWEL_SOUND = re.compile(
-    r"[aeiou]|hour|heir|honest|hono|8|1[18](?!\d)|[fhlmnrsx](?![a-z])|(?:suv|rv|lcd|hdtv|mp3)\b"
+    r"[aeiou]|hour|heir|honest|hono|ytt|8|1[18](?!\d)|[fhlmnrsx](?![a-z])"
+    r"|(?:suv|rv|lcd|hdtv|mp3|rfid)\b"
 )
-_CONSONANT_SOUND = re.compile(r"e[uw]|one\b|once\b|uni(?![dmn])|u[bfklrstv][aeiou]|u\b|usb")
+_CONSONANT_SOUND = re.compile(
+    r"e[uw]|one\b|once\b|uni(?![dmn])|u[bfklrstv][aeiou]|u\b|usb|ukr|unanim"
+)
+# Capitals that are read letter by letter, as no word starts so: "MRI" and "UPS", but not "SKI".
+_SPELLED = re.compile(r"(?:(?![FS][KLP][AEIOUY])[A-Z][B-DF-HJ-NP-TV-XZ]+[A-Z]?|LED)s?(?![A-Za-z])")
 
 
 def tokenize(text: str) -> list[str]:
@@ -70,7 +75,7 @@ def detokenize(words: Sequence[str]) -> tuple[str, list[tuple[int, int]]]:
     return text, spans
 
 
-def article(word: str) -> str:
-    """The indefinite article that goes before a word."""
-    word = unicodedata.normalize("NFD", word).lower()
-    return "an" if _VOWEL_SOUND.match(word) and not _CONSONANT_SOUND.match(word) else "a"
+def article(name: str) -> str:
+    """The indefinite article that goes before a name, by the sound of its start."""
+    sound = unicodedata.normalize("NFD", name[0] if _SPELLED.match(name) else name).lower()
+    return "an" if _VOWEL_SOUND.match(sound) and not _CONSONANT_SOUND.match(sound) else "a"

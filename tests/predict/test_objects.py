@@ -9,9 +9,8 @@ from detcap import Captioner
 from detcap.modeling.encoders.image_text import ImageTextModel
 from detcap.predict.objects import rules
 from detcap.predict.objects.catalog import Catalog
-from detcap.predict.objects.stand_ins import StandIns
 from detcap.text.language import Language
-from detcap.text.substitutes import StandIn
+from detcap.text.substitutes import NounEmbeddings, StandIn, Substitutes
 from detcap.utils import hub
 from tests.helpers import photo, write_json
 from tests.open_models import save_owl, save_siglip
@@ -62,10 +61,12 @@ def test_a_camel_displaces_the_horse_and_not_its_rider():
 def test_a_stand_in_is_the_nearest_of_all_learned_nouns():
     language = Language.from_captions(["a dog by a guitar", "a car near a drum"], ["dog", "car"])
     axes = dict(zip(["dog", "car", "guitar", "drum"], torch.eye(4), strict=True))
-    stand_ins = StandIns(language, lambda names: torch.stack([axes[x] for x in names]))
-    assert stand_ins.nearest("wolf", axes["dog"], True) == StandIn("dog")
-    assert stand_ins.nearest("banjo", axes["guitar"], True).noun == "guitar"
-    assert stand_ins.nearest("racing car", axes["dog"], True) == StandIn("car")
+    axes |= {"wolf": axes["dog"], "banjo": axes["guitar"], "racing car": axes["dog"]}
+    nouns = NounEmbeddings(language, lambda names: torch.stack([axes[x] for x in names]))
+    choose = Substitutes(language).choose
+    assert choose("wolf", nouns, True) == StandIn("dog") and choose("wolf") is None
+    assert choose("banjo", nouns, True).noun == "guitar"
+    assert choose("racing car", nouns, True) == choose("racing car") == StandIn("car")
 
 
 @pytest.fixture(scope="module")

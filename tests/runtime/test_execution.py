@@ -9,7 +9,7 @@ from detcap.runtime.execution import Execution
 @pytest.mark.parametrize("path", ["auto", "fixed", "stock"])
 def test_the_detector_path_switches_nothing_else(path):
     execution, cpu = Execution(detector_path=path), torch.device("cpu")
-    assert isinstance(execution.kernels(cpu), CpuKernels) and execution.stops_early(cpu)
+    assert isinstance(execution.kernels(cpu), CpuKernels)
 
 
 @pytest.mark.parametrize(

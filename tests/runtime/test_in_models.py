@@ -83,7 +83,7 @@ def test_an_overflow_that_a_fused_relu_hides_is_noticed(cudnn, path, stage):
 
 def test_the_feature_cache_gets_no_overflow():
     half, full = (enlarge(tiny_model(*NBT, *x), "proposals") for x in (FP16, ()))
-    ours, expected = (x.inference.detect_alone(picture(), x.device) for x in (half, full))
+    ours, expected = (x.inference.detect_alone(picture()) for x in (half, full))
     assert len(expected.instances) > 0
     torch.testing.assert_close(ours.instances.scores, expected.instances.scores)
 
@@ -99,7 +99,7 @@ def test_too_little_memory_for_inference_names_the_keys(monkeypatch):
         raise torch.OutOfMemoryError
 
     model = tiny_model(*NBT)
-    monkeypatch.setattr(model.detection, "features", fail)
+    monkeypatch.setattr(model, "features", fail)
     with pytest.raises(torch.OutOfMemoryError, match=r"batch of 2 at 64x96.*TEST.IMS_PER_BATCH"):
         model([picture(0), picture(1)])
 
@@ -114,6 +114,7 @@ def test_a_short_job_does_the_work_of_eager_code_and_no_more(graph_device):
     waiting = model(batch)
     assert sizes == [3] and len(model.graphs) == 0
     model.graphs.expect(5000)
+    model(batch)
     for a, b in zip(waiting, model(batch), strict=True):
         assert_same_captions(a["captions"], b["captions"])
     assert len(model.graphs) == 1

@@ -1,10 +1,11 @@
 import pytest
 
-from detcap.text.inflection import article_of, both_numbers, is_plural, plural_of
+from detcap.text.inflection import both_numbers, is_plural, plural_of
 from detcap.text.language import Language
 from detcap.text.lexicon import build_lexicon
 from detcap.text.names import MAX_NAMES, read_names
-from detcap.text.nouns import learned_names, learned_nouns
+from detcap.text.substitutes import learned_names, learned_nouns
+from detcap.text.tokenizer import article
 
 CLEAN = (("forklift",), ("pallet jack",))
 
@@ -98,9 +99,10 @@ def test_plurals_keep_capitals():
 
 def test_articles_go_by_sound():
     phrases = "an accordion, a ewer, an hourglass, a hamster, a ukulele, an urn, an MRI scanner, "
-    phrases += "a UFO, an x-ray, a xylophone, an 8 ball, a one-piece, an Otter, an éclair"
+    phrases += "a UFO, an x-ray, a xylophone, an 8 ball, a one-piece, an Otter, an éclair, "
+    phrases += "an HDMI cable, a UPS truck, an LED, a LEGO brick, a SKI, an usher, a unicycle"
     for phrase in phrases.split(", "):
-        assert article_of(phrase.partition(" ")[2]) == phrase.split()[0], phrase
+        assert article(phrase.partition(" ")[2]) == phrase.split()[0], phrase
 
 
 def test_a_class_whose_name_is_a_plural_in_as():

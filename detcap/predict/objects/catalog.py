@@ -7,9 +7,10 @@ from ...modeling.detectors.owl import OpenVocabulary, Owl
 from ...modeling.encoders.siglip import Siglip
 from ...text.language import Language
 from ...text.names import Names
-from ...text.nouns import learned_names
+from ...text.substitutes import learned_names
 from .rules import Evidence
 
+# The most used names of classes, which the classifier gets as rivals.
 _COMMON = 64
 # The detector's share of its own image side. Either way the models take less time than the starter.
 _SCALE_ALONE, _SCALE_WITH_CLASSIFIER = 2 / 3, 1 / 2
@@ -19,6 +20,12 @@ class Catalog:
     """The listed things, and the names of the model's own classes as their rivals.
 
     A thing that is one of the classes only lends its synonyms to that class.
+
+    Args:
+        names: the things, each with its synonyms.
+        language: the captioning model's.
+        owl: says where a thing is.
+        classifier: says what the whole photo is of; None does without.
     """
 
     def __init__(

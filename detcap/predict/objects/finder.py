@@ -19,13 +19,12 @@ from ...modeling.detectors import owl
 from ...modeling.encoders import siglip
 from ...structures import Box, Guide, Precomputed
 from ...text.names import Names
-from ...text.substitutes import StandIn
+from ...text.substitutes import NounEmbeddings, StandIn
 from ...utils import hub
 from ...utils.files import StrPath
 from ..result import Detection
 from . import rules
 from .catalog import Catalog
-from .stand_ins import StandIns
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +38,7 @@ class ObjectFinder:
     Its hub models are loaded when they are first needed. One thread may use it at a time.
 
     Args:
+        model: the captioning model.
         detector, classifier: a name on the hub or a folder, in place of the usual model.
             The classifier may be "none".
     """
@@ -53,11 +53,10 @@ class ObjectFinder:
         self._detector = _reference(detector or owl.DEFAULT)
         self._classifier = _reference(classifier or siglip.DEFAULT)
         self._catalog: Catalog | None = None
-        self._chosen: dict[tuple[str, bool], StandIn] = {}
         self._told: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        loaded = "_owl", "_siglip", "_stand_ins"
+        loaded = "_owl", "_siglip", "_nouns"
         return {k: x for k, x in vars(self).items() if k not in loaded} | {"_catalog": None}
 
     def prepare(self, names: Names, searches: Searches) -> None:
@@ -66,17 +65,16 @@ class ObjectFinder:
             if not self._model.caption_heads[name].grounds:
                 raise ValueError(f"`objects` needs a head that grounds its words, not {name}")
         self._catalog_of(names)
-        _ = self._stand_ins
 
     def with_stand_ins(self, requests: Input, like: str | None) -> Input:
-        """The "guides" and "required" words, each unknown one with `like` or else a stand-in."""
+        """The "guides" and "required" words, with `like` or a stand-in set on each unknown one."""
         substitutes = self._encoder.substitutes
 
         def completed(guide: Guide) -> Guide:
             word = guide.word
             if guide.like is not None or not isinstance(word, str) or substitutes.knows(word):
                 return guide
-            if like is None and (stand_in := self._rescue(word, has_box=False)):
+            if like is None and (stand_in := self._for_unknown(word, has_box=False)):
                 return replace(guide, like=stand_in.noun or stand_in.name)
             return replace(guide, like=like)
 
@@ -89,7 +87,14 @@ class ObjectFinder:
     ) -> tuple[Input, list[Detection]]:
         """The input with stand-ins for its labels and with the things that its photo shows.
 
-        Where things were added, the second result lists all detections with their true scores.
+        Args:
+            item: the model's input, with "detections", "threshold", "guides" and "required".
+            photo: at its own size.
+            names: the things to look for, if any.
+            searches: the heads that will run, and their options.
+
+        Returns:
+            The new input; and where things were added, all detections with their true scores.
         """
         if isinstance(item["detections"], list | tuple):
             item = item | {"detections": list(map(self._with_stand_in, item["detections"]))}
@@ -113,13 +118,13 @@ class ObjectFinder:
         ]
         entries = [
             {"box": x.box, "label": x.category, "score": max(_AS_SURE, x.score)}
-            | {"like": self._stand_in(x.category, has_box=True)}
+            | {"like": self._encoder.substitutes.choose(x.category, self._nouns, has_box=True)}
             for x in added
         ]
-        own = self._own(item, detected.instances, seen, things)
+        own = self._remaining(item, detected.instances, seen, things)
         item["detections"] = entries + own
         if things[0].is_subject or len(catalog.things) <= rules.SHORT_LIST:
-            item |= self._naming(added[0].box, item, searches)
+            item |= self._requests_to_name(added[0].box, item, searches)
         least = min(0.5, self._model.region_pooler.score_thresh) if threshold is None else threshold
         listed = [Detection(x["label"], x["score"], x["box"]) for x in own if x["score"] >= least]
         return item, added + listed
@@ -129,10 +134,10 @@ class ObjectFinder:
         has_pixels = bool(model.region_pooler.in_feature)
         if item["detections"] is not None and not has_pixels:
             return Precomputed(None, no_detections(size))
-        detected = model.inference.detect_alone(item, model.device)
+        detected = model.inference.detect_alone(item)
         return detected if has_pixels else Precomputed(None, detected.instances)
 
-    def _own(
+    def _remaining(
         self, item: Input, found: Instances, seen: rules.Evidence, things: list[rules.Thing]
     ) -> list[dict[str, Any]]:
         """The given or detected boxes that no thing displaces, as entries of "detections"."""
@@ -151,7 +156,7 @@ class ObjectFinder:
             entries += [] if out else [entry]
         return entries
 
-    def _naming(self, box: Box, item: Input, searches: Searches) -> Input:
+    def _requests_to_name(self, box: Box, item: Input, searches: Searches) -> Input:
         """The requests by which captions name the subject, unless the user has made others."""
         requests: Input = {}
         for name, options in searches:
@@ -167,44 +172,33 @@ class ObjectFinder:
         label = entry.get("label") if isinstance(entry, dict) else None
         if not isinstance(label, str) or entry.get("like") is not None:
             return entry
-        if label in self._model.language.class_names or not (
-            stand_in := self._rescue(label, has_box=True)
-        ):
-            return entry
-        return entry | {"like": stand_in}
+        is_class = label in self._model.language.class_names
+        stand_in = None if is_class else self._for_unknown(label, has_box=True)
+        return entry | {"like": stand_in} if stand_in else entry
 
-    def _rescue(self, word: str, has_box: bool) -> StandIn | None:
-        """A stand-in for a word that the model would refuse, if that needs no download."""
+    def _for_unknown(self, word: str, has_box: bool) -> StandIn | None:
+        """A stand-in by text embeddings, if the model has none and that needs no download."""
         substitutes = self._encoder.substitutes
-        try:
-            substitutes.class_for(word)
+        if substitutes.choose(word) or not self._model.language.tokenize(word):
             return None
-        except ValueError:
-            is_word = bool(self._model.language.tokenize(word))
-            if not is_word or not hub.is_local(self._detector, owl.Owl.files(self._detector)):
-                return None
-        stand_in = self._stand_in(word, has_box)
-        if word not in self._told and (read := stand_in.noun or stand_in.name) != word:
+        if not hub.is_local(self._detector, owl.Owl.files(self._detector)):
+            return None
+        stand_in = substitutes.choose(word, self._nouns, has_box)
+        if stand_in and word not in self._told and (read := stand_in.noun or stand_in.name) != word:
             self._told.add(word)
             message = "The model does not know %r%s, and reads %r in its place"
             logger.warning(message, word, substitutes.close_words(word), read)
         return stand_in
 
-    def _stand_in(self, name: str, has_box: bool) -> StandIn:
-        if (name, has_box) not in self._chosen:
-            listed = self._catalog.vectors.get(name) if self._catalog else None
-            vector = self._owl.embed([name])[0] if listed is None else listed
-            self._chosen[name, has_box] = self._stand_ins.nearest(name, vector, has_box)
-        return self._chosen[name, has_box]
-
     def _catalog_of(self, names: Names) -> Catalog:
         if self._catalog is None or self._catalog.names != names:
             self._catalog = Catalog(names, self._model.language, self._owl, self._siglip)
+            self._nouns.preload(self._catalog.vectors)
         return self._catalog
 
     @functools.cached_property
-    def _stand_ins(self) -> StandIns:
-        return StandIns(self._model.language, self._owl.embed)
+    def _nouns(self) -> NounEmbeddings:
+        return NounEmbeddings(self._model.language, self._owl.embed)
 
     @functools.cached_property
     def _owl(self) -> owl.Owl:

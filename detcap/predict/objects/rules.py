@@ -65,6 +65,11 @@ def displaced(seen: Evidence, things: list[Thing], boxes: Tensor, classes: Tenso
 
     A detection stays if the open-vocabulary detector sees its class there as another object: a
     rider on a camel, but not the camel as a horse.
+
+    Args:
+        seen, things: what the two models saw, and the things that were found in that.
+        boxes: (D, 4) the detections, as fractions of the photo.
+        classes: (D,) their classes.
     """
     theirs = seen.boxes[[thing.box for thing in things]]
     apart = (box_iou(seen.boxes, theirs) < _SAME_OBJECT).all(1)
