@@ -178,6 +178,8 @@ def _text_paths(photos: Sequence[str]) -> dict[str, str]:
 
 
 def _write_text(path: str, result: Result) -> None:
+    if not result.captions and os.path.exists(path):
+        return logger.warning("%s has no caption, so %s is left as it was", result.file, path)
     with write_whole(path) as file:
         file.write("".join(f"{caption.text}\n" for caption in result.captions).encode())
 

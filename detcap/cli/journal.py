@@ -95,6 +95,7 @@ class Journal:
                 return
             if not self._captioned:
                 self._discard_new()
+                logger.warning("No caption was written, so %s is left as it was", self._target)
             elif error_type is None:
                 self._replace_target()
             else:
@@ -106,11 +107,14 @@ class Journal:
         if self._is_file:
             if self._path == self._target:
                 self._discard_new()
-            with write_whole(self._path) as file:
-                copy_permissions(self._target, file.name)
-                for number, record in enumerate(self._records() if self._kept else ()):
-                    if number in self._kept:
-                        file.write(_line(record | {"file": self._kept[number]}))
+            if self._kept:
+                with write_whole(self._path) as file:
+                    for number, record in enumerate(self._records()):
+                        if number in self._kept:
+                            file.write(_line(record | {"file": self._kept[number]}))
+            else:
+                open_output(self._path, "wb").close()
+                copy_permissions(self._target, self._path)
             if not self._unchecked_heads:
                 note = _beside(self._path, ".run")
                 folder = os.path.relpath(self._folder, os.path.dirname(note))

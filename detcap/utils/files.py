@@ -22,7 +22,7 @@ _locks: dict[tuple[int, str], FileLock] = {}
 
 @contextlib.contextmanager
 def writing(path: StrPath) -> Iterator[None]:
-    """Puts the file's name into the errors of writing it, which the system leaves out."""
+    """Add the file's name to the errors of writing it."""
     try:
         yield
     except OSError as error:
@@ -42,7 +42,7 @@ class _NamedFile(io.FileIO):
 
 
 def open_output(path: StrPath, mode: str, shown: StrPath | None = None) -> IO[bytes]:
-    """A file to write, whose errors name it (or `shown`)."""
+    """Open a binary file for writing, such that its errors name it, or else `shown`."""
     with writing(shown or path):
         raw = _NamedFile(path, mode)
     raw.shown = shown or path
@@ -181,20 +181,20 @@ def write_json(path: StrPath, content: Any) -> None:
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN, which is the AP of a class without boxes."""
+    """Replace NaN, the AP of a class without boxes, by null."""
     if isinstance(value, dict):
         return {key: _strict(x) for key, x in value.items()}
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def refuse_existing(path: str, allowed: bool, way_out: str = "--overwrite") -> None:
-    """Replace a costly result only when asked to."""
-    if os.path.isfile(path) and not allowed:
-        raise FileExistsError(f"{path} exists; pass {way_out}, or name another file")
-
-
 def check_version(path: StrPath, kind: str, version: int, newest: int) -> None:
-    """Refuse a file that a later release wrote."""
+    """Refuse a file that a later release wrote.
+
+    Args:
+        path, kind: the file and its format's name, for the message.
+        version: the file's.
+        newest: the last that this release reads.
+    """
     if version > newest:
         raise ValueError(
             f"{os.fspath(path)} is in {kind} format {version}, and this detcap reads up to "

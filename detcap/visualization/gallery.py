@@ -61,7 +61,7 @@ class Gallery:
 
     def __init__(self, file: IO[bytes], photos: Iterable[str]) -> None:
         self._file, self._names = file, short_names(photos)
-        self.has_photo = False
+        self.has_captions = False
 
     def add(
         self,
@@ -87,7 +87,7 @@ class Gallery:
                 return self.add_failure(path, str(error))
             shown = preview(photo), photo.size
         self._write(_figure(self._name(path), *shown, captions, references, note))
-        self.has_photo = True
+        self.has_captions |= bool(captions)
 
     def add_failure(self, path: str, message: str) -> None:
         """Add a message in place of a photo."""
@@ -110,14 +110,14 @@ class _KeepEarlierPage(Exception):
 def open_gallery(path: StrPath, photos: Iterable[str]) -> Iterator[Gallery]:
     """Write a gallery that names `photos` from their common folder.
 
-    One that is interrupted, or that shows no photo, leaves an earlier file alone.
+    One that is interrupted, or that shows no caption, leaves an earlier file alone.
     """
     with contextlib.suppress(_KeepEarlierPage), write_whole(path) as file:
         file.write(_HEAD.encode())
         yield (gallery := Gallery(file, photos))
         file.write(_TAIL.encode())
-        if not gallery.has_photo and os.path.isfile(path):
-            logger.warning("No photo could be shown, so %s is left as it was", path)
+        if not gallery.has_captions and os.path.isfile(path) and os.path.getsize(path):
+            logger.warning("No captioned photo could be shown, so %s is left as it was", path)
             raise _KeepEarlierPage
 
 

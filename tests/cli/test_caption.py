@@ -257,6 +257,7 @@ def test_a_file_is_replaced_only_on_request_and_by_a_whole_run(
     whole = out.read_bytes()
     assert "--overwrite" in caption(photos, option, out, status=2).err
     caption(tmp_path / "mistyped", option, out, "--overwrite", status=1)
+    caption(photos / "one", option, out, "--overwrite", "--each-object", 1, "--threshold", 1)
     captioned.stop_at = "x.webp"
     caption(photos, option, out, "--overwrite", status=130)
     assert out.read_bytes() == whole
