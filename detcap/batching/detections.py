@@ -13,7 +13,7 @@ from .images import Input, image_sizes, round_up
 
 
 def capacity(instances: Sequence[Instances]) -> int:
-    """A width that holds them all and seldom changes."""
+    """A padded width that holds each image's instances, rounded up so that it seldom changes."""
     return round_up(max(1, *map(len, instances)), 128)
 
 
@@ -63,7 +63,13 @@ def to_instances(detections: PaddedDetections, sizes: Sequence[tuple[int, int]])
 def make_instances(
     size: tuple[int, int], boxes: Tensor, scores: Tensor, labels: Tensor
 ) -> Instances:
-    """One image's detections under Detectron2's field names."""
+    """One image's detections under Detectron2's field names.
+
+    Args:
+        size: the image's height and width.
+        boxes: (N, 4) in its pixels.
+        scores, labels: (N,).
+    """
     return Instances(size, pred_boxes=Boxes(boxes), scores=scores, pred_classes=labels)
 
 
@@ -101,7 +107,7 @@ def as_detected(found: Instances | None, item: Input) -> Instances:
 
 
 def widen(found: PaddedDetections, width: int) -> PaddedDetections:
-    """Pad to at least this many."""
+    """Pad the detections to at least `width` for each image."""
     return (
         found
         if found.mask.shape[1] >= width
@@ -112,7 +118,7 @@ def widen(found: PaddedDetections, width: int) -> PaddedDetections:
 def choose(
     use_first: Tensor, first: PaddedDetections, second: PaddedDetections
 ) -> PaddedDetections:
-    """Each image's detections from one of two sets, by a (B,) mask."""
+    """Each image's detections from `first` where the (B,) mask is True, else from `second`."""
     width = max(first.mask.shape[1], second.mask.shape[1])
     return PaddedDetections(
         *(
@@ -130,7 +136,14 @@ def ground_truth(boxes: Tensor, labels: Tensor) -> PaddedDetections:
 def top_up(
     detections: PaddedDetections, truth: PaddedDetections, chance: Tensor, min_score: float
 ) -> PaddedDetections:
-    """Add the ground truth to each image's detections with the given chance."""
+    """Add the true boxes to some images' detections, for a detector that finds little as yet.
+
+    Args:
+        detections: (B, D) the detector's.
+        truth: (B, N) from `ground_truth`.
+        chance: () with which an image gets its true boxes.
+        min_score: the least score that those are given.
+    """
     chosen = torch.rand_like(truth.scores[:, :1]) < chance
     # Scores are drawn, so that a head cannot tell these boxes from detections.
     scores = min_score + (1 - min_score) * torch.rand_like(truth.scores)

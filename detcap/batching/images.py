@@ -67,7 +67,17 @@ def original_size(item: Input) -> Size:
 def pad_images(
     inputs: Sequence[Input], shape: Size, device: torch.device | str, pin: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """(B, 3, H, W) pixels, not yet normalised, and (B, 2) heights and widths."""
+    """Stack the inputs' images, with zeros below and to the right.
+
+    Args:
+        inputs: dicts with an "image".
+        shape: the padded height and width.
+        device: of the results.
+        pin: use pinned memory, for a faster copy to a GPU.
+
+    Returns:
+        (B, 3, H, W) pixels, not yet normalised, and (B, 2) heights and widths.
+    """
     images = [x["image"] for x in inputs]
     dtype = torch.uint8 if all(x.dtype == torch.uint8 for x in images) else torch.float32
     size = len(images), len(images[0]), *shape
@@ -78,7 +88,13 @@ def pad_images(
 
 
 def normalise(images: Tensor, sizes: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    """Normalise, leaving zeros in the padding as Detectron2 does."""
+    """Normalise, leaving zeros in the padding as Detectron2 does.
+
+    Args:
+        images: (B, 3, H, W).
+        sizes: (B, 2) heights and widths without the padding.
+        mean, std: (3, 1, 1).
+    """
     rows = torch.arange(images.shape[2], device=images.device) < sizes[:, :1]
     columns = torch.arange(images.shape[3], device=images.device) < sizes[:, 1:]
     return torch.where(rows[:, None, :, None] & columns[:, None, None], (images - mean) / std, 0)

@@ -117,8 +117,7 @@ class RequestEncoder:
             if request.allowed is not None:
                 allowed[i] = False
                 allowed[i, list(request.allowed)] = True
-        guides = 2 ** math.ceil(math.log2(max(1, *(len(r.guides) for r in requests))))
-        required = max(len(r.required) for r in requests)
+        guides, required = guide_capacity(requests), max(len(r.required) for r in requests)
         thresholds = [math.nan if r.threshold is None else r.threshold for r in requests]
         return Requests(
             use_detector=torch.tensor([r.given is None for r in requests]),
@@ -310,6 +309,11 @@ class RequestEncoder:
                     guides.has_box[i, g] = True
                     guides.boxes[i, g] = torch.tensor(phrase.box) / torch.tensor(size[::-1] * 2)
         return guides
+
+
+def guide_capacity(requests: Sequence[Request]) -> int:
+    """The guides that each image of a batch gets room for: a power of two."""
+    return 2 ** (max(1, *(len(request.guides) for request in requests)) - 1).bit_length()
 
 
 def checked_threshold(value: Any) -> float | None:

@@ -1,7 +1,7 @@
-"""What a head needs on the host to turn one image's ids into captions."""
+"""From one image's ids to its captions' text and boxes, on the host."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from ..structures import Box, Caption, Grounding
 from ..text.inflection import article_of, is_plural
 from ..text.language import Language
+from ..text.lexicon import singular_of
 from ..text.tokenizer import article, detokenize
 from .requests import Request
 
@@ -40,7 +41,14 @@ class Scene:
 
     @classmethod
     def build(cls, request: Request, found: Instances, regions: Tensor, picked: Tensor) -> "Scene":
-        """`regions` and `picked` index `found`, with -1 for none."""
+        """Rescale an image's detections to its original size, and locate its regions among them.
+
+        Args:
+            request: the image's.
+            found: its detections, which are changed in place.
+            regions: (R,) each region's index in `found`, or -1.
+            picked: (G,) likewise for the guides' boxes.
+        """
         # Rescaling drops empty boxes, which would shift the indices.
         found.detcap_index = torch.arange(len(found), device=found.scores.device)
         instances = detector_postprocess(found, *request.size)
@@ -68,7 +76,14 @@ class Scene:
 def compose(
     words: Sequence[str], inserted: dict[int, Located | None], language: Language | None = None
 ) -> tuple[str, list[Grounding]]:
-    """Join words, given which of them were put in rather than written by the decoder."""
+    """Join words into a text, with the right articles, and say where the grounded ones lie.
+
+    Args:
+        words: a word or a whole name each.
+        inserted: by position, the words that were put in and not written by the decoder, each with
+            its object if it has one.
+        language: tells the model's own names from new ones.
+    """
     words = list(words)
     for position in inserted:
         if follows_article(words, position):
@@ -98,3 +113,48 @@ def _wrong_article(words: Sequence[str], position: int) -> int | None:
 def follows_article(words: Sequence[str], position: int) -> bool:
     """Whether the word before is "a" or "an"."""
     return position > 0 and words[position - 1] in ("a", "an")
+
+
+_WORDS = "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"
+_NUMBERS = {form: count for count, word in enumerate(_WORDS, 2) for form in (word, str(count))}
+_NUMBERS |= {"couple": 2, "pair": 2}
+# "two large brown dogs", "a couple of dogs"
+_REACH = 3
+
+
+def with_plural_boxes(caption: Caption, scene: Scene, language: Language) -> Caption:
+    """Give each plural word the other regions of its class, surest first.
+
+    A number before the word limits how many, and a region that another word names is left out.
+    """
+    taken, groundings, done = {word.box for word in caption.groundings}, [], 0
+    for word in caption.groundings:
+        same = [x.box for x in scene.regions if x and x.category == word.category]
+        others = [box for box in same if box not in taken]
+        before = language.tokenize(caption.text[done : word.span[0]])[-_REACH:]
+        if others and _is_plural(word, before, language):
+            numbers = [_NUMBERS[x] for x in before if x in _NUMBERS]
+            others = others[: numbers[-1] - 1] if numbers else others
+            taken.update(others)
+            word = replace(word, boxes=(word.box, *others))
+        groundings.append(word)
+        done = word.span[1]
+    return replace(caption, groundings=groundings)
+
+
+def follows_count(words: list[str]) -> bool:
+    """Whether the next word must be a plural, as after "two" or "a herd of"."""
+    if words[-1:] == ["of"]:
+        return len(words) > 1 and words[-2] in ("couple", "pair", "group", "herd", "flock")
+    return bool(words) and words[-1] in (*_WORDS, "several", "many")
+
+
+def _is_plural(word: Grounding, before: list[str], language: Language) -> bool:
+    mention = language.lexicon.lookup(word.word)
+    if mention is None:
+        text = word.word.lower()
+        return text != word.category.lower() and singular_of(text) != text
+    name = language.lexicon.names[mention.name]
+    if name.singular == name.plural:  # "sheep"
+        return not {"a", "an", "one"} & set(before) or "of" in before
+    return mention.plural

@@ -1,17 +1,21 @@
-"""A training batch as the model takes it."""
+"""From training inputs to the padded tensors that a model takes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..structures import CaptionTargets, PaddedDetections
-from . import detections as given
+from ..layers.boxes import extents
+from ..structures import Box, CaptionTargets, PaddedDetections
+from ..text.language import Language
+from ..text.lexicon import Lexicon, Mention
+from ..text.vocabulary import END
+from . import detections
 from .images import Input, Size, image_sizes, pad_images
 from .requests import RequestEncoder
-from .targets import padded_boxes
 
 
 @dataclass
@@ -26,7 +30,7 @@ class PrecomputedBatch(NamedTuple):
 
     maps: Tensor | None  # (B, channels, h, w); None without pixels
     found: PaddedDetections
-    simulated: Tensor | None = None  # (B, channels) layouts' whole-image features; 0 for photos
+    image_features: Tensor | None = None  # (B, channels) zeros where an input has none
 
 
 class TrainingBatch(NamedTuple):
@@ -50,14 +54,24 @@ def make_batch(
     padded: bool,
     pin: bool,
 ) -> TrainingBatch:
-    """`fixed` is for the fixed-shape detector path; `padded` gives the targets a fixed shape."""
-    images, detected = None, None
+    """Stack the inputs' images, or their "precomputed", and their true boxes.
+
+    Args:
+        inputs: Detectron2's dicts.
+        shape: the padded height and width.
+        targets: their captions, encoded.
+        fixed: whether the detector takes the fixed-shape path, which needs no dicts.
+        padded: give boxes a width that seldom changes, for a graph.
+        pin: use pinned memory for the images.
+    """
+    images, precomputed = None, None
     if "precomputed" in inputs[0]:
-        maps, instances = zip(*(item["precomputed"] for item in inputs), strict=True)
-        width = given.capacity(instances) if padded else None
-        stacked = given.stack_maps(maps) if any(x is not None for x in maps) else None
-        detected = PrecomputedBatch(
-            stacked, given.from_instances(instances, width), _simulated(inputs)
+        stored = [item["precomputed"] for item in inputs]
+        maps, instances = [x.feature for x in stored], [x.instances for x in stored]
+        width = detections.capacity(instances) if padded else None
+        stacked = detections.stack_maps(maps) if any(x is not None for x in maps) else None
+        precomputed = PrecomputedBatch(
+            stacked, detections.from_instances(instances, width), _image_features(inputs)
         )
     else:
         images = pad_images(inputs, shape, "cpu", pin)[0]
@@ -67,11 +81,11 @@ def make_batch(
         padded_boxes(inputs, padded)[0],
         targets,
         None if fixed else StockInputs(inputs),
-        detected,
+        precomputed,
     )
 
 
-def _simulated(inputs: Sequence[Input]) -> Tensor | None:
+def _image_features(inputs: Sequence[Input]) -> Tensor | None:
     rows = [item.get("simulated_features", item["precomputed"].image_features) for item in inputs]
     blank = next((torch.zeros_like(row) for row in rows if row is not None), None)
     return None if blank is None else torch.stack([blank if x is None else x for x in rows])
@@ -80,19 +94,130 @@ def _simulated(inputs: Sequence[Input]) -> Tensor | None:
 def given_boxes(
     inputs: Sequence[Input], encoder: RequestEncoder, padded: bool
 ) -> tuple[Tensor, PaddedDetections] | None:
-    """The inputs' own "detections", with the classes that a decoder reads for their labels."""
+    """The inputs' own "detections", with the classes that a decoder reads for their labels.
+
+    Args:
+        inputs: Detectron2's dicts.
+        encoder: checks and reads them.
+        padded: as in `make_batch`.
+
+    Returns:
+        (B,) which inputs bring boxes, and those boxes; None if no input does.
+    """
     brings = [item.get("detections") is not None for item in inputs]
     if not any(brings):
         return None
     instances = []
     for item, size in zip(inputs, image_sizes(inputs), strict=True):
         request = encoder.read(item) if item.get("detections") is not None else None
-        found = given.no_detections(size) if request is None else request.given
+        found = detections.no_detections(size) if request is None else request.given
         assert found is not None
         if request is not None:
             classes = len(encoder.substitutes.read_as)
             labels = torch.tensor([*range(classes), *request.read_as[classes:]])
             found.pred_classes = labels[found.pred_classes]
         instances.append(found)
-    width = given.capacity(instances) if padded else None
-    return torch.tensor(brings), given.from_instances(instances, width)
+    width = detections.capacity(instances) if padded else None
+    return torch.tensor(brings), detections.from_instances(instances, width)
+
+
+# Ground-truth boxes per image in a fixed-shape batch. A batch with more doubles it.
+BOX_CAPACITY = 128
+
+
+@dataclass
+class TargetEncoder:
+    """Turns training inputs' captions and true boxes into `CaptionTargets`."""
+
+    language: Language
+    max_length: int = 20
+    captions_per_image: int = 5
+    held_out: Collection[int] = ()
+
+    def __call__(self, inputs: Sequence[Input], fixed: bool = False) -> CaptionTargets:
+        """Encode "captions" and "instances", padded to fixed sizes or to the batch's largest."""
+        lexicon = self.language.lexicon
+        mentioned = np.zeros((len(inputs), len(self.language.class_names)), dtype=bool)
+        chosen = []
+        for i, item in enumerate(inputs):
+            sentences = _sentences(item, lexicon)
+            mentioned[i, [m.category for _, found, _ in sentences for m in found]] = True
+            if item.get("held_out") or mentioned[i, list(self.held_out)].any():
+                sentences = []
+            if len(sentences) > self.captions_per_image:
+                draw = torch.randperm(len(sentences))[: self.captions_per_image]
+                sentences = [sentences[j] for j in draw.tolist()]
+            chosen.append(sentences)
+
+        longest = max((len(words) for sentences in chosen for words, *_ in sentences), default=0)
+        shape = len(inputs), max(1, *map(len, chosen)), min(longest, self.max_length) + 1
+        if fixed:
+            shape = len(inputs), self.captions_per_image, self.max_length + 1
+        ids, names = np.full(shape, END), np.zeros(shape, dtype=np.int64)
+        mask, plural = np.zeros(shape, dtype=bool), np.zeros(shape, dtype=bool)
+        first, categories = np.tile(np.arange(shape[2]), (*shape[:2], 1)), np.full(shape, -1)
+        word_boxes = np.zeros((*shape, 4), dtype=np.float32)
+        for i, sentences in enumerate(chosen):
+            for c, (words, mentions, phrase_boxes) in enumerate(sentences):
+                length = min(len(words), self.max_length)
+                length = next((m.start for m in mentions if m.start < length < m.end), length)
+                ids[i, c, :length] = self.language.vocabulary.encode(words[:length])
+                # A caption that was cut short does not end there, so it teaches no end token.
+                mask[i, c, : length + (length == len(words))] = True
+                for m in mentions:
+                    if m.end <= length:
+                        first[i, c, m.start : m.end] = m.start
+                        at = i, c, m.start
+                        categories[at], names[at], plural[at] = m.category, m.name, m.plural
+                        word_boxes[at] = phrase_boxes.get((m.end, m.category), 0)
+
+        boxes, labels = padded_boxes(inputs, fixed)
+        frame = extents(torch.tensor(image_sizes(inputs)))
+        has_phrases = any("phrases" in item for item in inputs)
+        arrays = ids, mask, first, categories, names, plural, mentioned
+        return CaptionTargets._make(
+            [
+                *map(torch.from_numpy, arrays),
+                boxes / frame,
+                labels,
+                torch.tensor(["instances" in item for item in inputs]),
+                torch.tensor([bool(item.get("captions")) for item in inputs]),
+                torch.from_numpy(word_boxes) / frame[:, None] if has_phrases else None,
+                not fixed,
+                None,
+            ]
+        )
+
+
+class _Sentence(NamedTuple):
+    words: list[str]
+    mentions: list[Mention]
+    boxes: dict[tuple[int, int], Box]  # by the word that a phrase ends before, and its class
+
+
+def _sentences(item: Input, lexicon: Lexicon) -> list[_Sentence]:
+    captions = item.get("captions", [])
+    if isinstance(captions, str) or not all(isinstance(text, str) for text in captions):
+        raise ValueError(f'{item.get("file_name", "input")}: "captions" must be a list of strings')
+    sentences = []
+    for caption, phrases in zip(captions, item.get("phrases", [()] * len(captions)), strict=True):
+        if words := lexicon.tokenize(caption):
+            boxes = {
+                (len(lexicon.tokenize(caption[: p["end"]])), p["category"]): p["box"]
+                for p in phrases
+            }
+            sentences.append(_Sentence(words, lexicon.mentions(words), boxes))
+    return sentences
+
+
+def padded_boxes(inputs: Sequence[Input], fixed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """(B, N, 4) ground truth in pixels, and (B, N) labels with -1 at padding."""
+    width = max(1, *(len(item.get("instances", ())) for item in inputs))
+    if fixed:
+        width = max(BOX_CAPACITY, 2 ** (width - 1).bit_length())
+    boxes, labels = torch.zeros(len(inputs), width, 4), torch.full((len(inputs), width), -1)
+    for i, item in enumerate(inputs):
+        if (truth := item.get("instances")) is not None:
+            boxes[i, : len(truth)] = truth.gt_boxes.tensor
+            labels[i, : len(truth)] = truth.gt_classes
+    return boxes, labels

@@ -208,7 +208,12 @@ class CaptionModel(StoredNames):
     def examine(
         self, item: Input, request: Request, searches: Searches, texts: Sequence[str] | None = None
     ) -> dict[str, Any]:
-        """Like `caption` for one input, with each caption's `words`. `texts` replace the search."""
+        """Like `caption` for one input, and each caption has its `words` scored.
+
+        Args:
+            item, request, searches: as in `caption`.
+            texts: sentences to score in place of those that a search would find.
+        """
         self._check_boxes([item])
         return self.inference.examine(item, request, searches, texts)
 
@@ -345,6 +350,6 @@ class _WithoutCaptions(dict[str, Any]):
         if key != "captions":
             raise KeyError(key)
         raise ValueError(
-            "the checkpoint that was loaded has no caption head, so its captions would be "
-            "gibberish; train a head first, or set MODEL.WEIGHTS to a detcap checkpoint"
+            'no caption head was loaded: no key of the checkpoint starts with "caption_heads."'
+            "; train a head first, or set MODEL.WEIGHTS to a detcap checkpoint"
         )

@@ -1,5 +1,6 @@
 """Captions for any model that has feature maps and boxes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
@@ -14,12 +15,10 @@ from torch.utils._pytree import tree_map_only
 
 from ..batching.detections import as_detected, from_instances
 from ..batching.images import Input, image_sizes
-from ..batching.plurals import with_plural_boxes
 from ..batching.requests import Request, RequestEncoder
-from ..batching.scene import Scene
+from ..batching.scene import Scene, with_plural_boxes
 from ..batching.searches import Searches, with_searches
-from ..batching.targets import TargetEncoder
-from ..batching.training import StockInputs
+from ..batching.training import StockInputs, TargetEncoder
 from ..config import add_detcap_config, one_of, within
 from ..layers.casts import cast_together
 from ..runtime.graphs import to_device
@@ -44,6 +43,8 @@ from .self_critical import SelfCritical
 from .stored_language import StoredLanguage, has_heads
 
 _KEY = "MODEL.CAPTION"
+_USUAL_STEPS = 21  # 20 words and an end
+MAX_SEARCH = 3072 * _USUAL_STEPS  # sentences times steps in one search, which bounds its memory
 
 
 class CaptionIds(NamedTuple):
@@ -182,11 +183,13 @@ class CaptionBranch(nn.Module):
             return self.losses(regions, to_device(self.targets(inputs), device))
 
         requests = [self.request_encoder.read(item) for item in inputs]
+        searches = self.searches(options)
+        self.images_per_search(requests, searches)  # refuses a search that is too large
         found = [
             (x if r.given is None else r.given).to(device)
             for r, x in zip(requests, found, strict=True)
         ]
-        encoded = to_device(self.encode(requests, self.searches(options)), device)
+        encoded = to_device(self.encode(requests, searches), device)
         with torch.no_grad():
             ids = self.search(features, from_instances(found), sizes, encoded, eager=True)
         return [output["captions"] for output in self.decode(requests, found, ids)]
@@ -217,6 +220,20 @@ class CaptionBranch(nn.Module):
         chosen = {x: self.caption_heads[one_of("head", x, self.caption_heads)] for x in names}
         return tuple((x, options or self._usual_search(head)) for x, head in chosen.items())
 
+    def images_per_search(self, requests: Sequence[Request], searches: Searches) -> int:
+        """How many such images one search has room for. It is an error if not even one."""
+        sizes = [1]
+        for (name, options), request in itertools.product(searches, requests):
+            count = self.caption_heads[name].hypotheses(request, options)
+            sizes.append(count * max(options.max_length + 1, _USUAL_STEPS))
+            if sizes[-1] > MAX_SEARCH:
+                raise ValueError(
+                    f"{name} would follow {count:,} sentences at once for one image, and "
+                    f"{count * MAX_SEARCH // sizes[-1]:,} of {options.max_length} words is the "
+                    "limit; ask for fewer guides, required words, samples or beams"
+                )
+        return MAX_SEARCH // max(sizes)
+
     def encode(self, requests: Sequence[Request], searches: Searches | None = None) -> Requests:
         """Parsed requests, and the searches to make, as the tensors and constants of a graph."""
         return with_searches(self.request_encoder.encode(requests), searches or self.searches())
@@ -229,7 +246,15 @@ class CaptionBranch(nn.Module):
         requests: Requests,
         eager: bool = False,
     ) -> CaptionIds:
-        """From detections to ids. `eager` saves work, but reads from the device."""
+        """From a batch's detections to its caption ids.
+
+        Args:
+            features: (B, channels, h, w) maps by name.
+            found: (B, D) detections.
+            sizes: (B, 2) heights and widths without the padding.
+            requests: from `encode`.
+            eager: allow reads from the device, which give the same ids with less work.
+        """
         return self.run_heads(*self.regions(features, found, sizes, requests, eager), eager)
 
     def regions(
@@ -264,7 +289,16 @@ class CaptionBranch(nn.Module):
     def decode(
         self, requests: Sequence[Request], instances: Sequence[Instances], ids: CaptionIds
     ) -> list[dict[str, Any]]:
-        """Each image's "instances" (rescaled in place), "captions" and the heads' extras."""
+        """Turn a batch's ids into captions, on the host.
+
+        Args:
+            requests: each image's.
+            instances: each image's detections, which are rescaled in place.
+            ids: from `search`.
+
+        Returns:
+            Each image's "instances", "captions", and what its heads add.
+        """
         ids, outputs = to_device(ids, "cpu"), []
         for i, (request, found) in enumerate(zip(requests, instances, strict=True)):
             mine = tree_map_only(Tensor, itemgetter(i), ids)

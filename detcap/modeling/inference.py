@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -70,6 +70,7 @@ class Inference:
         self, inputs: Sequence[Input], requests: Sequence[Request], searches: Searches
     ) -> list[dict[str, Any]]:
         """Each input's "instances" and "captions"."""
+        self._calibrate(inputs)
         graphs = self.execution.uses_graphs(self.device)
         fixed, reason = self.model.choose_path(training=False, graphs=graphs)
         groups, together = self.model.padding.group(inputs), {(0, 0): list(range(len(inputs)))}
@@ -84,7 +85,8 @@ class Inference:
             logger.info("Inference takes the %s path: %s", path, reason)
 
         outputs: dict[int, dict[str, Any]] = {}
-        for shape, rows in groups.items():
+        room = self.branch.images_per_search(requests, searches)
+        for shape, rows in _in_parts(groups, room):
             batch = _Batch([inputs[i] for i in rows], [requests[i] for i in rows], searches, shape)
             work = functools.partial(self._by_either_path, batch, fixed)
             path, instances, ids = self._safely(work, len(rows), shape)
@@ -97,7 +99,9 @@ class Inference:
     ) -> tuple[PaddedDetections, CaptionIds, Tensor]:
         """`CaptionModel.predict` in the fastest way that the device has.
 
-        Only the first `count` images matter; the others fill up the batch of a graph.
+        Args:
+            images, sizes, requests: as in `predict`.
+            count: how many of the images matter; the others fill up the batch of a graph.
         """
 
         def eager() -> tuple[PaddedDetections, CaptionIds, Tensor]:
@@ -126,6 +130,8 @@ class Inference:
     ) -> dict[str, Any]:
         """Score the heads' own captions word by word, or else `texts`. It runs eagerly."""
         branch, shape = self.branch, self.model.padding.batch_shape([item])
+        branch.images_per_search([request], searches)  # refuses a search that is too large
+        self._calibrate([item])
 
         def work() -> dict[str, Any]:
             with self.kernels():
@@ -170,6 +176,10 @@ class Inference:
     @property
     def forward_fixed(self) -> Any:
         return self.model.predict
+
+    def _calibrate(self, inputs: Sequence[Input]) -> None:
+        if self.execution.uses_int8(self.device):
+            self.execution.calibration.observe(inputs)
 
     def _run(self, function: Callable[..., T], *args: Any, eager: Callable[[], T]) -> T:
         if not self.execution.uses_graphs(self.device):
@@ -267,6 +277,13 @@ class Inference:
                 return self.model.detect(inputs, shape)
             finally:  # in place of whatever error the infinities may have caused
                 refuse_nan(watch.mark(torch.zeros(())), self.device)
+
+
+def _in_parts(groups: dict[Size, list[int]], most: int) -> Iterator[tuple[Size, list[int]]]:
+    most = 2 ** (most.bit_length() - 1)  # a graph's batch is filled up to a power of two
+    for shape, rows in groups.items():
+        for start in range(0, len(rows), most):
+            yield shape, rows[start : start + most]
 
 
 def _detect_one(model: "CaptionModel", item: Input) -> None:

@@ -25,7 +25,7 @@ from .detectors import DETECTOR_REGISTRY, Detector, FunctionDetector
 from .detectors.base import FoldedBackbone
 from .detectors.detr import Detr, names_detr
 from .detectors.rcnn import fixed, fixed_losses, stock
-from .detectors.rcnn.rpn_maps import rpn_head
+from .detectors.rcnn.stock import rpn_head
 from .detectors.wrapped import Wrapped
 from .encoders import dinov2
 from .stored_language import check_class_count, language_for, load_heads, with_head_sizes

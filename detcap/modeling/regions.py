@@ -87,9 +87,12 @@ class RegionPooler(nn.Module):
         trim: bool = False,
         min_scores: Tensor | None = None,
     ) -> Regions:
-        """Select and pool.
+        """Choose regions and pool their features.
 
         Args:
+            features: (B, channels, h, w) maps by name.
+            found: (B, D) detections.
+            sizes: (B, 2) heights and widths without the padding.
             trim: drop the padding that all images share, which reads from the device.
             min_scores: (B,) each image's own threshold, or NaN for the usual one.
         """
@@ -121,7 +124,12 @@ class RegionPooler(nn.Module):
     def pick(
         self, features: dict[str, Tensor], found: PaddedDetections, sizes: Tensor, boxes: Tensor
     ) -> Regions:
-        """Regions at a user's (B, G, 4) boxes; the mask says which of them match a detection."""
+        """Regions at a user's boxes. Their mask says which of them match a detection.
+
+        Args:
+            features, found, sizes: as in `forward`.
+            boxes: (B, G, 4) as fractions of the image.
+        """
         pixels = boxes * extents(sizes)
         matches = (pairwise_iou(pixels, found.boxes) > SAME_OBJECT) & found.mask[:, None]
         # One object often has several detections of different classes, so the surest decides.

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..batching.plurals import with_plural_boxes
-from ..batching.scene import Located, Scene
-from ..batching.targets import TargetEncoder
+from ..batching.scene import Located, Scene, with_plural_boxes
+from ..batching.training import TargetEncoder
 from ..runtime.graphs import to_device
 from ..structures import Caption, Grounding, Regions, Word
 from ..text.language import Language
@@ -33,7 +32,7 @@ class _Sentence:
 
 @dataclass
 class Scorer:
-    """One head's view of one image. `regions` carry the classes that the decoder reads."""
+    """Scores sentences about one image with one head. `regions` have passed through `as_read`."""
 
     name: str
     head: CaptionHead
@@ -42,7 +41,7 @@ class Scorer:
     scene: Scene
 
     def score(self, texts: Sequence[str]) -> list[Caption]:
-        """Someone else's sentences, each with its log-probability, groundings and words."""
+        """The given sentences, each with its log-probability, groundings and words."""
         sentences = [self._read(Caption(text, 0.0, self.name), free=True) for text in texts]
         return [
             with_plural_boxes(self._grounded(*found), self.scene, self.language)

@@ -92,7 +92,14 @@ class SelfCritical:
         plain: Sequence[Request],
         requests: Requests,
     ) -> Tensor:
-        """Draw, reward and score one head's samples. This reads from the device."""
+        """Draw, reward and score one head's samples. This reads from the device.
+
+        Args:
+            head: the one that draws.
+            regions: (B, R) what it sees.
+            targets: the captions, and the inputs themselves.
+            plain, requests: for each image a request that asks for nothing, parsed and encoded.
+        """
         # Forked, so that `log_probs` drops out the same features as the search.
         device = regions.mask.device
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -12,7 +12,9 @@ def first_difference(
 ) -> str | None:
     """Where two nested results first differ, in words; None if they agree.
 
-    Integers must be equal. The default tolerance allows for half-precision sums in any order.
+    Args:
+        actual, expected: containers of tensors and plain values. Integers must be equal.
+        rtol, atol: for floats. The defaults allow for half-precision sums in any order.
     """
     ours, theirs = (dict(_named_leaves(tree)) for tree in (actual, expected))
     if ours.keys() != theirs.keys():

@@ -16,11 +16,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .compare import first_difference
-from .host_reads import HostReads
+from .graph_checks import HostReads, Snapshot
 from .memory import FOR_INFERENCE, FOR_TRAINING, is_out_of_memory
 from .pool import GraphPool
 from .precision import compute_dtype
-from .snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
 

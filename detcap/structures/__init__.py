@@ -1,7 +1,6 @@
 """Tensors that pass between stages, and the plain objects that users give and get."""
 
-from .captions import Box, Caption, Grounding, Guide, Record, Word
-from .search import SearchOptions
+from .captions import Box, Caption, Grounding, Guide, Record, SearchOptions, Word
 from .tensors import (
     CaptionTargets,
     Guides,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from detectron2.structures import Instances
 from torch import Tensor
 
-from .search import SearchOptions
+from .captions import SearchOptions
 
 Maps = dict[str, Tensor]
 """(B, channels, h, w) feature maps by name."""
@@ -45,7 +45,7 @@ class Precomputed:
 
 
 class Regions(NamedTuple):
-    """What a head sees of an image. Real regions come first, best score first."""
+    """The boxes and features that a head sees. Real regions come first, best score first."""
 
     features: Tensor  # (B, R, channels), not projected; no channels, or zeros, without pixels
     boxes: Tensor  # (B, R, 4) as fractions of the image

@@ -9,12 +9,13 @@ from detectron2.engine import DefaultPredictor
 from PIL import Image
 
 from detcap import add_detcap_config
+from detcap.config import merge_file
 
 
 def main(run: str, photo: str, folder: str) -> None:
     cfg = get_cfg()
     add_detcap_config(cfg)
-    cfg.merge_from_file(f"{run}/config.yaml")
+    merge_file(cfg, f"{run}/config.yaml")
     cfg.MODEL.WEIGHTS = f"{run}/model_best.pth"
     output = DefaultPredictor(cfg)(read_image(photo, "BGR"))
 

@@ -9,13 +9,14 @@ from detectron2.engine import default_setup
 from detectron2.utils.logger import setup_logger
 
 from detcap import CaptionTrainer, add_detcap_config
+from detcap.config import merge_file
 
 
 def main(config_file: str, *overrides: str) -> None:
     importlib.import_module("gru_head")
     cfg = get_cfg()
     add_detcap_config(cfg)
-    cfg.merge_from_file(config_file)
+    merge_file(cfg, config_file)
     cfg.MODEL.CAPTION.HEADS = ["GRUHead"]
     cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
     cfg.merge_from_list(overrides)

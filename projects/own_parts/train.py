@@ -9,6 +9,7 @@ from detectron2.engine import default_setup
 from detectron2.utils.logger import setup_logger
 
 from detcap import CaptionTrainer, add_detcap_config
+from detcap.config import merge_file
 
 PARTS = """
 MODEL:
@@ -27,7 +28,7 @@ def main(config_file: str, *overrides: str) -> None:
         importlib.import_module(module)
     cfg = get_cfg()
     add_detcap_config(cfg)
-    cfg.merge_from_file(config_file)
+    merge_file(cfg, config_file)
     cfg.merge_from_other_cfg(CfgNode.load_cfg(PARTS))
     cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
     cfg.merge_from_list(overrides)

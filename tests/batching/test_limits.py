@@ -2,8 +2,9 @@
 
 import pytest
 
-from detcap import Guide
-from tests.helpers import picture, tiny_model
+from detcap import Guide, SearchOptions
+from detcap.modeling import branch
+from tests.helpers import SHORT, assert_same_captions, picture, tiny_model
 
 DOG = {"box": [10, 10, 40, 40], "label": "dog"}
 SPECK = {"box": [0.1, 0.2, 0.6, 0.9], "label": "dog"}
@@ -40,3 +41,16 @@ def test_normalised_boxes_are_refused(encoder, wish):
 
 def test_one_speck_among_real_boxes_is_a_box(encoder):
     assert len(encoder.read(picture(detections=[DOG, SPECK])).given) == 2
+
+
+def test_a_search_past_the_limit_is_refused_and_a_batch_past_it_is_split(monkeypatch):
+    model, asked = tiny_model(*SHORT), [picture(i, guides=["dog", "car", "bus"]) for i in range(3)]
+    with pytest.raises(ValueError, match=r"CGO would follow 4,096 sentences.*3,072 of 20 words"):
+        model(asked, SearchOptions(samples=1024))
+    with pytest.raises(ValueError, match=r"NBT would follow 800 sentences.*638 of 100 words"):
+        model([picture(required=["dog", "car", "bus"])], SearchOptions(100, max_length=100))
+    whole = model(asked)
+    monkeypatch.setattr(branch, "MAX_SEARCH", 2 * 4 * model.branch.options.beam_size * 21)
+    for ours, expected in zip(model(asked), whole, strict=True):
+        assert_same_captions(ours["captions"], expected["captions"])
+    assert model.path_counts == {"fixed": 1 + 2}

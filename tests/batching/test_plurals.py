@@ -1,8 +1,7 @@
 import pytest
 
 from detcap import Caption, Grounding, Language
-from detcap.batching.plurals import with_plural_boxes
-from detcap.batching.scene import Located, Scene
+from detcap.batching.scene import Located, Scene, with_plural_boxes
 
 CLASSES = ["dog", "sheep", "cat"]
 BOXES = [(float(i), 0.0, i + 1.0, 1.0) for i in range(7)]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from detcap.runtime.host_reads import HostReads
+from detcap.runtime.graph_checks import HostReads
 
 HOST, META = torch.tensor([0, 1]), torch.device("meta")
 

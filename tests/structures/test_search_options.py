@@ -9,7 +9,7 @@ from detcap import SearchOptions
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"beam_size": 0}, "beam_size is 0; it must be at least 1"),
+        ({"beam_size": 0}, "beam_size is 0; it must be from 1 to 10000"),
         ({"beam_size": 2.5}, "whole number"),
         ({"max_length": True}, "whole number"),
         ({"temperature": "1"}, "must be a number"),

@@ -4,16 +4,21 @@ Shapes: B images with R regions and K sentences each (captions in training, hypo
 T words, H hidden units.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from detectron2.utils.registry import Registry
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from ...batching.images import round_up
 from ...config import one_of
+from ...layers.attention import pointer_scores
+from ...layers.masks import front
 from ...structures import Regions
+from ...text.vocabulary import END
 from ..search.beam import State, gather_state
-from .parts import on_rows, shift_right
 
 DECODER_REGISTRY = Registry("DECODER")
 DECODER_REGISTRY.__doc__ = "Called as `obj(sizes, words, extra_tokens, label_dim)` for a `Decoder`."
@@ -87,22 +92,34 @@ class Decoder(nn.Module):
         raise NotImplementedError
 
     def forward(self, memory: Memory, embedded: Tensor, needed: Tensor | None = None) -> Decoded:
-        """Teacher forcing: (B, K, T, embed_dim) inputs give (B, K, T, H) outputs.
+        """Teacher forcing: the (B, K, T, H) outputs for whole sentences.
 
         Args:
+            memory: from `encode`.
+            embedded: (B, K, T, embed_dim).
             needed: (B, K, T), True up to each sentence's end. Where it is given, the decoder may
                 read it from the device and skip the rest.
         """
         raise NotImplementedError
 
     def start(self, memory: Memory, sentences: int, steps: int) -> State:
-        """The state before the first of at most `steps` tokens: tensors of (B, sentences, ...)."""
+        """The state before the first token: tensors of (B, sentences, ...).
+
+        Args:
+            memory: from `encode`.
+            sentences: K, for each image.
+            steps: the most tokens that will be read.
+        """
         raise NotImplementedError
 
     def step(self, memory: Memory, embedded: Tensor, state: State) -> tuple[Decoded, State]:
-        """Read one (B, K, embed_dim) token.
+        """Read one token of each sentence, and return the outputs and the next state.
 
-        It may write into unused parts of the state that it is given, which must stay valid.
+        Args:
+            memory: from `encode`.
+            embedded: (B, K, embed_dim).
+            state: from `start` or the last step. It must stay valid, but its unused parts may be
+                written.
         """
         raise NotImplementedError
 
@@ -122,7 +139,13 @@ class Decoder(nn.Module):
         return self.logits(output).log_softmax(-1, dtype=torch.float32)
 
     def log_prob_of(self, output: Tensor, words: Tensor, needed: Tensor | None = None) -> Tensor:
-        """(...) log-probability of the given next words."""
+        """(...) log-probability of the given next words.
+
+        Args:
+            output: (..., H) of the decoder.
+            words: (...) ids.
+            needed: as in `on_rows`.
+        """
 
         def pick(output: Tensor, words: Tensor) -> Tensor:
             return self.word_log_probs(output).gather(-1, words[..., None])[..., 0]
@@ -136,7 +159,14 @@ class Decoder(nn.Module):
         hints: Tensor | None = None,
         needed: Tensor | None = None,
     ) -> Tensor:
-        """(B, K, T) log-probability of each word. `hints` are added to the embedded inputs."""
+        """(B, K, T) log-probability of each word of given sentences.
+
+        Args:
+            memory: from `encode`.
+            words: (B, K, T) ids.
+            hints: (B, K, T or 1, embed_dim), added to the embedded inputs.
+            needed: as in `forward`.
+        """
         embedded = self.embed(shift_right(words))
         output = self(memory, embedded if hints is None else embedded + hints, needed).output
         return self.log_prob_of(self.dropout(output), words, needed)
@@ -145,7 +175,7 @@ class Decoder(nn.Module):
 def build_decoder(
     name: str, sizes: DecoderSizes, words: int, extra_tokens: int = 0, label_dim: int = 0
 ) -> Decoder:
-    """The decoder of that name in DECODER_REGISTRY."""
+    """The decoder of that name in DECODER_REGISTRY. The other arguments are `Decoder`'s."""
     known = dict(DECODER_REGISTRY)
     kind = known[one_of("MODEL.CAPTION.DECODER.NAME", name, known)]
     if not sizes.channels and not getattr(kind, "reads_layout", True):
@@ -154,3 +184,59 @@ def build_decoder(
             'MODEL.CAPTION.DECODER.NAME "TransformerDecoder"'
         )
     return kind(sizes, words, extra_tokens, label_dim)
+
+
+def projection(inputs: int, outputs: int, dropout: float) -> nn.Sequential:
+    """Linear, ReLU and dropout."""
+    return nn.Sequential(nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout))
+
+
+def standardise(features: Tensor) -> Tensor:
+    """Zero mean and unit variance, since backbones differ by orders of magnitude in scale."""
+    return F.layer_norm(features, features.shape[-1:])
+
+
+def shift_right(tokens: Tensor) -> Tensor:
+    """The inputs that teacher forcing pairs with these targets."""
+    return F.pad(tokens[..., :-1], (1, 0), value=END)
+
+
+class AdditiveScore(nn.Module):
+    """w · tanh(key + W query), as in NBT Eq. 4 and 14."""
+
+    def __init__(self, hidden: int, attention: int) -> None:
+        super().__init__()
+        self.query = nn.Linear(hidden, attention)
+        self.score = nn.Linear(attention, 1, bias=False)
+
+    def forward(self, query: Tensor, sentinels: Tensor, keys: Tensor) -> Tensor:
+        """(B, K, 1 + R) fp32 scores of the sentinel and of each region.
+
+        Args:
+            query: (B, K, H).
+            sentinels: (B, K, attention) the sentinel's key for each query.
+            keys: (B, R, attention).
+        """
+        return pointer_scores(self.query(query), sentinels, keys, self.score.weight[0])
+
+
+def read_features(features: Tensor, dropout: float) -> Tensor:
+    """Standardised (B, N, channels) features. An image loses the same channels in all rows."""
+    features = standardise(features)
+    return features * F.dropout(torch.ones_like(features[:, :1]), dropout) if dropout else features
+
+
+def on_rows(function: Callable[..., Tensor], needed: Tensor | None, *inputs: Tensor) -> Tensor:
+    """`function(*inputs)`, computed only at the positions where it is needed.
+
+    Args:
+        needed: a mask over the inputs' leading axes, which is read from the device. Values
+            elsewhere are finite but mean nothing. None: compute them all.
+    """
+    if needed is None:
+        return function(*inputs)
+    # Rounded, since a CPU prepares a kernel for each new shape.
+    rows = front(needed.flatten())[: round_up(int(needed.sum()) + 1, 64)]
+    values = function(*(x.flatten(0, needed.ndim - 1).index_select(0, rows) for x in inputs))
+    blank = values.new_zeros(needed.numel(), *values.shape[1:])
+    return blank.index_copy(0, rows, values).unflatten(0, needed.shape)

@@ -17,8 +17,7 @@ from ...layers.masks import front
 from ...layers.pointwise import add_norm
 from ...structures import Regions
 from ..search.beam import State
-from .base import DECODER_REGISTRY, Decoded, Decoder, DecoderSizes, Memory
-from .parts import read_features
+from .base import DECODER_REGISTRY, Decoded, Decoder, DecoderSizes, Memory, read_features
 
 _GEOMETRY = 12
 _INIT_STD = 0.1

@@ -12,8 +12,16 @@ from ...layers.pointwise import embed_relu
 from ...layers.recurrent import SharedProduct, joined, lstm_cell
 from ...structures import Regions
 from ..search.beam import State
-from .base import DECODER_REGISTRY, Decoded, Decoder, DecoderSizes, Memory
-from .parts import AdditiveScore, projection, read_features
+from .base import (
+    DECODER_REGISTRY,
+    AdditiveScore,
+    Decoded,
+    Decoder,
+    DecoderSizes,
+    Memory,
+    projection,
+    read_features,
+)
 
 # Spreads a region's place, or the many features beside it would drown it out.
 PLACE_SCALE = 8.0

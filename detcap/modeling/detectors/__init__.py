@@ -1,10 +1,9 @@
 """Sources of detections and feature maps. Importing them registers them."""
 
 from ...data.declarations import DETECTOR_REGISTRY
-from .base import Detector
+from .base import Detector, GivenBoxes
 from .detr import DetrOnDemand
 from .function import FunctionDetector
-from .given import GivenBoxes
 
 __all__ = [
     "DETECTOR_REGISTRY",

@@ -1,16 +1,17 @@
-"""What a detector is to detcap."""
+"""What a detector is to detcap, and the simplest one, which takes the inputs' boxes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ...batching.detections import from_instances, stack_maps
-from ...batching.images import Input, Padding, Size
+from ...batching.detections import from_instances, no_detections, stack_maps
+from ...batching.images import Input, Padding, Size, image_sizes
 from ...batching.training import TrainingBatch
 from ...data.declarations import DETECTOR_REGISTRY as DETECTOR_REGISTRY
 from ...data.declarations import Declarations
@@ -123,3 +124,24 @@ def evaluating(*modules: nn.Module) -> Iterator[None]:
     finally:
         for part in training:
             part.training = True
+
+
+@DETECTOR_REGISTRY.register()
+class GivenBoxes(Detector):
+    """Stands in for a detector where boxes come with the inputs. It has no weights and no maps.
+
+    Unless MODEL.CAPTION.FEATURES is set, training and evaluation open no photo, and take the
+    annotations' boxes where no detection file is named.
+    """
+
+    needs_boxes = True
+    for_photos = "DetrOnDemand"
+
+    def __init__(self, cfg: CfgNode | None = None, class_names: Sequence[str] = ()) -> None:
+        super().__init__()
+
+    def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
+        return {}, [no_detections(size) for size in image_sizes(inputs)]
+
+    def needs_stock(self, training: bool, min_score: float) -> str:
+        return "the boxes are given"

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ...batching.detections import make_instances
 from ...batching.images import Input, Size, image_sizes
-from ...runtime.int8.engine import without_int8
+from ...runtime.int8.engine import int8_backbone
 from ...structures import Maps
 from ...text.lexicon import build_lexicon
 from .base import Detector
@@ -32,7 +32,7 @@ def call_detector(function: DetectorFunction, photo: Image.Image) -> list[dict[s
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False),
-        without_int8(),
+        int8_backbone(None),
     ):
         output = function(photo)
     try:
@@ -66,9 +66,12 @@ def _plain(value: Any) -> Any:
 
 
 class FunctionDetector(Detector):
-    """A `DetectorFunction` under heads that train. It has no maps, and nothing in the state dict.
+    """A `DetectorFunction` as a `Detector`, which has no maps and nothing in the state dict.
 
-    It is handed the resized photo. Boxes with a name that is none of `class_names` are left out.
+    Args:
+        function: it is handed the resized photo.
+        class_names: the model's. Boxes with another name are left out.
+        input_format: the order of the channels in the inputs' images.
     """
 
     def __init__(

@@ -3,8 +3,7 @@
 from .base import CAPTION_HEADS_REGISTRY, CaptionHead, build_caption_heads
 from .cgo.head import CGO
 from .nbt.head import NBT
-from .plain import UpDown
-from .sequence import SequenceHead
+from .sequence import SequenceHead, UpDown
 
 __all__ = [
     "CAPTION_HEADS_REGISTRY",

@@ -9,19 +9,20 @@ from detectron2.layers import ShapeSpec
 from detectron2.utils.registry import Registry
 from torch import Tensor, nn
 
+from ...batching.requests import Request
 from ...batching.scene import Scene
 from ...config import one_of, within
 from ...structures import Caption, CaptionTargets, Regions, Requests, SearchOptions
 from ...text.language import Language
 from ..decoders import Decoder, DecoderSizes
-from ..decoders.parts import shift_right
+from ..decoders.base import shift_right
 
 CAPTION_HEADS_REGISTRY = Registry("CAPTION_HEADS")
 CAPTION_HEADS_REGISTRY.__doc__ = "Called as `obj(cfg, input_shape, language)` for a `CaptionHead`."
 
 
 class WordScores(NamedTuple):
-    """What a head makes of given captions, at each of their words and at the end token."""
+    """A head's scores of given captions, at each of their words and at the end token."""
 
     log_probs: Tensor  # (B, C, T)
     attention: Tensor | None = None  # (B, C, T, R)
@@ -53,9 +54,12 @@ class CaptionHead(nn.Module):
         raise NotImplementedError
 
     def search(self, regions: Regions, requests: Requests, eager: bool = False) -> Any:
-        """A tuple of tensors, images first, found as `requests.options` says.
+        """Find captions, as a tuple of tensors whose first axis is the images.
 
-        Only `eager` permits reads from the device.
+        Args:
+            regions: (B, R) what the head sees.
+            requests: what the inputs ask for; `requests.options` describes the search.
+            eager: whether it may read from the device, to end early.
         """
         raise NotImplementedError
 
@@ -71,12 +75,27 @@ class CaptionHead(nn.Module):
         """How this head searches when a call gives no options; `usual` are the model's."""
         return usual
 
+    def hypotheses(self, request: Request, options: SearchOptions) -> int:
+        """How many sentences its search follows at once for an image, which decides its memory."""
+        return options.samples or options.beam_size
+
     def log_probs(self, regions: Regions, requests: Requests, ids: Any) -> Tensor:
-        """(B, K) log-probabilities, with gradients, with which `search` drew these samples."""
+        """(B, K) log-probabilities, with gradients, with which `search` drew its samples.
+
+        Args:
+            regions, requests: as they were given to `search`.
+            ids: what it returned.
+        """
         raise NotImplementedError
 
     def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
-        """Teacher-force captions whose names may refer to the (B, C, T, R) `candidates`."""
+        """Score given captions word by word.
+
+        Args:
+            regions: (B, R) what the head sees.
+            targets: (B, C, T) the captions.
+            candidates: (B, C, T, R) bool, the regions that each name may refer to.
+        """
         raise ValueError(f"the head {type(self).__name__} cannot score captions")
 
     def fit_thresholds(self, scores: np.ndarray, named: np.ndarray) -> None:
@@ -127,7 +146,7 @@ def score_words(decoder: Decoder, regions: Regions, words: Tensor) -> WordScores
 
 
 def as_read(regions: Regions, requests: Requests) -> Regions:
-    """The regions with the classes that a decoder reads for their labels."""
+    """The regions with each label replaced by the trained class that stands in for it."""
     return regions._replace(labels=requests.read_as.gather(1, regions.labels))
 
 

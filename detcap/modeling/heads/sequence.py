@@ -1,9 +1,9 @@
-"""A head that writes from left to right, given only its step."""
+"""Heads that write from left to right: a base for your own, and the plain baseline."""
 
 from typing import Any, NamedTuple
 
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,12 +14,21 @@ from ...structures import Caption, CaptionTargets, Regions, Requests
 from ...text.language import Language
 from ...text.tokenizer import detokenize
 from ...text.vocabulary import END
-from ..decoders.parts import on_rows, shift_right
+from ..decoders import build_decoder
+from ..decoders.base import on_rows, shift_right
 from ..search import search
-from ..search.beam import Reorder, State, Step, gather_state
+from ..search.beam import Reorder, State, Step, gather_state, reorder_part
 from ..search.penalties import Penalties
 from ..search.sampling import action_log_probs
-from .base import CaptionHead, WordScores, as_read
+from .base import (
+    CAPTION_HEADS_REGISTRY,
+    CaptionHead,
+    WordScores,
+    as_read,
+    decoder_arguments,
+    decoder_sizes,
+    score_words,
+)
 
 
 class Sentences(NamedTuple):
@@ -72,7 +81,13 @@ class SequenceHead(CaptionHead):
         raise NotImplementedError
 
     def step(self, memory: Any, last: Tensor, state: State) -> tuple[Tensor, State]:
-        """From (B, K) word ids and a (B, K, ...) state: (B, K, num_words) logits, and the next."""
+        """(B, K, num_words) logits of the next word, and the next state.
+
+        Args:
+            memory: from `start`.
+            last: (B, K) ids of the words before.
+            state: tensors of (B, K, ...).
+        """
         raise NotImplementedError
 
     def forward(self, regions: Regions, targets: CaptionTargets) -> dict[str, Tensor]:
@@ -134,3 +149,48 @@ class SequenceHead(CaptionHead):
             return logits.float().log_softmax(-1), state
 
         return step, state, gather_state
+
+
+@CAPTION_HEADS_REGISTRY.register()
+class UpDown(SequenceHead):
+    """A decoder and nothing more: it writes from left to right, and grounds no word.
+
+    Its arguments are `language`, `channels`, `decoder` and the sizes, as in `NBT`.
+    """
+
+    @configurable
+    def __init__(
+        self, language: Language, channels: int, *, decoder: str = "UpDownDecoder", **sizes: Any
+    ) -> None:
+        super().__init__(language=language)
+        self.decoder = build_decoder(
+            decoder, decoder_sizes(language, channels, sizes), self.num_words
+        )
+
+    @classmethod
+    def from_config(
+        cls, cfg: CfgNode, input_shape: ShapeSpec, language: Language
+    ) -> dict[str, Any]:
+        return decoder_arguments(cfg, input_shape, language)
+
+    def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
+        return score_words(self.decoder, regions, targets.words)
+
+    def _outputs(self, regions: Regions, words: Tensor, needed: Tensor | None) -> Tensor:
+        decoder = self.decoder
+        decoded = decoder(decoder.encode(regions), decoder.embed(shift_right(words)), needed)
+        return decoder.dropout(decoded.output)
+
+    def _next_words(self, outputs: Tensor) -> Tensor:
+        return self.decoder.word_log_probs(outputs)
+
+    def _begin(self, regions: Regions, requests: Requests) -> tuple[Step, State, Reorder]:
+        decoder = self.decoder
+        memory = decoder.encode(as_read(regions, requests))
+
+        def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
+            decoded, state = decoder.step(memory, decoder.embed(last), state)
+            return decoder.word_log_probs(decoded.output), state
+
+        state = decoder.start(memory, 1, requests.options.max_length + 1)
+        return step, state, reorder_part(decoder.reorder, 0, len(state))

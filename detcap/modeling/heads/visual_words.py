@@ -45,7 +45,12 @@ def word_regions(regions: Regions, targets: CaptionTargets) -> Tensor:
 
 
 def by_size(positives: Tensor, regions: Regions, targets: CaptionTargets) -> Tensor:
-    """Keep one region a name: a caption's n-th name of a class takes its n-th largest region."""
+    """Keep one region for each name: a caption's n-th name of a class takes its n-th largest.
+
+    Args:
+        positives: (B, C, T, R) from `word_regions`.
+        regions, targets: those that it was given.
+    """
     place = area(regions.boxes).argsort(dim=1, descending=True, stable=True)[:, None, None]
     place = place.expand_as(positives)
     rank = torch.zeros_like(place).scatter(-1, place, positives.gather(-1, place).cumsum(-1))
@@ -57,7 +62,13 @@ def by_size(positives: Tensor, regions: Regions, targets: CaptionTargets) -> Ten
 
 
 def build_template(regions: Regions, targets: CaptionTargets, largest: bool = False) -> Template:
-    """The template to train on: names become slots where they have a true region."""
+    """The template to train on: names become slots where they have a true region.
+
+    Args:
+        regions: (B, R) this step's.
+        targets: (B, C, T) the captions.
+        largest: give a slot one region, by `by_size`, and not all of its class.
+    """
     positives = word_regions(regions, targets)
     positives = by_size(positives, regions, targets) if largest else positives
     return as_template(targets, positives)

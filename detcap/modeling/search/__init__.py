@@ -17,9 +17,14 @@ def search(
     rules: Rules | None = None,
     **rest: Any,
 ) -> Hypotheses:
-    """The `options.n_best` best hypotheses, or with (N, K, T + 1) `noise`, K samples.
+    """Beam search for the `options.n_best` best hypotheses, or sampling.
 
-    `rest` may be `start`, `eager`, `keep_outputs` and `reorder`, as in `beam_search`.
+    Args:
+        step, state: as in `beam_search`.
+        options: the search.
+        noise: (N, K, T + 1) uniform numbers for K samples; None for the beam search.
+        rules: which actions are allowed. Default: all, up to `options.max_length`.
+        rest: `start`, `eager`, `keep_outputs` and `reorder`, as in `beam_search`.
     """
     rules = rules or Rules(options.max_length)
     if noise is not None:

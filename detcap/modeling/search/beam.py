@@ -96,11 +96,15 @@ def beam_search(
     """Find the likeliest sequences of at most `max_length` actions and an END, best first.
 
     Args:
-        state: tensors of shape (N, 1, ...).
+        step: gives the next action's log-probabilities.
+        state: its first state, tensors of (N, 1, ...).
+        allow_empty: whether END may be the first action.
         prefix: (N, length) actions that each sentence must start with, padded with -1.
         limits: (N,) tighter length limits.
         start: (N,) first input, if not END.
         eager: leave the loop once all have ended. Same result, but reads from the device.
+        keep_outputs: return the first tensor of each step's state.
+        reorder: takes the state to the hypotheses that go on.
         select, first_scores: replace the choice of the best K, and the (N, K) starting scores.
     """
     rows, device = len(state[0]), state[0].device

@@ -12,10 +12,7 @@ _FUNCTION_WORDS = "<end> a an the and of on in with to at is are his her their i
 
 
 class Penalties(nn.Module):
-    """Applies a search's penalties, which change the sentence found but not its reported score.
-
-    `aliases` are (N, extra): the word that each action past the vocabulary counts as.
-    """
+    """The repetition penalty and the length bonus. They change the sentence, not its score."""
 
     counts: Tensor
 
@@ -27,7 +24,13 @@ class Penalties(nn.Module):
     def forward(
         self, step: Step, state: State, options: SearchOptions, aliases: Tensor | None = None
     ) -> tuple[Step, State]:
-        """A step and a first state that include the penalties."""
+        """Wrap a step and its first state so that they include the penalties.
+
+        Args:
+            step, state: as in `beam_search`.
+            options: has the penalties.
+            aliases: (N, extra) the word that each action past the vocabulary counts as.
+        """
         if not (options.repetition_penalty or options.length_bonus):
             return step, state
         words = self._words(len(state[0]), aliases)
@@ -46,7 +49,7 @@ class Penalties(nn.Module):
     def log_probs(
         self, found: Hypotheses, options: SearchOptions, aliases: Tensor | None = None
     ) -> Tensor:
-        """(N, K) the model's own scores of what a penalised search found."""
+        """(N, K) the scores of what a search has found, with the penalties taken out again."""
         if not (options.repetition_penalty or options.length_bonus):
             return found.scores
         actions = found.actions

@@ -12,7 +12,13 @@ _NEVER = -1e4
 
 
 def draw_index(log_probs: Tensor, noise: Tensor, options: SearchOptions) -> Tensor:
-    """(...) indices drawn from (..., A) log-probabilities, by (...) numbers from [0, 1)."""
+    """Draw (...) indices.
+
+    Args:
+        log_probs: (..., A).
+        noise: (...) uniform numbers from [0, 1).
+        options: has the temperature and `top_p`.
+    """
     probs = (log_probs if options.temperature == 1 else log_probs / options.temperature).softmax(-1)
     order = None
     if options.top_p < 1:
@@ -28,10 +34,16 @@ def draw_index(log_probs: Tensor, noise: Tensor, options: SearchOptions) -> Tens
 def action_log_probs(
     log_probs: Tensor, action: Tensor, is_first: Tensor, options: SearchOptions
 ) -> Tensor:
-    """(...) log-probability with which `sample` takes each action, given (..., A) of a step.
+    """(...) log-probability with which `sample` takes each action.
 
-    What it cannot take must be left out. Otherwise self-critical training makes bad samples
-    unlikely by favouring that, and the head collapses.
+    Actions that it cannot take are left out of the softmax. Otherwise self-critical training makes
+    bad samples unlikely by favouring those actions, and the head collapses.
+
+    Args:
+        log_probs: (..., A) of a step.
+        action: (...) what was drawn.
+        is_first: (...) True at a sentence's first step, where it cannot end.
+        options: has the temperature.
     """
     banned = torch.zeros_like(log_probs)
     banned[..., UNK] = _NEVER

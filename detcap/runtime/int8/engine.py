@@ -59,10 +59,6 @@ def int8_backbone(runner: _Runner | None) -> Iterator[None]:
         _runner.reset(token)
 
 
-def without_int8() -> Any:
-    return int8_backbone(None)
-
-
 class _Converted(NamedTuple):
     stamp: list[Any]
     session: Any = None

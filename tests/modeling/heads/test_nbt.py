@@ -113,7 +113,8 @@ def test_search_scores_are_teacher_forced_scores(seed, constraints):
 
 @pytest.mark.parametrize("seed, required", [(0, []), (1, []), (2, ["car"]), (3, ["car", "dog"])])
 @torch.no_grad()
-def test_a_wide_beam_is_exhaustive(seed, required):
+def test_a_wide_beam_is_exhaustive(seed, required, monkeypatch):
+    monkeypatch.setattr("detcap.modeling.branch.MAX_SEARCH", 10**6)
     options = "MODEL.CAPTION.MAX_LENGTH", 3, "MODEL.CAPTION.BEAM_SIZE", 1500 if required else 6000
     model = tiny_model(*options, HEADS, ["NBT"], seed=seed)
     head = model.caption_heads["NBT"]

@@ -18,7 +18,7 @@ from ....layers.masks import front
 from ....layers.nms import nms_mask
 from ....layers.roi_align import multilevel_roi_align
 from ....structures import PaddedDetections
-from .rpn_maps import reading
+from .stock import with_known_outputs
 
 
 def unsupported(rpn: Any, heads: Any) -> str | None:
@@ -43,7 +43,17 @@ def unsupported(rpn: Any, heads: Any) -> str | None:
 def detect(
     rpn: RPN, heads: StandardROIHeads, features: dict[str, Tensor], sizes: Tensor, capacity: int
 ) -> tuple[PaddedDetections, Tensor]:
-    """Detections, and a (B,) flag that `capacity` may have dropped one that stock keeps."""
+    """Run the RPN and the ROI heads.
+
+    Args:
+        rpn, heads: Detectron2's modules.
+        features: (B, channels, h, w) maps by name.
+        sizes: (B, 2) heights and widths without the padding.
+        capacity: how many boxes may enter the final NMS.
+
+    Returns:
+        The detections, and (B,) where `capacity` may have dropped one that the stock path keeps.
+    """
     proposals, valid = propose(rpn, features, sizes)
     logits, deltas = box_outputs(heads, features, proposals)
     return select_detections(heads.box_predictor, logits, deltas, proposals, valid, sizes, capacity)
@@ -51,7 +61,7 @@ def detect(
 
 def propose(rpn: RPN, features: dict[str, Tensor], sizes: Tensor) -> tuple[Tensor, Tensor]:
     """The RPN's (B, N, 4) proposals and their (B, N) mask."""
-    rpn, maps = reading(rpn, features), [features[name] for name in rpn.in_features]
+    rpn, maps = with_known_outputs(rpn, features), [features[name] for name in rpn.in_features]
     return select_proposals(rpn, grid_anchors(rpn, maps), *rpn_outputs(rpn, maps), sizes)
 
 
@@ -79,7 +89,17 @@ def rpn_outputs(rpn: RPN, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor
 def select_proposals(
     rpn: RPN, anchors: list[Tensor], logits: list[Tensor], deltas: list[Tensor], sizes: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """(B, N, 4) proposals, best first and zero at padding, and their (B, N) mask."""
+    """The RPN's top-k and NMS.
+
+    Args:
+        rpn: gives the settings.
+        anchors: per level, (A, 4).
+        logits, deltas: per level, (B, A) and (B, A, 4).
+        sizes: (B, 2) heights and widths without the padding.
+
+    Returns:
+        (B, N, 4) proposals, best first and zero at padding, and their (B, N) mask.
+    """
     # An export serves images of any size, so any of its levels may be too short.
     width, any_size = rpn.pre_nms_topk[rpn.training], torch.compiler.is_exporting()
     width = width if any_size else min(width, max(map(len, anchors)))
@@ -109,7 +129,13 @@ def select_proposals(
 def box_outputs(
     heads: StandardROIHeads, features: dict[str, Tensor], proposals: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """(B, N, classes + 1) logits and (B, N, 4 or 4 * classes) deltas."""
+    """The box head's (B, N, classes + 1) logits and (B, N, 4 or 4 * classes) deltas.
+
+    Args:
+        heads: Detectron2's module.
+        features: (B, channels, h, w) maps by name.
+        proposals: (B, N, 4).
+    """
     maps = [features[name] for name in heads.box_in_features]
     pooled = multilevel_roi_align(heads.box_pooler, maps, proposals)
     logits, deltas = heads.box_predictor(heads.box_head(pooled))
@@ -125,7 +151,14 @@ def select_detections(
     sizes: Tensor,
     capacity: int,
 ) -> tuple[PaddedDetections, Tensor]:
-    """Thresholding and the final NMS. The results are those of `detect`."""
+    """The score threshold and the final NMS. The results are those of `detect`.
+
+    Args:
+        predictor: gives the settings.
+        logits, deltas: from `box_outputs`.
+        proposals, valid: from `select_proposals`.
+        sizes, capacity: as in `detect`.
+    """
     probs = logits.softmax(-1, dtype=torch.float32)
     boxes, finite = decode_boxes(deltas, proposals, probs, sizes, predictor.box2box_transform)
     valid = valid & finite

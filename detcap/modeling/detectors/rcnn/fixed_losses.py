@@ -61,7 +61,13 @@ def train_step(
     truth: TrueBoxes | None,
     min_score: float,
 ) -> tuple[dict[str, Tensor], PaddedDetections]:
-    """Losses, unless the detector is frozen, and detections, complete from `min_score` up."""
+    """The detector's losses, and its detections for the heads to train on.
+
+    Args:
+        rpn, heads, features, sizes: as in `fixed.detect`.
+        truth: None for no losses.
+        min_score: no detection that scores this much is left out.
+    """
     candidates = capacity(rpn, heads, min_score)
     if truth is None:
         return {}, fixed.detect(rpn, heads, features, sizes, candidates)[0]

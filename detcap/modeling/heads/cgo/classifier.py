@@ -1,5 +1,6 @@
 """Choosing the objects that guide CGO when the input names none."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,13 +9,22 @@ from ....layers.boxes import area
 from ....layers.masks import masked_mean, one_hot
 from ....structures import CaptionTargets, Regions, Requests, SearchOptions
 from ...decoders import DecoderSizes
-from ...decoders.parts import projection, read_features, standardise
+from ...decoders.base import projection, read_features, standardise
 
 SOURCES = ("classifier", "detector", "ground_truth", "captions", "none")
 
 
 class ObjectChooser(nn.Module):
-    """CGO's multi-label classifier, and its rules for turning scores into guides."""
+    """CGO's multi-label classifier, and its rules for turning scores into guides.
+
+    Args:
+        sizes: the decoders'.
+        is_novel: for each class, whether no training caption names it.
+        reads_layout: read each class's best score and largest box in place of the regions'
+            features.
+        source, top_k, p_o, labels: GUIDE_SOURCE, TOP_K, P_O and CLASSIFIER_LABELS under
+            MODEL.CAPTION.CGO.
+    """
 
     thresholds: Tensor
     is_novel: Tensor
@@ -124,3 +134,26 @@ def top_labels(scores: Tensor, count: int) -> Tensor:
     """(..., count) labels by falling score, lower labels first among equals; -1 for score zero."""
     values, labels = (x[..., :count] for x in scores.sort(dim=-1, descending=True, stable=True))
     return F.pad(labels.masked_fill(values <= 0, -1), (0, count - labels.shape[-1]), value=-1)
+
+
+# Classes with fewer validation mentions share one threshold, since their own would be noise.
+MIN_POSITIVES = 10
+
+
+def best_thresholds(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """(classes,) thresholds from (images, classes) scores and boolean labels."""
+    rare = truth.sum(0) < MIN_POSITIVES
+    shared = _best_threshold(scores[:, rare].ravel(), truth[:, rare].ravel())
+    columns = zip(rare, scores.T, truth.T, strict=True)
+    return np.array([shared if few else _best_threshold(s, t) for few, s, t in columns])
+
+
+def _best_threshold(scores: np.ndarray, truth: np.ndarray) -> float:
+    if not truth.any():
+        return 0.5
+    order = np.argsort(-scores)
+    scores, hits = scores[order], truth[order].cumsum()
+    below = np.append(scores[1:], 0)
+    f1 = 2 * hits / (np.arange(1, len(hits) + 1) + hits[-1])
+    best = np.argmax(np.where(scores > below, f1, -1))  # a cut cannot split equal scores
+    return float((scores[best] + below[best]) / 2)

@@ -52,7 +52,13 @@ def decode_guided(ids: GuidedSentences, g: int, scene: Scene, language: Language
 
 
 def printed_name(language: Language, label: int, name: str, read: str) -> str:
-    """A class's own name, in the number in which the decoder reads it."""
+    """The word to print for a guide that the head has chosen, singular or plural like `read`.
+
+    Args:
+        language: the model's.
+        label, name: the guide's class or new label.
+        read: the words that the decoder read for it.
+    """
     mention = language.lexicon.lookup(read)
     plural = mention is not None and mention.plural
     if label >= len(language.class_names):

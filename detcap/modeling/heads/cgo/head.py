@@ -14,6 +14,7 @@ from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ....batching.requests import Request, guide_capacity
 from ....batching.scene import Scene
 from ....config import one_of, within
 from ....layers.boxes import take
@@ -33,10 +34,9 @@ from ..base import (
     score_words,
 )
 from ..visual_words import word_regions
-from .classifier import SOURCES, ObjectChooser, top_labels
+from .classifier import SOURCES, ObjectChooser, best_thresholds, top_labels
 from .decoding import GuidedSentences, decode_guided
 from .targets import draw, guide_span, leftwards, name_table
-from .thresholds import best_thresholds
 from .writer import Writer
 
 
@@ -190,6 +190,10 @@ class CGO(CaptionHead):
             mask = mask & (first | (scores > -torch.inf))
         scores_of_classes = objects[:, : len(self.class_words)]
         return GuidedSentences._make([sentences, scores, *columns, mask, scores_of_classes])
+
+    def hypotheses(self, request: Request, options: SearchOptions) -> int:
+        guides = max(guide_capacity([request]), options.each_object or self.classifier.top_k)
+        return guides * self.variants * super().hypotheses(request, options)
 
     def decode(self, ids: GuidedSentences, scene: Scene) -> list[Caption]:
         rows = ids.mask.nonzero()[:, 0].tolist()

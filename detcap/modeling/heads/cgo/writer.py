@@ -27,7 +27,14 @@ class Writer:
     def leftwards(
         self, words: Tensor, sequence: Tensor, options: SearchOptions, noise: Tensor | None
     ) -> Hypotheses:
-        """The words before each (N, P) guide, last first, given its (N, S) object sequence."""
+        """Search for the words before each guide, last first.
+
+        Args:
+            words: (N, P) the guides, padded with -1.
+            sequence: (N, S) their object sequences, likewise.
+            options: the search.
+            noise: (N, 1, 3, T + 1) for sampling, else None.
+        """
         # Reversed, the padding comes first and every row ends on its guide's first word.
         prompt = compact(torch.cat([words, sequence], 1)).flip(1)
         state = self._start(prompt.shape[1] + options.max_length)
@@ -65,7 +72,14 @@ class Writer:
         options: SearchOptions,
         noise: Tensor | None,
     ) -> Hypotheses:
-        """Whole sentences that begin with `prefix`, whose guide lies at `starts`."""
+        """Search for whole sentences that begin with given words.
+
+        Args:
+            prefix: (N, length) the left parts and their guides, padded with -1.
+            starts, widths: (N,) each guide's position and number of words.
+            penalties: the head's.
+            options, noise: as in `leftwards`.
+        """
         steps = torch.arange(options.max_length + 1, device=starts.device)[:, None]
         reads_guide = (starts < steps) & (steps <= starts + widths)
         hints = self.hints * reads_guide[..., None, None]

@@ -10,7 +10,14 @@ from ....structures import Guides, Regions
 
 
 def best_regions(regions: Regions, count: int, eligible: Tensor, distinct: bool) -> Tensor:
-    """(B, count) indices of the best eligible regions, or -1; one per label if `distinct`."""
+    """(B, count) indices of the best-scoring regions, padded with -1.
+
+    Args:
+        regions: (B, R), best first.
+        count: how many to choose.
+        eligible: (B, R) bool.
+        distinct: choose at most one of each label.
+    """
     if distinct:
         same = regions.labels[:, :, None] == regions.labels[:, None]
         eligible = eligible & ~(same & eligible[:, None]).tril(-1).any(-1)

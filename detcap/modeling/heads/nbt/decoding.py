@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ....batching.plurals import follows_count
-from ....batching.scene import Located, Scene, compose, follows_article
+from ....batching.scene import Located, Scene, compose, follows_article, follows_count
 from ....structures import Caption
 from ....text.inflection import plural_of
 from ....text.language import Language

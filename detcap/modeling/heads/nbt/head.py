@@ -11,17 +11,17 @@ from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ....batching.requests import MAX_REQUIRED
+from ....batching.requests import MAX_REQUIRED, Request
 from ....batching.scene import Scene
 from ....config import one_of, within
 from ....layers.attention import MASKED, pointer_log_probs, words_or_slots
 from ....layers.boxes import take
 from ....layers.masks import masked_mean, one_hot
 from ....layers.pointwise import gated_tanh
-from ....structures import Caption, CaptionTargets, Regions, Requests
+from ....structures import Caption, CaptionTargets, Regions, Requests, SearchOptions
 from ....text.language import Language
 from ...decoders import Decoded, Memory, build_decoder
-from ...decoders.parts import AdditiveScore, on_rows, shift_right
+from ...decoders.base import AdditiveScore, on_rows, shift_right
 from ...search import search
 from ...search.beam import State, Step, reorder_part
 from ...search.constrained import constrained_search
@@ -215,6 +215,10 @@ class NBT(CaptionHead):
         )
         scores = self.penalties.log_probs(found, options, nouns)
         return FilledTemplates(found.actions, scores, plural, names, wanted, positions)
+
+    def hypotheses(self, request: Request, options: SearchOptions) -> int:
+        subsets = 2 ** max(self.constraints, len(request.required))
+        return subsets * super().hypotheses(request, options)
 
     def decode(self, ids: FilledTemplates, scene: Scene) -> list[Caption]:
         return [decode_template(ids, k, scene, self.language) for k in found_rows(ids.scores)]

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ....layers.attention import MASKED
 from ....text.language import Language
-from ...decoders.parts import on_rows, projection
+from ...decoders.base import on_rows, projection
 
 
 class SlotFiller(nn.Module):
@@ -50,7 +50,13 @@ class SlotFiller(nn.Module):
         return nn.functional.embedding(self.own_name[categories], self.vectors())
 
     def forward(self, output: Tensor, region: Tensor, category: Tensor) -> tuple[Tensor, Tensor]:
-        """Log-probabilities: (..., 2) singular and plural, (..., names) within the category."""
+        """Log-probabilities: (..., 2) of singular and plural, and (..., names) of the names.
+
+        Args:
+            output: (..., H) of the decoder at the slot.
+            region: (..., H) the vector of the region that it points at.
+            category: (...) that region's class. Only its names are possible.
+        """
         both = torch.cat([region, output], -1)
         names = (self.name(both) @ self.vectors().T).float()
         names = names.masked_fill(self.name_category != category[..., None], MASKED)
@@ -66,7 +72,14 @@ class SlotFiller(nn.Module):
         needed: Tensor | None,
         temperature: float = 1.0,
     ) -> Tensor:
-        """(..., 2) log-probabilities of the given number and name. See `on_rows` for `needed`."""
+        """(..., 2) log-probabilities of a given number and name.
+
+        Args:
+            output, region, category: as in `forward`.
+            plural, name: (...) the choices.
+            needed: as in `on_rows`.
+            temperature: that at which they were drawn.
+        """
 
         def pick(output: Tensor, region: Tensor, category: Tensor, *choices: Tensor) -> Tensor:
             both = self(output, region, category)
