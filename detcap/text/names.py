@@ -92,24 +92,32 @@ def _split(text: str, where: str) -> list[str | list[str]]:
 
 def _without_header(lines: list[str], where: str) -> list[str]:
     """The lines of a list as they are, or the names of a table."""
-    delimiter = max(",;\t", key=lines[0].count)
+    delimiter = max(",;\t", key="".join(lines[:5]).count)
     try:
-        first, *rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        rows = list(
+            csv.reader([f"{x}\n" for x in lines], delimiter=delimiter, skipinitialspace=True)
+        )
     except csv.Error as error:
         raise ValueError(f"{where}: {error}; give one name a line") from None
-    header = [re.sub(r"[\W_]+", " ", cell).strip().lower() for cell in first]
-    is_counted = len(first) > 1 and all(len(row) > 1 and row[0].isdigit() for row in rows)
-    has_ids = is_counted and len(rows) > 1 and not first[0].isdigit()
-    columns = [i for x in _NAME_COLUMNS for i, name in enumerate(header) if re.fullmatch(x, name)]
-    if not columns or first[0].isdigit():
-        return lines[1:] if has_ids else lines
-    is_table = has_ids or where.lower().endswith((".csv", ".tsv")) or "id" in header
-    if not is_table and all(header[i] in ("label", "labels") for i in columns):
-        raise ValueError(
-            f"{where}: line 1, {lines[0][:60]!r}, may be a header or name a thing; remove it, or "
-            "move it down"
-        )
-    return [row[columns[0]].strip() for row in rows if len(row) > columns[0]]
+    # Below a title, only a row of several cells can be told from a thing's name.
+    start = next((i for i, row in enumerate(rows[:5]) if any(row[1:])), 0)
+    for first, *below in (rows[i:] for i in sorted({0, start})):
+        header = [re.sub(r"[\W_]+", " ", cell).strip().lower() for cell in first]
+        columns = [i for x in _NAME_COLUMNS for i, y in enumerate(header) if re.fullmatch(x, y)]
+        has_ids = len(below) > 1 and all(len(row) > 1 and row[0].isdigit() for row in below)
+        if header[0].isdigit() or not (columns or has_ids):
+            continue
+        if not columns:  # a header in another language
+            return [delimiter.join(row) for row in below]
+        is_table = has_ids or "id" in header or where.lower().endswith((".csv", ".tsv"))
+        if is_table or any(header[i] not in ("label", "labels") for i in columns):
+            return [" ".join(row[columns[0]].split()) for row in below if len(row) > columns[0]]
+        if first is rows[0]:
+            raise ValueError(
+                f"{where}: line 1, {lines[0][:60]!r}, may be a header or name a thing; remove it, "
+                "or move it down"
+            )
+    return lines
 
 
 def _without_counts(lines: list[str]) -> list[str]:

@@ -26,6 +26,7 @@ CLEAN = (("forklift",), ("pallet jack",))
         "LabelName,DisplayName\n/m/01a,forklift\n/m/02b,pallet jack",
         "id;name;colour\n4;forklift;red\n7;pallet jack;blue",
         "Nr,Bezeichnung\n1,forklift\n2,pallet jack",
+        "Our stock\n\nid,name\n1,forklift\n2,pallet jack",
         "Class name\nforklift\npallet jack",
         pytest.param("forklift" + "\n" * 30_000 + "pallet jack", id="blank rows"),
         "1. forklift\n2. pallet jack",

@@ -10,8 +10,8 @@ from .rows import PHOTO, TOKEN, Row, find_columns, make_row
 
 logger = logging.getLogger(__name__)
 
-_TOKEN_LINE = re.compile(rf"({PHOTO}(?:\.\d+)?|[^\s,;|#]+){TOKEN}(?:[\s,](.*))?")
-_NAMED_LINE = re.compile(rf"({PHOTO})(?:\s+(\S[^\t]*))?")
+_TOKEN_LINE = re.compile(rf"({PHOTO}(?:\.\d+)?|[^\s,;|#]+){TOKEN}(?:[\s,]\s*(\S[^\t]*)?)?")
+_NAMED_LINE = re.compile(rf"({PHOTO}(?:{TOKEN})?)(?:\s+(\S[^\t]*))?")
 _STEM_LINE = re.compile(r"(?!(?:A|An|The)\s)([\w.][^\s,;|]*)(?:\s+(\S[^\t]*))?")
 _YOLO_LABEL = re.compile(r"\d+(?: +[01](?:\.\d+)?){4,}")
 
@@ -19,13 +19,16 @@ _YOLO_LABEL = re.compile(r"\d+(?: +[01](?:\.\d+)?){4,}")
 def from_tokens(text: str, path: str) -> list[Row] | None:
     """Flickr's token file, or None if the first line is not like `name.jpg#0<TAB>caption`."""
     first = re.split(r"[\r\n]", text.lstrip(), maxsplit=1)[0]
-    if not _TOKEN_LINE.fullmatch(first.strip()):
+    if not _TOKEN_LINE.fullmatch("\t".join(first.strip().split("\t")[:2])):
         return None
     rows = []
     for where, line in numbered_lines(text, path):
         if not (match := _TOKEN_LINE.fullmatch(line)):
             raise ValueError(f"{where} is not `name.jpg#0<TAB>caption`")
-        rows.append(make_row(where, match.groups()))
+        quoted = re.fullmatch(r'"((?:[^"]|"")*)"', match[2] or "")  # as a spreadsheet saves it
+        rows.append(
+            make_row(where, [match[1], quoted[1].replace('""', '"') if quoted else match[2]])
+        )
     return rows
 
 

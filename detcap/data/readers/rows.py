@@ -130,7 +130,7 @@ def make_row(where: str, cells: Sequence[Any], columns: Columns | None = None) -
     """A checked row. Without `columns`, the cells are a photo and then its captions."""
     columns = columns or Columns(0, range(1, len(cells)))
     split, image_id, row_id = (
-        None if i is None or cells[i] == "" else id_key(cells[i])
+        None if i is None or cells[i] == "" else id_key(_whole(cells[i]))
         for i in (columns.split, columns.image_id, columns.row_id)
     )
     if isinstance(split, list):
@@ -264,12 +264,17 @@ def _way_out(what: str) -> str:
     return f"choose with --{what}-key, or {what.upper()}_KEY in DATASETS.DECLARE"
 
 
+def _whole(cell: Any) -> Any:
+    """pandas writes the id 12 as "12.0" once its column has a gap."""
+    return cell[:-2] if isinstance(cell, str) and re.fullmatch(r"\d+\.0", cell) else cell
+
+
 def _photo_name(where: str, cell: Any) -> str:
     if isinstance(cell, list) and len(cell) == 1:
         cell = cell[0]
     if isinstance(cell, dict):  # as Hugging Face's `datasets` writes an image
         cell = cell.get("path")
-    name = as_text(cell).strip()
+    name = as_text(_whole(cell)).strip()
     if not name:
         raise ValueError(f"{where} names no photo; repeat the file name in every row")
     if isinstance(cell, list) or len(name) > _MAX_NAME:
