@@ -244,7 +244,7 @@ def _keys(add: Any) -> None:
 
 
 def _detection_classes(add: Any) -> None:
-    add("--classes", metavar="FILE", help="names for the class numbers of --detections, or coco")
+    add("--classes", metavar="FILE", help="of --detections: a list, data.yaml, or coco")
 
 
 def _overrides(parser: argparse.ArgumentParser) -> None:

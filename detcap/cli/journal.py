@@ -26,6 +26,7 @@ from ..utils.files import (
     write_whole,
     writing,
 )
+from ..utils.reading import is_url
 
 logger = logging.getLogger(__name__)
 
@@ -166,7 +167,7 @@ class Journal:
         # The noted folder is wrong once it is renamed, or once OUT and its note are moved.
         self._folder = here if not has_photos(noted) and has_photos(here) else noted
         self._match(earlier)
-        if any(not (x.sha256 or x.failed or _is_url(x.file)) for x in earlier):
+        if any(not (x.sha256 or x.failed or is_url(x.file)) for x in earlier):
             message = '%s has records without a "sha256", so a change to their photos goes unseen'
             logger.warning(message, self._target)
 
@@ -180,7 +181,7 @@ class Journal:
             if record.failed:
                 if photo is None and os.path.exists(path):  # those of this run are tried again
                     self._kept[number] = record.file
-            elif self._is_current(record, self._folder) or _is_url(path):
+            elif self._is_current(record, self._folder) or is_url(path):
                 self._kept[number] = record.file
                 self.done.update([photo] if photo else [])
             else:
@@ -312,18 +313,14 @@ def _beside(path: str, suffix: str) -> str:
     return os.path.join(folder, suffixed(f".{name}", suffix))
 
 
-def _is_url(path: str) -> bool:
-    return "://" in path
-
-
 def _place(path: str) -> str:
     """A path that is the same by every route to its folder. Two links to a photo stay two."""
     folder, name = os.path.split(path)
-    return path if _is_url(path) else os.path.join(os.path.realpath(folder), name)
+    return path if is_url(path) else os.path.join(os.path.realpath(folder), name)
 
 
 def _rebased(path: str, start: str, new_start: str) -> str:
     """A path from the folder `start`, as a path from `new_start`."""
-    if start == new_start or os.path.isabs(path) or _is_url(path):
+    if start == new_start or os.path.isabs(path) or is_url(path):
         return path
     return os.path.relpath(_place(os.path.join(start, path)), new_start)

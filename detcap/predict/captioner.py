@@ -325,6 +325,7 @@ class Captioner:
             item, result.detections = self._finder.complete(item, photo, job.names, job.searches)
         # Parsed here, so that a bad request fails for this photo alone, not for its batch.
         request = self.model.branch.request_encoder.read(item)
+        self.model.branch.images_per_search([request], job.searches)  # raises past the limit
         return _Prepared(result, item, request)
 
     def _finish(self, batch: Sequence[_Prepared], job: _Job) -> None:

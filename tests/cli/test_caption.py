@@ -409,6 +409,37 @@ def test_given_detections(caption, photos, tmp_path, caplog):
     assert "none of these photos" in caption(photos, *options, stranger, status=2).err
 
 
+def test_own_records_find_their_photos_from_any_folder(caption, tmp_path, monkeypatch):
+    (tmp_path / "set/sub").mkdir(parents=True)
+    for seed, name in enumerate(["a.png", "sub/a.png"]):
+        photo(seed).save(tmp_path / "set" / name)
+    monkeypatch.chdir(tmp_path / "set")
+    caption(".", "--jsonl", out := tmp_path / "out.jsonl")
+    first, second = (x["detections"] for x in records(out.read_text()))
+    assert first != second
+    for folder, expected in (".", [first, second]), ("set", [first, second]), ("set/sub", [second]):
+        monkeypatch.chdir(tmp_path / folder)
+        again = records(caption(".", "--detections", out, "--jsonl", "-").out)
+        assert [[x["box"] for x in y["detections"]] for y in again] == [
+            [x["box"] for x in y] for y in expected
+        ]
+
+
+def test_classes_name_the_numbers_of_detections(caption, photos, tmp_path):
+    (tmp_path / "labels").mkdir()
+    (tmp_path / "labels/x.txt").write_text("1 0.5 0.5 0.4 0.4")
+    (names := tmp_path / "mine.list").write_text("car\nelephant")
+    options = photos / "one", "--jsonl", "-", "--detections", tmp_path / "labels"
+    assert "--classes" in caption(*options, status=2).err
+    (record,) = records(caption(*options, "--classes", names).out)
+    assert record["detections"][0]["category"] == "elephant"
+
+
+def test_too_many_guides_times_samples_are_refused(caption, photos):
+    options = *(["--guide", "dog"] * 64), "--sample", 1024
+    assert "3,072" in caption(photos / "one", *options, status=1).err
+
+
 def test_export(cli, caption, photos, tiny_weights, tmp_path):
     cli("export", tiny_weights, small := tmp_path / "half.safetensors")
     cli("export", tiny_weights, exact := tmp_path / "exact.safetensors", "--fp32")
