@@ -3,7 +3,7 @@
 import copy
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from numbers import Number
 from typing import Any
 
@@ -72,7 +72,7 @@ class Snapshot:
     def __init__(self, roots: Iterable[Any]) -> None:
         self._objects = []
         self._tensors: list[dict[str, Any]] = []
-        for owner in {id(x): x for root in roots for x in _within(root)}.values():
+        for owner in _with_parts(roots):
             names = [name for name, x in vars(owner).items() if _is_setting(name, x)]
             values = {name: _copied(vars(owner)[name]) for name in names}
             # Weak, since a model owns its graphs.
@@ -97,13 +97,16 @@ class Snapshot:
         return [(x.data_ptr(), x.requires_grad) for x in tensors]
 
 
-def _within(root: Any) -> Iterator[Any]:
-    yield root
-    for name, value in vars(root).items():
-        if name == "_modules" or (not name.startswith("_") and _is_part(value)):
-            parts = value.values() if isinstance(value, dict) else value
-            for part in parts if isinstance(value, dict | list) else [value]:
-                yield from () if part is None else _within(part)
+def _with_parts(roots: Iterable[Any]) -> Iterable[Any]:
+    found, waiting = {}, list(roots)
+    while waiting:
+        if (owner := waiting.pop()) is not None and id(owner) not in found:
+            found[id(owner)] = owner
+            waiting += vars(owner).get("_modules", {}).values()
+            for name, value in vars(owner).items():
+                if not name.startswith("_") and _is_part(value):
+                    waiting += value if type(value) is list else [value]
+    return found.values()
 
 
 def _is_part(value: Any) -> bool:
