@@ -11,7 +11,7 @@ DATASETS:
   TEST: ("coco_karpathy_val",)
 SOLVER:
   IMS_PER_BATCH: 20
-  STEPS: ()
+  DETECTOR_STOP_ITER: 0
 TEST:
   IMS_PER_BATCH: 8
   ROWS_DATASET: coco_karpathy_test

@@ -36,9 +36,11 @@ INPUT:
   PAD_STEP: 64
 SOLVER:
   IMS_PER_BATCH: 16
-  # The detector is trained already, so it goes on from the last two rates of its own schedule.
-  BASE_LR: 0.002
-  STEPS: (74000,)
+  # The detector has finished its schedule. It adapts for two epochs at its last rate, and the
+  # heads then go on alone.
+  BASE_LR: 0.0002
+  STEPS: ()
+  DETECTOR_STOP_ITER: 14800
   MAX_ITER: 222000
   CHECKPOINT_PERIOD: 22200
 TEST:

@@ -3,7 +3,8 @@ MODEL:
   CAPTION:
     HEADS: [CGO]
     CGO:
-      THRESHOLD_DATASET: coco_2017_val_captions
+      # Photos of train2017 that training leaves out, so that val2017 stays unseen.
+      THRESHOLD_DATASET: coco_2017_train_aside
 SOLVER:
   MAX_ITER: 592000
   CAPTION:

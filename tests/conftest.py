@@ -13,7 +13,7 @@ from detcap import CaptionCheckpointer, Captioner
 from detcap.data.toy import write_toy_scenes
 from detcap.runtime.graphs import GraphCache
 from tests.graph_emulator import emulate_graphs
-from tests.helpers import ROOT, SHARED, TOY_MODEL, config, hub_file, tiny_config, tiny_model
+from tests.helpers import ROOT, SHARED, SMALL, TOY_MODEL, config, hub_file, tiny_config, tiny_model
 
 
 def pytest_configure():
@@ -65,7 +65,7 @@ def no_downloaded_stand_ins(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_survey(monkeypatch):
     """Detectron2 describes the machine at the start of each run, which takes a while."""
-    monkeypatch.setattr("detectron2.engine.defaults.collect_env_info", str)
+    monkeypatch.setattr("detcap.engine.setup.collect_env_info", str)
 
 
 @pytest.fixture
@@ -96,6 +96,30 @@ def scenes(tmp_path_factory):
     root = tmp_path_factory.mktemp("few")
     write_toy_scenes(root, train=12, val=7, test=1)
     return root
+
+
+@pytest.fixture
+def make_cfg(scenes, tmp_path):
+    """Each test's data sets have their own names, since the catalog outlives a test."""
+
+    def make(*options, val=None):
+        names = [f"{tmp_path.name}_{split}" for split in ("train", "val")]
+        declared = [
+            {
+                "NAME": name,
+                "IMAGES": "images",
+                "CAPTIONS": f"captions_{split}.json",
+                "INSTANCES": f"instances_{split}.json",
+            }
+            for name, split in zip(names, ("train", "val"), strict=True)
+        ]
+        declared[1] |= val or {}
+        data = "DATASETS.ROOT", scenes, "DATASETS.DECLARE", declared
+        data += "DATASETS.TRAIN", names[:1], "DATASETS.TEST", names[1:]
+        data += "MODEL.CAPTION.LEXICON", scenes / "lexicon.txt"
+        return config("toy/nbt.yaml", *SMALL, *data, "OUTPUT_DIR", tmp_path, *options)
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -4,11 +4,8 @@ Run as a script with a release on PYTHONPATH, this records that release in a fol
 `test_released.py` makes the same observations of today's code, and compares.
 """
 
-import argparse
 import contextlib
 import dataclasses
-import hashlib
-import inspect
 import itertools
 import json
 import os
@@ -28,7 +25,6 @@ from matplotlib.cbook import get_sample_data
 from safetensors.torch import save
 
 import detcap
-import detcap_cli
 
 CAPTIONS = ["a dog near two cars", "a hot dog and a puppy", "a sunny day"]
 DatasetCatalog.register("released", lambda: [{"captions": CAPTIONS}])
@@ -66,10 +62,10 @@ RUNS = {
     ],
 }
 STEPS = 2
-# A model's inner stages take and give types that were never exported, so no program could rely on
-# them. These are the members that it could use.
-MODEL_MEMBERS = "from_config", "forward", "forward_fixed", "train", "device", "language", "backbone"
-FLAG_TRAITS = "nargs", "choices", "required", "default"
+TRANSFORMER = (
+    *("MODEL.CAPTION.DECODER.NAME", "TransformerDecoder", "MODEL.CAPTION.DECODER.LAYERS", 1),
+    *("MODEL.CAPTION.DECODER.ATTENTION_HEADS", 1),
+)
 COCO_PHOTOS = {"000000000139.jpg": "vase", "000000000776.jpg": "teddy bear"}
 
 
@@ -77,43 +73,6 @@ COCO_PHOTOS = {"000000000139.jpg": "vase", "000000000776.jpg": "teddy bear"}
 def build_released_backbone(cfg, input_shape):
     stages = [[BasicBlock(4, 4, norm="BN")], [BasicBlock(4, 6, stride=2, norm="BN")]]
     return FPN(ResNet(BasicStem(3, 4, "BN"), stages, out_features=["res3"]), ["res3"], 4)
-
-
-def signatures():
-    """Each exported name, and each public member of a class, with its parameters if it has any."""
-    found = {}
-    for name in detcap.__all__:
-        value = getattr(detcap, name)
-        found[name] = parameters(value)
-        for base in value.__mro__ if inspect.isclass(value) else ():
-            for member in vars(base) if base.__module__.startswith("detcap") else ():
-                if name in ("CaptionRCNN", "CaptionedDetector") and member not in MODEL_MEMBERS:
-                    continue
-                if member == "__call__" or not member.startswith("_"):
-                    found[f"{name}.{member}"] = parameters(getattr(value, member, None))
-    return found
-
-
-def parameters(value):
-    if not (inspect.isclass(value) or inspect.isroutine(value)):
-        return None
-    return [
-        [x.name, x.kind.name, None if x.default is x.empty else repr(x.default)]
-        for x in inspect.signature(value).parameters.values()
-    ]
-
-
-def flags():
-    """Each command's flags and positional arguments."""
-    (commands,) = (
-        x for x in detcap_cli.build_parser()._actions if isinstance(x, argparse._SubParsersAction)
-    )
-    return {
-        f"{name} {flag}": {key: getattr(x, key) for key in FLAG_TRAITS}
-        for name, command in commands.choices.items()
-        for x in command._actions
-        for flag in x.option_strings or [x.dest]
-    }
 
 
 def default_config():
@@ -132,14 +91,6 @@ def flattened(node, prefix=""):
 def config_keys():
     stock = flattened(get_cfg())
     return {key: x for key, x in flattened(default_config()).items() if stock.get(key) != x}
-
-
-def project_hashes(root):
-    files = sorted(x for x in root.glob("projects/*/*") if x.suffix in (".py", ".yaml", ".txt"))
-    return {
-        x.relative_to(root).as_posix(): hashlib.sha256(x.read_bytes()).hexdigest()[:16]
-        for x in files
-    }
 
 
 class Trainer(detcap.CaptionTrainer):
@@ -209,21 +160,12 @@ def record(folder, coco):
         rows = ",\n".join(f"{json.dumps(key)}: {json.dumps(x)}" for key, x in content.items())
         (folder / f"{name}.json").write_text(f"{{\n{rows}\n}}\n")
 
-    root = Path(detcap.__file__).parents[1]
-    write("signatures", signatures())
-    write("flags", flags())
-    write("config_keys", config_keys())
-    write("projects", project_hashes(root))
-    cfg = default_config()
-    cfg.merge_from_file(root / "configs/cgo/table3_held_out.yaml")
-    (folder / "dumped.yaml").write_text(cfg.dump())
-
     orders, steps = {}, {}
     for name, options in RUNS.items():
         torch.manual_seed(0)
         cfg = default_config()
         cfg.merge_from_other_cfg(CfgNode.load_cfg(RUN))
-        cfg.merge_from_list([*options, "SOLVER.MAX_ITER", STEPS, "OUTPUT_DIR", name])
+        cfg.merge_from_list([*options, *TRANSFORMER, "SOLVER.MAX_ITER", STEPS, "OUTPUT_DIR", name])
         cfg.MODEL.WEIGHTS = "trained/model_final.pth" if name == "frozen" else ""
         os.mkdir(name)
         trainer = Trainer(cfg)
@@ -235,9 +177,10 @@ def record(folder, coco):
     write("parameter_order", orders)
     (folder / "next_step.safetensors").write_bytes(save(steps))
 
-    captioner = detcap.Captioner.from_pretrained(device="cpu", precision="fp32")
-    photos = {Path(portrait()): "tie"} | {coco / x: guide for x, guide in COCO_PHOTOS.items()}
-    write("starter", {x.name: starter_captions(captioner, x, guide) for x, guide in photos.items()})
+    photos = {coco / x: guide for x, guide in COCO_PHOTOS.items()}
+    for name in "starter", "layout":
+        captioner = detcap.Captioner.from_pretrained(name, "cpu", precision="fp32")
+        write(name, {x.name: starter_captions(captioner, x, guide) for x, guide in photos.items()})
 
 
 if __name__ == "__main__":

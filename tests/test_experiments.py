@@ -1,13 +1,18 @@
 """Each shipped experiment runs from its config to its table, at a tiny size."""
 
+import pickle
 from dataclasses import replace
 
 import pytest
+import torch
 from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.data import DatasetCatalog
 from detectron2.modeling import GeneralizedRCNN
 
 from detcap import CaptionEvaluator
-from detcap.engine.leaks import count_leaks
+from detcap.checkpoint.origin import provenance
+from detcap.data.build import training_records
+from detcap.evaluation.leaks import find_leaks
 from tests.helpers import NARROW, ROOT, config, hub_file, read_json
 from tests.paper_data import write_coco, write_flickr
 
@@ -123,20 +128,42 @@ def test_a_sample_config_over_detr(cli, perfect, name):
     assert found["caption"]["BLEU-4"] == pytest.approx(100, abs=1e-3)
 
 
-def test_the_leak_from_the_zoo_is_counted(caplog, tmp_path, monkeypatch):
-    name = "coco_karpathy_test"
-    assert count_leaks(config("nbt/no_leak_coco.yaml"), name) == {"in the training set": 0}
-    assert not caplog.text.count("train2017")
-    assert count_leaks(config("nbt/table2_coco.yaml"), name)["in the detector's train2017"] == 1
-    assert "1 of the 2 images" in caplog.text
+def test_the_leak_from_the_zoo_is_counted(tmp_path, monkeypatch):
+    def leaks(name="nbt/table2_coco.yaml"):
+        cfg = config(name)
+        return find_leaks(cfg, "coco_karpathy_test", provenance(cfg, cfg.MODEL.WEIGHTS))
+
+    assert leaks("nbt/no_leak_coco.yaml") == ({"in the training set": 0}, None)
+    assert leaks().counts["in the detector's train2017"] == len(leaks().unseen) == 1
 
     write_coco(tmp_path / "datasets/coco", 2014)
     monkeypatch.chdir(tmp_path)
-    assert (
-        count_leaks(config("nbt/table2_coco.yaml"), name)["perhaps in the detector's train2017"]
-        == 2
-    )
+    assert leaks().counts["perhaps in the detector's train2017"] == 2 and leaks().unseen == []
     write_coco(tmp_path / "other", 2017)
     listing = "annotations/captions_val2017.json"
     (tmp_path / "other" / listing).rename(tmp_path / "datasets/coco" / listing)
-    assert count_leaks(config("nbt/table2_coco.yaml"), name)["in the detector's train2017"] == 1
+    assert leaks().counts["in the detector's train2017"] == len(leaks().unseen) == 1
+
+
+def test_a_table_over_the_zoos_detector_has_the_unseen_images_too(cli, perfect, home):
+    """The file has another name than the zoo's, and is known by what it holds."""
+    state = torch.load(home / "detector.pth")["model"]
+    content = {"model": {k: x.numpy() for k, x in state.items()}}
+    (home / "r101.pkl").write_bytes(pickle.dumps(content | {"__author__": "Detectron2 Model Zoo"}))
+    options = "MODEL.WEIGHTS", "r101.pkl", "TEST.ROWS", [{"NAME": "NBT"}], "OUTPUT_DIR", "zoo"
+    cli("train", "--config-file", "nbt/table2_coco.yaml", *SIZES, *options)
+    rows = read_json("zoo/table.json")["rows"]
+    assert list(rows) == ["NBT, leaked", "NBT, unseen"]
+    assert rows["NBT, unseen"]["caption"]["BLEU-4"] == pytest.approx(100, abs=1e-3)
+    record = read_json("zoo/rows/NBT/inference/coco_karpathy_test/metrics.json")
+    assert record["leaked"] and record["unseen images"] == 1
+
+
+def test_cgo_fits_its_thresholds_on_images_that_it_neither_reports_nor_trains_on():
+    cfg = config("cgo_R101.yaml")
+    fitted, reported = (
+        {x["image_id"] for x in DatasetCatalog.get(name)}
+        for name in (cfg.MODEL.CAPTION.CGO.THRESHOLD_DATASET, *cfg.DATASETS.TEST)
+    )
+    trained = {x["image_id"] for x in training_records(cfg)[0]}
+    assert fitted and trained and not fitted & (reported | trained)

@@ -14,6 +14,7 @@ from ..modeling.base import CaptionModel
 from ..modeling.stored_language import check_head_shapes, fit_to_language, heads_file
 from ..utils import hub
 from ..utils.files import write_whole
+from ..utils.reading import local_path
 from ..utils.stored import (
     CHECKPOINT_VERSION,
     check_has_content,
@@ -84,13 +85,13 @@ class CaptionCheckpointer(DetectionCheckpointer):
             path = os.path.join(hub.download(path), hub.WEIGHTS)
         elif path:
             try:
-                found = os.path.exists(self.path_manager.get_local_path(path))
+                path = local_path(path)
             except (OSError, HTTPException) as error:
                 raise OSError(
                     f"cannot fetch MODEL.WEIGHTS {path}: {error}. Download the file and set "
                     "MODEL.WEIGHTS to its path."
                 ) from error
-            if not found:
+            if not os.path.exists(path):
                 raise FileNotFoundError(f"MODEL.WEIGHTS {path} does not exist")
             check_has_content(path)
         if self._cfg is not None:

@@ -1,5 +1,6 @@
 """Where weights came from, and which images they learned from."""
 
+import os
 import re
 from typing import Any
 
@@ -49,11 +50,6 @@ def saw_train2017(name: str) -> bool:
     return bool(_SAW_TRAIN2017.search(name))
 
 
-def origin_of(cfg: CfgNode, weights: str) -> str:
-    """The weights that the detector first started from."""
-    return provenance(cfg, weights)["origin"]
-
-
 def _origin(stored: dict[str, Any]) -> str:
     if "origin" in stored:
         return stored["origin"]
@@ -63,4 +59,5 @@ def _origin(stored: dict[str, Any]) -> str:
 def _is_from_zoo(weights: str) -> bool:
     """Recognises a zoo's model that was renamed."""
     path = weights_file(weights)
-    return path.endswith(".pkl") and read_pickle(path).get("__author__") == "Detectron2 Model Zoo"
+    is_pickle = path.endswith(".pkl") and os.path.isfile(path)
+    return is_pickle and read_pickle(path).get("__author__") == "Detectron2 Model Zoo"

@@ -201,7 +201,7 @@ def _defaults() -> CN:
 
     # "SGD" or "AdamW". Detectron2's other SOLVER keys apply to the detector.
     cfg.SOLVER.DETECTOR_OPTIMIZER = "SGD"
-    # The detector is frozen from this iteration on, and the heads go on alone. 0: never.
+    # A detector that starts from trained weights is frozen from this iteration on. 0: never.
     cfg.SOLVER.DETECTOR_STOP_ITER = 0
     # Each process splits its share of IMS_PER_BATCH into this many passes, to save memory.
     cfg.SOLVER.ACCUMULATION_STEPS = 1

@@ -12,13 +12,15 @@ import hashlib
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..structures import Record
 from ..utils.files import check_version
+from ..utils.store import cached
+from .catalog import Records
 
 FORMAT_VERSION = 1
 # Reading all of COCO's 19 GB would delay each run by minutes.
@@ -61,6 +63,15 @@ class SeenImages:
         values = np.fromiter(_fingerprints(record), "<u8")
         first, last = (self._sorted.searchsorted(values, side) for side in ("left", "right"))
         return bool((first < last).any())
+
+
+def seen_in(sets: Sequence[Records]) -> SeenImages:
+    """The images of these data sets. At COCO's size that takes seconds, so it is kept."""
+    stored = cached(
+        lambda: ["seen", FORMAT_VERSION, *(records.digest for records in sets)],
+        lambda: SeenImages.of(record for records in sets for record in records).to_json(),
+    )
+    return SeenImages.from_json(stored)
 
 
 def _fingerprints(record: Record) -> Iterator[int]:

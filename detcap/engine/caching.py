@@ -139,6 +139,6 @@ def _fill(
         for done, item in enumerate(tqdm(loader, "Photos", leave=False, disable=hidden), 1):
             if item is not None:
                 item["detections"] = [] if given else None
-                detected = model.inference.detect_alone(item, model.device)
+                detected = model.inference.detect_alone(item)
                 add(item["file_name"], detected, original_size(item))
             log_every_n_seconds(logging.INFO, f"Cached {done} of {len(records)}", 30, name=__name__)

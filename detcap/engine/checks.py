@@ -12,7 +12,7 @@ from ..config import overridden, within
 from ..data.audit import bad_photos, boxes_without, caption_audit
 from ..data.build import build_mapper, load_test_records
 from ..data.catalog import records_of
-from ..data.declarations import declared
+from ..data.declarations import declared, reads_photos
 from ..modeling.base import CaptionModel
 
 logger = logging.getLogger(__name__)
@@ -47,12 +47,28 @@ def warn_of_unused_keys(cfg: CfgNode) -> None:
     unused = {
         "TEST.PRECISE_BN.ENABLED": "batch norms keep their running averages",
         "TEST.AUG.ENABLED": "each test image is seen once",
-        "VIS_PERIOD": "TEST.GALLERY and tools/draw_captions.py show a model's output",
         "MODEL.LOAD_PROPOSALS": "DATASETS.DETECTION_FILES_TRAIN and _TEST give boxes from files",
     }
     for key, instead in unused.items():
         if attrgetter(key)(cfg):
             logger.warning("%s has no effect; %s.", key, instead)
+
+
+def check_training(cfg: CfgNode, model: CaptionModel) -> None:
+    """Check the data sets that training reads, its evaluations' included."""
+    for head in model.caption_heads.values():
+        if head.threshold_dataset:
+            check_test_set(cfg, model, head.threshold_dataset, needs_captions=True)
+    _check_labels(cfg, model)
+    for name in *cfg.DATASETS.TRAIN, *cfg.DATASETS.TRAIN_LAYOUTS:
+        check_classes(model, name)
+    _check_captions(cfg, model)
+    for name in cfg.DATASETS.TEST if reads_photos(cfg) else ():
+        # A test image is never skipped, so a bad one would end the run at its first evaluation.
+        if faults := bad_photos(records_of(name)):
+            raise ValueError(
+                f"data set {name!r} has {len(faults)} bad images; the first: {faults[0]}"
+            )
 
 
 def check_classes(model: CaptionModel, name: str) -> None:
@@ -67,7 +83,7 @@ def check_classes(model: CaptionModel, name: str) -> None:
         )
 
 
-def check_captions(cfg: CfgNode, model: CaptionModel) -> None:
+def _check_captions(cfg: CfgNode, model: CaptionModel) -> None:
     """Count the training captions that are cut, and stop if almost none of them names a class."""
     language, options = model.language, cfg.MODEL.CAPTION
     sets = list(map(records_of, cfg.DATASETS.TRAIN))
@@ -83,7 +99,7 @@ def check_captions(cfg: CfgNode, model: CaptionModel) -> None:
             raise ValueError(f"DATASETS.TRAIN {cfg.DATASETS.TRAIN} has {fault}: {cause}")
 
 
-def check_labels(cfg: CfgNode, model: CaptionModel) -> None:
+def _check_labels(cfg: CfgNode, model: CaptionModel) -> None:
     """The training data must have what the detector learns from, and the heads point at."""
     options = cfg.MODEL.CAPTION
     source = declared(cfg).source
@@ -124,9 +140,3 @@ def check_test_set(
             model.branch.request_encoder.read(stand_in | record)
     if shutil.which("java") is None:
         logger.warning("No Java: METEOR will be left out and the other caption scores approximate.")
-
-
-def check_readable(name: str) -> None:
-    """A test image is never skipped, so a bad one would end the run at its first evaluation."""
-    if faults := bad_photos(records_of(name)):
-        raise ValueError(f"data set {name!r} has {len(faults)} bad images; the first: {faults[0]}")

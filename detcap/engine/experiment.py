@@ -9,16 +9,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from detectron2.config import CfgNode
+from detectron2.engine import HookBase
 from detectron2.evaluation import verify_results
 from detectron2.utils import comm
 
 from ..config import overridden
 from ..data.build import load_records
-from ..evaluation.table import by_head, format_table
+from ..evaluation.table import format_table
 from ..utils.files import write_json
 from .folder import CONFIG, has_checkpoint, hold_folder, save_config
 from .hooks import ProgressBar
-from .reports import FORMAT_VERSION
+from .reports import FORMAT_VERSION, columns_of
 from .setup import load_config, log_file, logging_to, start_process
 from .trainer import CaptionTrainer, with_last_checkpoint
 
@@ -32,11 +33,20 @@ def main(args: argparse.Namespace) -> Any:
 
 
 def run_experiment(
-    cfg: CfgNode, *, resume: bool, eval_only: bool = False, quiet: bool = False
+    cfg: CfgNode,
+    *,
+    resume: bool,
+    eval_only: bool = False,
+    quiet: bool = False,
+    hooks: Sequence[HookBase] = (),
 ) -> Any:
     """Train or evaluate, with OUTPUT_DIR locked from before the first line of the log.
 
-    With `quiet`, there is a progress bar, and the log goes to `log.txt` alone.
+    Args:
+        resume: continue the run in OUTPUT_DIR, or evaluate its last checkpoint.
+        eval_only: score MODEL.WEIGHTS, and train nothing.
+        quiet: show a progress bar, and send the log to `log.txt` alone.
+        hooks: more hooks for the trainer.
     """
     rows = row_configs(cfg)
     fresh = not (resume and has_checkpoint(cfg.OUTPUT_DIR))
@@ -47,7 +57,7 @@ def run_experiment(
         start_process(cfg, training=not eval_only, quiet=quiet)
         best = os.path.join(cfg.OUTPUT_DIR, "model_best.pth")
         if not eval_only:
-            return _train(cfg, rows, resume, best, quiet)
+            return _train(cfg, rows, resume, best, [*hooks, ProgressBar()] if quiet else hooks)
         saved = os.path.exists(os.path.join(cfg.OUTPUT_DIR, CONFIG))
         if comm.is_main_process() and cfg.OUTPUT_DIR and not saved:
             save_config(cfg)
@@ -56,12 +66,14 @@ def run_experiment(
         return evaluate(cfg, resume=resume)
 
 
-def _train(cfg: CfgNode, rows: dict[str, CfgNode], resume: bool, best: str, quiet: bool) -> Any:
+def _train(
+    cfg: CfgNode, rows: dict[str, CfgNode], resume: bool, best: str, hooks: Sequence[HookBase]
+) -> Any:
     for row in rows.values():  # their data and files too are checked before the first step
         load_records(row, row.DATASETS.TEST[0])
         CaptionTrainer.build_evaluator(row, row.DATASETS.TEST[0])
     trainer = CaptionTrainer(cfg, resume=resume)
-    trainer.register_hooks([ProgressBar()] if quiet else [])
+    trainer.register_hooks(hooks)
     trainer.resume_or_load(resume=resume)
     results = trainer.train()
     if not rows:
@@ -104,8 +116,9 @@ def evaluate_rows(cfg: CfgNode, rows: dict[str, CfgNode], weights: str) -> dict[
     table: dict[str, Any] = {}
     for name, row in rows.items():
         results = evaluate(overridden(row, ["MODEL.WEIGHTS", weights]))
-        for rank, (head, column) in enumerate(by_head(results, "").items()):
-            table[f"{name}: {head}" if rank else name] = column
+        for heading, column in columns_of(results, "").items():
+            # The first head has no name here, so its heading is empty or starts with its mark.
+            table[name + heading if heading[:1] in ("", ",") else f"{name}: {heading}"] = column
         if comm.is_main_process():  # after each row, so that a failure costs only its own
             record = {"version": FORMAT_VERSION, "weights": weights, "rows": table}
             write_json(os.path.join(cfg.OUTPUT_DIR, "table.json"), record)

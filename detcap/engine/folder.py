@@ -20,7 +20,12 @@ logger = logging.getLogger(__name__)
 
 CONFIG = "config.yaml"
 BEST_RESULTS = "inference_best"
-_FILES = CONFIG, "metrics.json", "table.json"
+# A file is a run's if something else that the run made lies beside it.
+_FILES = {
+    CONFIG: ("log.txt", "events.out.tfevents*", "model_*.pth"),
+    "metrics.json": ("events.out.tfevents*", "model_*.pth"),
+    "table.json": ("rows",),
+}
 _RESULTS = "inference", BEST_RESULTS, "rows"
 
 
@@ -58,14 +63,13 @@ def check_folder(
     """
     option, root = option or "OUTPUT_DIR", Path(folder)
     read = {identity(path) for path in inputs if os.path.isfile(path)}
-    holds_run = (root / "log.txt").exists() or _checkpoints(root)
     for path in filter(Path.exists, (root / x for x in (_FILES if training else ["table.json"]))):
         if identity(path) in read:
             raise ValueError(f"{option} would write {path}, which is the input; name a new folder")
         # A trainer opens metrics.json before it writes anything.
-        if path.stat().st_size and not holds_run:
+        if path.stat().st_size and not any(any(root.glob(x)) for x in _FILES[path.name]):
             raise FileExistsError(
-                f"{option} {folder} holds {path.name} but no run; name a folder for this run alone"
+                f"{option} {folder} holds {path.name} of no run; name a folder for this run alone"
             )
     for path in _checkpoints(root):
         stored = _stored(path)

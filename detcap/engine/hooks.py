@@ -2,6 +2,9 @@
 
 import contextlib
 import logging
+import math
+import os
+import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -14,7 +17,8 @@ from detectron2.utils import comm
 from torch import distributed
 from tqdm import tqdm
 
-from .folder import move_aside, remove_older, save_config
+from .folder import BEST_RESULTS, move_aside, remove_older, save_config
+from .reports import inference_folder
 
 logger = logging.getLogger(__name__)
 
@@ -26,15 +30,34 @@ class StopEarly(BaseException):
 
 
 class KeepBest(HookBase):
-    """Evaluates, and saves `model_best` when the metric rises. The record survives a resume."""
+    """Evaluates, and saves `model_best` with its predictions when the metric rises.
+
+    A model that has lost too much of the trainer's `start_ap` is never the best.
+    """
 
     def __init__(
-        self, period: int, evaluate: Callable[[], dict[str, Any]], metric: str, patience: int = 0
+        self,
+        period: int,
+        evaluate: Callable[[], dict[str, Any]],
+        *,
+        prefix: str = "",
+        patience: int = 0,
+        max_ap_drop: float = math.inf,
     ) -> None:
+        """
+        Args:
+            period: the steps between evaluations. 0: only after the last.
+            evaluate: gives the results of `CaptionTrainer.test`.
+            prefix: what comes before "caption/CIDEr" and "bbox/AP" in the flattened results.
+            patience: stop after this many evaluations without a better CIDEr. 0: never.
+            max_ap_drop: the points of box AP that the best model may have lost.
+        """
         self._period = period
         self._evaluate = evaluate
-        self._metric = metric
+        self._prefix = prefix
+        self._metric = f"{prefix}caption/CIDEr"
         self._patience = patience
+        self._max_ap_drop = max_ap_drop
         self._best: float | None = None
         self._best_at = 0
 
@@ -64,14 +87,44 @@ class KeepBest(HookBase):
         results = self._evaluate()
         scores = {k: x for k, x in flatten_results_dict(results).items() if "recall" not in k}
         self.trainer.storage.put_scalars(**scores, smoothing_hint=False)
-        score = scores.get(self._metric)
-        if score is not None and (self._best is None or score > self._best):
+        score, kept_detector = scores.get(self._metric), self._check_detector(scores)
+        if score is not None and kept_detector and (self._best is None or score > self._best):
             logger.info("Best %s so far: %.2f, at iteration %d", self._metric, score, done)
             self._best, self._best_at = float(score), done
+            self._copy_predictions()  # first, since a run that is killed here evaluates again
             self.trainer.checkpointer.save(
                 "model_best", resume_from=False, iteration=done - 1, score=self._best
             )
+        elif not kept_detector and self._best is None:
+            logger.warning(
+                "No checkpoint qualifies as the best, so there is no model_best.pth: each has lost "
+                "more than %g AP. Lower SOLVER.BASE_LR or MODEL.CAPTION.GRAD_SCALE, set "
+                "MODEL.CAPTION.FREEZE_DETECTOR True, or raise TEST.MAX_AP_DROP.",
+                self._max_ap_drop,
+            )
         comm.synchronize()
+
+    def _check_detector(self, scores: dict[str, float]) -> bool:
+        """Report the change in box AP, and say whether it is acceptable."""
+        before, now = self.trainer.start_ap, scores.get(f"{self._prefix}bbox/AP")
+        if before is None or now is None:
+            return True
+        change = (0.0 if math.isnan(now) else now) - before  # NaN: nothing was detected
+        self.trainer.storage.put_scalar("bbox/AP_change", change, smoothing_hint=False)
+        kept = change >= -self._max_ap_drop
+        logger.log(
+            logging.INFO if kept else logging.WARNING,
+            "Box AP is %.2f, %+.2f from the %.2f before training%s",
+            *(now, change, before, "" if kept else ", so this checkpoint cannot be the best"),
+        )
+        return kept
+
+    def _copy_predictions(self) -> None:
+        cfg = self.trainer.cfg
+        for name in cfg.DATASETS.TEST if cfg.OUTPUT_DIR else ():
+            if os.path.isdir(results := inference_folder(cfg, name)):
+                target = os.path.join(cfg.OUTPUT_DIR, BEST_RESULTS, name)
+                shutil.copytree(results, target, dirs_exist_ok=True)
 
     def _stop_if_stale(self, done: int) -> None:
         if self._patience > 0 and self._period > 0 and done < self.trainer.max_iter:

@@ -55,15 +55,21 @@ def setup(args: argparse.Namespace) -> CfgNode:
 def start_process(cfg: CfgNode, training: bool = True, quiet: bool = False) -> None:
     """Detectron2's `default_setup`, but `config.yaml` is left alone until training starts.
 
-    With `quiet`, the caller has set up the logs.
+    Args:
+        training: False for an evaluation, which does not tune cuDNN.
+        quiet: the caller has set up the logs.
     """
     silence_known_noise()
     rank = comm.get_rank()
     for name in () if quiet else _LOGGERS:
         setup_logger(cfg.OUTPUT_DIR, distributed_rank=rank, name=name)
     logger.info("Process %d of %d, started as %s", rank, comm.get_world_size(), sys.argv)
-    logger.info("Environment info:\n%s", collect_env_info())
-    logger.info("Running with full config:\n%s", cfg.dump())
+    if cfg.OUTPUT_DIR and comm.is_main_process():  # on a terminal they would bury the rest
+        os.makedirs(cfg.OUTPUT_DIR, exist_ok=True)
+        path = os.path.join(cfg.OUTPUT_DIR, "log.txt")
+        with open(path, "a", encoding="utf-8", errors="backslashreplace") as log:
+            log.write(f"Environment:\n{collect_env_info()}\nFull config:\n{cfg.dump()}\n")
+        logger.info("The environment and the full config are in %s", path)
     seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + rank)
     if training:
         torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
@@ -71,15 +77,10 @@ def start_process(cfg: CfgNode, training: bool = True, quiet: bool = False) -> N
         keep_freed_memory()
 
 
-def reseed(cfg: CfgNode, iteration: int) -> bool:
-    """Give a resumed run with a SEED new random numbers, or it would repeat its first batches.
-
-    Returns whether it did. `RandomSubsetTrainingSampler` needs the old ones to keep its subset.
-    """
-    if cfg.SEED < 0 or not iteration or "RandomSubset" in cfg.DATALOADER.SAMPLER_TRAIN:
-        return False
-    seed_all_rng(random.Random(f"{cfg.SEED} {comm.get_rank()} {iteration}").getrandbits(31))
-    return True
+def reseed(cfg: CfgNode, iteration: int) -> None:
+    """Give a resumed run with a SEED new random numbers, or it would repeat its first batches."""
+    if cfg.SEED >= 0 and iteration:
+        seed_all_rng(random.Random(f"{cfg.SEED} {comm.get_rank()} {iteration}").getrandbits(31))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """One optimiser and schedule over the detector's and the heads' different ones."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -89,6 +90,7 @@ def scale_schedule(cfg: CfgNode, scale: float) -> None:
             if options.get(key):
                 options[key] = max(1, round(options[key] / scale))
     cfg.MODEL.CAPTION.GT_TOP_UP_ITERS = round(cfg.MODEL.CAPTION.GT_TOP_UP_ITERS / scale)
+    cfg.SOLVER.DETECTOR_STOP_ITER = math.ceil(cfg.SOLVER.DETECTOR_STOP_ITER / scale)
     cfg.SOLVER.LAYOUTS_PER_BATCH = round(cfg.SOLVER.LAYOUTS_PER_BATCH * scale)
 
 
@@ -137,10 +139,10 @@ def build_lr_scheduler(cfg: CfgNode, optimizer: Optimizer) -> LambdaLR:
         return float(stock.get_lr()[0])
 
     def schedule(part: str | None) -> Callable[[int], float]:
-        options = {**cfg.SOLVER.CAPTION, "STOP_ITER": float("inf"), **parts.get(part or "", {})}
+        options = {**cfg.SOLVER.CAPTION, "STOP_ITER": math.inf, **parts.get(part or "", {})}
 
         def factor(iteration: int) -> float:
-            if part is not None and iteration >= options["STOP_ITER"]:
+            if iteration >= options["STOP_ITER"]:
                 return 0.0
             if part is None or not options["DECAY_PERIOD"]:
                 return detector(iteration)

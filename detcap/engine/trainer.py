@@ -3,18 +3,21 @@
 import contextlib
 import functools
 import logging
+import math
 import warnings
 import weakref
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
 from inspect import getattr_static
 from typing import Any
 
+import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
 from detectron2.evaluation import (
     DatasetEvaluator,
-    DatasetEvaluators,
+    inference_context,
     inference_on_dataset,
     print_csv_format,
 )
@@ -24,7 +27,8 @@ from detectron2.utils.logger import log_first_n
 from torch import nn
 
 from ..checkpoint.checkpointer import CaptionCheckpointer
-from ..checkpoint.loading import check_loaded, load_trained
+from ..checkpoint.loading import check_loaded, check_start, load_trained
+from ..checkpoint.origin import with_seen
 from ..config import overridden, within
 from ..config.variants import check_variant
 from ..data.build import (
@@ -32,37 +36,37 @@ from ..data.build import (
     build_train_loader,
     detection_file,
     largest_training_size,
+    training_records,
 )
+from ..data.catalog import Records, records_of
 from ..data.declarations import declared, reads_photos
+from ..data.seen import seen_in
 from ..data.vocabulary import extended_language, new_language
 from ..evaluation.boxes import BoxEvaluator
-from ..evaluation.captions import CaptionEvaluator
+from ..evaluation.captions import CaptionEvaluator, JointEvaluators
+from ..evaluation.leaks import find_leaks
 from ..evaluation.table import split_task
 from ..modeling.base import CaptionModel
 from ..modeling.heads import CAPTION_HEADS_REGISTRY
-from ..modeling.stored_language import stored_language
-from ..structures import Record
+from ..modeling.stored_language import stored_language, with_head_sizes
+from ..structures import Record, SearchOptions
 from ..text.language import Language
 from . import solver
 from .caching import prepare_cache
 from .checks import (
     check_batch_size,
-    check_captions,
-    check_classes,
-    check_labels,
-    check_readable,
     check_test_set,
+    check_training,
     for_training,
     warn_of_unused_keys,
 )
 from .folder import hold_folder
 from .hooks import LATEST, ClearFolder, KeepBest, KeepLatest, SaveOnSigterm, StopEarly
-from .leaks import count_leaks
-from .loop import LOG_PERIOD, TrainingLoop, share
-from .reports import inference_folder, report
+from .loop import LOG_PERIOD, TrainingLoop, share, usual_sizes
+from .monitor import LogRates, ShowTrainingBatch, SignalPrinter, show_validation
+from .reports import history_of, inference_folder, report
 from .setup import reseed, return_freed_memory
 from .step import TrainingStep
-from .thresholds import fit_thresholds
 
 logger = logging.getLogger(__name__)
 
@@ -77,34 +81,21 @@ class CaptionTrainer(DefaultTrainer):
         """Pass `resume` here too, so that the vocabulary comes from the checkpoint."""
         # DefaultTrainer's constructor offers no way to choose the checkpointer.
         TrainerBase.__init__(self)
-        self.cfg = cfg = for_training(self.auto_scale_workers(cfg, comm.get_world_size()))
+        cfg = for_training(self.auto_scale_workers(cfg, comm.get_world_size()))
         self.start_iter, self.max_iter = 0, cfg.SOLVER.MAX_ITER
+        self.start_ap: float | None = None  # the box AP before the first step, if it was measured
+        self._started_trained = False  # whether MODEL.WEIGHTS gave the whole detector
 
         with hold_folder(cfg, fresh=False):  # fails early; `train` holds it for the run
             passes = check_batch_size(cfg)
-        resuming = resume and _last_checkpoint(cfg)
-        stored = None if resuming else stored_language(cfg)
-        start = with_last_checkpoint(cfg) if resuming else _with_language(cfg, stored)
-        self._model = model = self.build_model(start)
-        model.language.base = stored
-        self.check_evaluation(cfg, model)
-        for name in self._threshold_sets().values():
-            check_test_set(cfg, model, name, needs_captions=True)
-        check_labels(cfg, model)
-        loader = self.build_train_loader(cfg)
-        for name in *cfg.DATASETS.TRAIN, *cfg.DATASETS.TRAIN_LAYOUTS:
-            check_classes(model, name)
-        check_captions(cfg, model)
-        for name in cfg.DATASETS.TEST:
-            if reads_photos(cfg):
-                check_readable(name)
-            count_leaks(cfg, name)
+        self.cfg = cfg = with_head_sizes(cfg, (resume and _last_checkpoint(cfg)) or None)
+        self._model = model = self.prepare_model(resume)
         return_freed_memory()
 
         optimizer = self.build_optimizer(cfg, model)
         self._trainer = TrainingLoop(
             TrainingStep(model, optimizer, passes),
-            loader,
+            _Later(weakref.proxy(self)),
             max_skipped=within("SOLVER.MAX_SKIPPED_STEPS", cfg.SOLVER.MAX_SKIPPED_STEPS, 1),
         )
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
@@ -114,16 +105,57 @@ class CaptionTrainer(DefaultTrainer):
         self._sigterm = SaveOnSigterm()
         self.register_hooks(self.build_hooks())
 
+    def prepare_model(self, resume: bool) -> CaptionModel:
+        """Build the model with its language, and check the data sets against it."""
+        cfg = self.cfg
+        resuming = resume and _last_checkpoint(cfg)
+        stored = None if resuming else stored_language(cfg)
+        model = self.build_model(
+            with_last_checkpoint(cfg) if resuming else _with_language(cfg, stored)
+        )
+        model.language.base = stored
+        self.check_evaluation(cfg, model)
+        if not self._overrides("build_train_loader"):
+            training_records(cfg)  # raises now what the loader would
+        check_training(cfg, model)
+        return model
+
+    def training_batches(self) -> Iterable[list[Record]]:
+        """`build_train_loader`'s batches, or the feature cache's. The weights are loaded by now."""
+        cfg = self.cfg
+        if self._uses_cache(cfg, "build_train_loader"):
+            return build_train_loader(cfg, prepare_cache(cfg, self._model, cfg.DATASETS.TRAIN))
+        return self.build_train_loader(cfg)
+
+    def training_images(self) -> list[Records]:
+        """The records that the run learns from, which its checkpoints remember."""
+        cfg = self.cfg
+        fitted = [head.threshold_dataset for head in self._model.caption_heads.values()]
+        # An own loader, or a run that began without such a record, may have had the test images.
+        unrecorded = self.start_iter and "seen" not in self.checkpointer.provenance
+        if unrecorded or self._overrides("build_train_loader"):
+            sets = list(map(records_of, [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TRAIN_LAYOUTS]))
+        else:
+            sets = training_records(cfg)
+        return [*sets, *map(records_of, filter(None, fitted))]
+
     def resume_or_load(self, resume: bool = True) -> None:
         resuming = resume and self.checkpointer.has_checkpoint()
         super().resume_or_load(resume)
+        weights = self.checkpointer.get_checkpoint_file() if resuming else self.cfg.MODEL.WEIGHTS
+        unloaded = self.checkpointer.unloaded
+        check_start(self._model.state_dict(), unloaded, weights)
         check_loaded(
-            self.checkpointer.unloaded,
-            self.checkpointer.get_checkpoint_file() if resuming else self.cfg.MODEL.WEIGHTS,
-            heads=resuming,
-            detector=resuming or self._model.freeze_detector,
+            unloaded, weights, heads=resuming, detector=resuming or self._model.freeze_detector
         )
-        if resuming:  # a schedule is a function of the iteration, so it needs no stored state
+        if not resuming:
+            self._started_trained = all(key.startswith("caption") for key in unloaded)
+            if self.cfg.SOLVER.DETECTOR_STOP_ITER and not self._started_trained:
+                logger.warning(
+                    "Part of the detector starts at random, so it trains to the end, whatever "
+                    "SOLVER.DETECTOR_STOP_ITER says. Check that SOLVER.BASE_LR and STEPS suit that."
+                )
+        else:  # a schedule is a function of the iteration, so it needs no stored state
             self.scheduler.last_epoch = min(self.start_iter, self.max_iter)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # PyTorch expects only `step` to ask for rates
@@ -136,17 +168,26 @@ class CaptionTrainer(DefaultTrainer):
             return super().train()
 
     def before_train(self) -> None:
-        reshuffle = reseed(self.cfg, self.start_iter)
-        # Not before now, since the cache depends on the weights.
-        if self._uses_cache(self.cfg, "build_train_loader"):
-            cache = prepare_cache(self.cfg, self._model, self.cfg.DATASETS.TRAIN)
-            self._trainer.data_loader = build_train_loader(self.cfg, cache)
-        elif reshuffle:  # a sampler draws its seed when it is built
-            self._trainer.data_loader = self.build_train_loader(self.cfg)
+        reseed(self.cfg, self.start_iter)
+        if comm.is_main_process():
+            self._record_training_images()
         # Only a GPU has a limit that a rare large batch could hit days into a run.
-        on_gpu = self._model.device.type == "cuda" and reads_photos(self.cfg)
-        self._trainer.start(largest_training_size(self.cfg) if on_gpu else None)
+        if self._model.device.type == "cuda" and reads_photos(self.cfg):
+            outlines = [x for records in self.training_images() for x in records.outlines()]
+            sizes = [(x["height"], x["width"]) for x in outlines if "height" in x]
+            self._trainer.start(largest_training_size(self.cfg), usual_sizes(self.cfg, sizes))
+        else:
+            self._trainer.start()
         super().before_train()
+        if self.start_iter == 0 and self._started_trained and not self._model.freeze_detector:
+            self._measure_start_ap()
+
+    def before_step(self) -> None:
+        stop = self.cfg.SOLVER.DETECTOR_STOP_ITER
+        if self._started_trained and 0 < stop <= self.iter and not self._model.freeze_detector:
+            logger.info("The detector is frozen from here on; see SOLVER.DETECTOR_STOP_ITER")
+            self._trainer.freeze_detector()
+        super().before_step()
 
     def run_step(self) -> None:
         try:
@@ -160,23 +201,49 @@ class CaptionTrainer(DefaultTrainer):
 
     def state_dict(self) -> dict[str, Any]:
         # Detectron2 0.6 leaves the optimiser out, and `main` nests it, so the layout is ours.
-        return {"iteration": self.iter, "optimizer": self.optimizer.state_dict()}
+        return {
+            "iteration": self.iter,
+            "optimizer": self.optimizer.state_dict(),
+            "start_ap": self.start_ap,
+            "started_trained": self._started_trained,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.iter = state_dict["iteration"]
+        self.iter, self.start_ap = state_dict["iteration"], state_dict.get("start_ap")
+        self._started_trained = state_dict.get("started_trained", False)
         self.optimizer.load_state_dict(state_dict["optimizer"])
 
     def build_hooks(self) -> list[HookBase]:
         cfg, tests = self.cfg, self.cfg.DATASETS.TEST
-        metric = f"{tests[0]}/caption/CIDEr" if len(tests) > 1 else "caption/CIDEr"
+        keep_best = KeepBest(
+            cfg.TEST.EVAL_PERIOD,
+            self._validate,
+            prefix=f"{tests[0]}/" if len(tests) > 1 else "",
+            patience=cfg.SOLVER.PATIENCE,
+            max_ap_drop=cfg.TEST.MAX_AP_DROP,
+        )
         result = [ClearFolder()] if comm.is_main_process() else []
-        result += [hooks.IterationTimer(), hooks.LRScheduler(), self._sigterm]
-        result.append(KeepBest(cfg.TEST.EVAL_PERIOD, self._validate, metric, cfg.SOLVER.PATIENCE))
+        result += [
+            hooks.IterationTimer(),
+            LogRates(),
+            hooks.LRScheduler(),
+            self._sigterm,
+            keep_best,
+        ]
         if comm.is_main_process():
             kept = within("SOLVER.CHECKPOINTS_KEPT", cfg.SOLVER.CHECKPOINTS_KEPT, 0)
             result.append(KeepLatest(self.checkpointer, cfg.SOLVER.CHECKPOINT_PERIOD, kept))
+            result += [ShowTrainingBatch(cfg.VIS_PERIOD)] if cfg.VIS_PERIOD > 0 else []
             result.append(hooks.PeriodicWriter(self.build_writers(), LOG_PERIOD))
         return result
+
+    def build_writers(self) -> list[Any]:
+        return [*super().build_writers(), SignalPrinter(LOG_PERIOD)]
+
+    @property
+    def last_inputs(self) -> list[Record]:
+        """The batch of the step that was just taken."""
+        return self._trainer.last_inputs
 
     @staticmethod
     def auto_scale_workers(cfg: CfgNode, num_workers: int) -> CfgNode:
@@ -218,14 +285,6 @@ class CaptionTrainer(DefaultTrainer):
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
         folder, options = inference_folder(cfg, dataset_name), cfg.MODEL.CAPTION
-        evaluators: list[DatasetEvaluator] = []
-        # Box AP is the detector's, so it is left out when other boxes take its place.
-        detects = options.SOURCE == "detector" and not detection_file(cfg, dataset_name)
-        detects = detects and reads_photos(cfg) and not declared(cfg).needs_boxes
-        records = DatasetCatalog.get(dataset_name)
-        classes = MetadataCatalog.get(dataset_name).get("thing_classes")
-        if detects and classes and any(record.get("annotations") for record in records):
-            evaluators.append(BoxEvaluator(dataset_name, records, folder))
         captions = CaptionEvaluator(
             output_dir=folder,
             metrics=cfg.TEST.CAPTION_METRICS,
@@ -235,7 +294,8 @@ class CaptionTrainer(DefaultTrainer):
             document_frequencies=cfg.TEST.DOCUMENT_FREQUENCIES,
             gallery=cfg.TEST.GALLERY,
         )
-        return DatasetEvaluators([*evaluators, captions])
+        boxes = _box_evaluator(cfg, dataset_name, folder)
+        return JointEvaluators([captions] if boxes is None else [boxes, captions])
 
     @classmethod
     def check_evaluation(cls, cfg: CfgNode, model: CaptionModel) -> None:
@@ -267,12 +327,16 @@ class CaptionTrainer(DefaultTrainer):
             ours = [part for part in parts if isinstance(part, CaptionEvaluator)]
             for part in ours:
                 part.language = core.language
+            if comm.is_main_process():  # it alone computes scores
+                leaks = find_leaks(cfg, name, history_of(cfg, core))
+                for part in parts:
+                    if isinstance(part, BoxEvaluator | CaptionEvaluator):
+                        part.unseen = leaks.unseen
             loader = cls._test_loader(cfg, core, name)
             core.graphs.expect(len(loader) if isinstance(loader, Sized) else 0)
-            found = inference_on_dataset(model, loader, evaluator)
-            results[name] = found
+            results[name] = found = inference_on_dataset(model, loader, evaluator)
             if comm.is_main_process():
-                report(cfg, core, name, found, tokenizer=ours[0].tokenizer if ours else None)
+                report(cfg, core, name, found, leaks, ours[0].tokenizer if ours else None)
                 print_csv_format({k: x for k, x in found.items() if split_task(k)[0] in _COPIED})
         counts = core.path_counts
         if tried := counts["fixed"] + counts["fallback"]:
@@ -280,37 +344,103 @@ class CaptionTrainer(DefaultTrainer):
         return results[names[0]] if len(results) == 1 else results
 
     @classmethod
-    def _test_loader(cls, cfg: CfgNode, model: CaptionModel, name: str) -> Iterable[list[Record]]:
+    def _test_loader(
+        cls, cfg: CfgNode, model: CaptionModel, name: str, keep_truth: bool = False
+    ) -> Iterable[list[Record]]:
         boxes_only = not (cfg.MODEL.MASK_ON or cfg.MODEL.KEYPOINT_ON)  # the cache has no more
         if boxes_only and cls._uses_cache(cfg, "build_test_loader"):
             cache = prepare_cache(cfg, model, [name])
-            return build_test_loader(cfg, name, cache, _needs_truth(cfg))
+            return build_test_loader(cfg, name, cache, keep_truth or _needs_truth(cfg))
+        if keep_truth and not cls._overrides("build_test_loader"):
+            return build_test_loader(cfg, name, keep_truth=True)
         return cls.build_test_loader(cfg, name)
+
+    @classmethod
+    def _overrides(cls, method: str) -> bool:
+        return getattr_static(cls, method) is not getattr_static(CaptionTrainer, method)
 
     @classmethod
     def _uses_cache(cls, cfg: CfgNode, builder: str) -> bool:
         """A subclass's own loader is never replaced by one that reads the feature cache."""
         if not cfg.MODEL.CAPTION.FEATURE_CACHE or not reads_photos(cfg):
             return False
-        if own := getattr_static(cls, builder) is not getattr_static(CaptionTrainer, builder):
+        if own := cls._overrides(builder):
             message = f"MODEL.CAPTION.FEATURE_CACHE is not used by {cls.__name__}.{builder}"
             log_first_n(logging.WARNING, message, name=__name__, key="message")
         return not own
 
-    def _threshold_sets(self) -> dict[str, str]:
-        """The data set on which each head wants its thresholds fitted."""
-        heads = self._model.caption_heads.items()
-        return {name: head.threshold_dataset for name, head in heads if head.threshold_dataset}
+    def _record_training_images(self) -> None:
+        """Add them to what checkpoints say that they have seen, and warn now of any leak."""
+        cfg, saver = self.cfg, self.checkpointer
+        start = with_last_checkpoint(cfg) if self.start_iter else cfg
+        saver.provenance = with_seen(
+            history_of(start, self._model), seen_in(self.training_images())
+        )
+        for name in cfg.DATASETS.TEST:
+            find_leaks(cfg, name, saver.provenance)
+
+    def _measure_start_ap(self) -> None:
+        cfg = self.cfg
+        for name in cfg.DATASETS.TEST[:1]:
+            if evaluator := _box_evaluator(cfg, name, ""):
+                loader = self._test_loader(cfg, self._model, name)
+                results = inference_on_dataset(self._model, loader, evaluator)
+                ap = float(results.get("bbox", {}).get("AP", math.nan))
+                if math.isfinite(ap):  # only in the main process
+                    logger.info("Box AP on %s before training: %.2f", name, ap)
+                    self.start_ap = ap
 
     def _validate(self) -> dict[str, Any]:
-        share(self._model.buffers())  # batch norms' running means differ between processes
-        for head, name in self._threshold_sets().items():
-            fit_thresholds(self._model, head, self._test_loader(self.cfg, self._model, name))
+        cfg, model = self.cfg, self._model
+        share(model.buffers())  # batch norms' running means differ between processes
+        for name, head in model.caption_heads.items():
+            if head.threshold_dataset:
+                _fit_thresholds(model, name, self._test_loader(cfg, model, head.threshold_dataset))
         # Should the evaluation be killed, the steps before it are safe.
         self.checkpointer.save(LATEST, iteration=self.iter)
         with self._sigterm.saved():
-            self._last_eval_results = self.test(with_last_checkpoint(self.cfg), self._model)
+            self._last_eval_results = self.test(with_last_checkpoint(cfg), model)
+            for name in cfg.DATASETS.TEST[:1]:
+                show_validation(model, self._test_loader(cfg, model, name, keep_truth=True))
         return self._last_eval_results
+
+
+@dataclass
+class _Later:
+    """A loader that is built for the first step, once the weights and the seed are settled."""
+
+    trainer: Any  # a weak proxy, so that a trainer is freed as soon as it is dropped
+
+    def __iter__(self) -> Iterator[list[Record]]:
+        return iter(self.trainer.training_batches())
+
+
+def _box_evaluator(cfg: CfgNode, name: str, folder: str) -> BoxEvaluator | None:
+    """None without box labels, or when other boxes take the place of the detector's."""
+    detects = cfg.MODEL.CAPTION.SOURCE == "detector" and not detection_file(cfg, name)
+    if not detects or not reads_photos(cfg) or declared(cfg).needs_boxes:
+        return None
+    records = DatasetCatalog.get(name)
+    has_classes = MetadataCatalog.get(name).get("thing_classes")
+    if has_classes and any(record.get("annotations") for record in records):
+        return BoxEvaluator(name, records, folder)
+    return None
+
+
+def _fit_thresholds(model: CaptionModel, head: str, loader: Iterable[list[Record]]) -> None:
+    """Hand a head its "object_scores", and the classes that the reference captions mention."""
+    # The captions are thrown away, so the shortest search will do.
+    searches = model.branch.searches(SearchOptions(beam_size=1, max_length=2), [head])
+    lexicon, rows = model.language.lexicon, []
+    with inference_context(model):
+        for inputs in loader:
+            for item, output in zip(inputs, model.caption(inputs, searches), strict=True):
+                scores = output["object_scores"].numpy()
+                named = [m.category for c in item["captions"] for m in lexicon.find(c)]
+                if item["captions"]:
+                    rows.append((scores, np.isin(np.arange(len(scores)), named)))
+    gathered = zip(*(row for part in comm.all_gather(rows) for row in part), strict=True)
+    model.caption_heads[head].fit_thresholds(*map(np.stack, gathered))
 
 
 def _with_language(cfg: CfgNode, stored: Language | None) -> CfgNode:

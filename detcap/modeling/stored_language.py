@@ -75,16 +75,19 @@ def start_mark(reference: str) -> str:
     return hashlib.sha256(reference.encode(errors="surrogateescape")).hexdigest()[:16]
 
 
-def with_head_sizes(cfg: CfgNode) -> CfgNode:
-    """The config with the sizes of the heads that MODEL.CAPTION.WEIGHTS stands for, if any."""
-    path = heads_file(cfg, cfg.MODEL.WEIGHTS)
+def with_head_sizes(cfg: CfgNode, weights: str | None = None) -> CfgNode:
+    """The config with the sizes of the heads that MODEL.CAPTION.WEIGHTS stands for, if any.
+
+    `weights` takes the place of MODEL.WEIGHTS, as the checkpoint of a resumed run does.
+    """
+    path = heads_file(cfg, cfg.MODEL.WEIGHTS if weights is None else weights)
     if not cfg.MODEL.CAPTION.WEIGHTS or path == NEW_HEADS:
         return cfg
     stored = read_stored(path)
     if STATE_KEY not in stored.get("model", {}):
         raise ValueError(
-            f"MODEL.CAPTION.WEIGHTS {path} has no caption heads; name layout, an export or a "
-            "detcap checkpoint, and give a detector's weights as MODEL.WEIGHTS"
+            f"MODEL.CAPTION.WEIGHTS {path} is not a model that detcap saved; name layout, an "
+            "export or a checkpoint, and give a detector's weights as MODEL.WEIGHTS"
         )
     if not (text := stored.get("detcap", {}).get("config")):
         return cfg

@@ -102,8 +102,8 @@ def test_hub_backbones_give_their_sources_feature_maps(repo):
 
     model = hub_model()
     CaptionCheckpointer(model).load(f"hf://{repo}")
-    model.detection.run_backbone.refresh(model.device)
-    maps = model.detection.features(images, sizes)
+    model.run_backbone.refresh(model.device)
+    maps = model.features(images, sizes)
     for name, theirs in zip(["res3", "res4", "res5"], expected, strict=True):
         torch.testing.assert_close(maps[name], theirs, atol=1e-4 * theirs.max().item(), rtol=0)
 

@@ -12,6 +12,7 @@ from detcap.data.build import load_records
 from detcap.data.cache import FeatureCache
 from detcap.data.mapper import CachedMapper
 from detcap.engine import caching
+from detcap.modeling.inference import Inference
 from tests.helpers import FIXTURES, HEADS, SHORT, assert_same_captions, photo, start
 
 
@@ -35,7 +36,7 @@ def frozen(make_cfg, tmp_path):
 def filled(cfg, model, names):
     """The cache, and the number of photos that went through the detector for it."""
     with mock.patch.object(
-        model.inference, "detect_alone", wraps=model.inference.detect_alone
+        Inference, "detect_alone", autospec=True, side_effect=Inference.detect_alone
     ) as detect:
         return caching.prepare_cache(cfg, model, names), detect.call_count
 
@@ -67,7 +68,7 @@ def test_heads_and_splits_share_it_and_training_never_runs_the_backbone(frozen, 
     cfg, _ = frozen(HEADS, ["CGO"], "MODEL.CAPTION.REGIONS.GRID_SIZE", 3, *SHORT, *graph_device)
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = cfg.DATASETS.TEST, cfg.DATASETS.TRAIN
     trainer = start(cfg)
-    with mock.patch.object(trainer.model.detection, "features", side_effect=AssertionError):
+    with mock.patch.object(trainer.model, "features", side_effect=AssertionError):
         trainer.train()
     assert len(trainer._trainer.step.graphs) == 1
     assert CaptionTrainer.load_trained(cfg, resume=True).caption_steps == 4

@@ -21,8 +21,8 @@ def test_keys_without_effect_are_named(make_cfg, caplog):
     keys = "TEST.PRECISE_BN.ENABLED", "TEST.AUG.ENABLED", "MODEL.LOAD_PROPOSALS"
     start(make_cfg(*QUICK))
     assert "no effect" not in caplog.text
-    start(make_cfg(*QUICK, "VIS_PERIOD", 5, *(x for key in keys for x in (key, True))))
-    assert all(f"{key} has no effect" in caplog.text for key in (*keys, "VIS_PERIOD"))
+    start(make_cfg(*QUICK, *(x for key in keys for x in (key, True))))
+    assert all(f"{key} has no effect" in caplog.text for key in keys)
 
 
 def test_half_the_processes_take_twice_the_steps_at_half_the_rate(make_cfg):

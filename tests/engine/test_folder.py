@@ -112,5 +112,5 @@ def test_a_detectors_folder_is_left_alone(cli, train, tmp_path):
 def test_a_users_file_of_a_runs_name_is_left_alone(train, tmp_path, name):
     (folder := tmp_path / "notes").mkdir()
     (folder / name).write_text("mine")
-    assert f"holds {name} but no run" in train("OUTPUT_DIR", folder, status=2).err
+    assert f"holds {name} of no run" in train("OUTPUT_DIR", folder, status=2).err
     assert contents(folder) == {folder / name: b"mine"}

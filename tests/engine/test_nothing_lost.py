@@ -197,7 +197,8 @@ def test_training_stops_early_when_nothing_is_groundable(make_cfg):
 
 
 def test_metrics_json_says_how_the_scores_came_about(make_cfg, tmp_path, caplog):
-    cfg = make_cfg("TEST.GALLERY", 3, HEADS, ["NBT", "CGO"])
+    caplog.set_level("INFO")
+    cfg = make_cfg("TEST.GALLERY", 3, "DATASETS.KEEP_TEST_IMAGES", True, HEADS, ["NBT", "CGO"])
     cfg.DATASETS.TRAIN = [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]
     (trainer := start(cfg)).train()
     folder = tmp_path / "inference" / cfg.DATASETS.TEST[0]
@@ -205,7 +206,8 @@ def test_metrics_json_says_how_the_scores_came_about(make_cfg, tmp_path, caplog)
     assert record["results"]["caption_CGO"] == trainer._last_eval_results["caption_CGO"]
     assert record["split"]["name"] == cfg.DATASETS.TEST[0] and "PTB" in record["tokenizer"]
     assert record["search"]["BEAM_SIZE"] == 3 and record["weights"]["steps"] == 4
-    assert record["leaks"] == {"in the training set": 7} and "7 of the 7 images" in caplog.text
+    assert record["leaks"] == {"in the training set": 7} and record["leaked"]
+    assert "NBT, leaked" in caplog.text
     assert (folder / "gallery.html").read_text().count("<figure>") == 3
 
 

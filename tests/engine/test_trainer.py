@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 from benchmarks import workload
+from detectron2.engine import CallbackHook
 from detectron2.utils.env import seed_all_rng
 from PIL import Image
 
 from detcap import CaptionTrainer
-from detcap.modeling.heads.cgo.thresholds import best_thresholds
+from detcap.modeling.heads.cgo.classifier import best_thresholds
 from tests.helpers import HEADS, ROOT, SMALL, TOY_MODEL, config, run, start, train_net
 
 
@@ -37,13 +38,8 @@ def test_a_resumed_run_with_a_seed_goes_on_to_other_batches(make_cfg, tmp_path, 
         seen = []
         seed_all_rng(1)
         trainer = start(make_cfg("SEED", 1, "SOLVER.MAX_ITER", steps, "TEST.EVAL_PERIOD", 0), True)
-        make_batch = trainer.model.make_batch
-
-        def noting(inputs, *args):
-            seen.extend(x["image_id"] for x in inputs)
-            return make_batch(inputs, *args)
-
-        monkeypatch.setattr(trainer.model, "make_batch", noting)
+        note = CallbackHook(after_step=lambda x: seen.extend(i["image_id"] for i in x.last_inputs))
+        trainer.register_hooks([note])
         trainer.train()
         return seen
 
