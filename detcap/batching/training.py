@@ -86,7 +86,7 @@ def make_batch(
 
 
 def _image_features(inputs: Sequence[Input]) -> Tensor | None:
-    rows = [item.get("simulated_features", item["precomputed"].image_features) for item in inputs]
+    rows = [item["precomputed"].image_features for item in inputs]
     blank = next((torch.zeros_like(row) for row in rows if row is not None), None)
     return None if blank is None else torch.stack([blank if x is None else x for x in rows])
 

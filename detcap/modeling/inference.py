@@ -152,7 +152,7 @@ class Inference:
 
         return self._safely(work, 1, shape)
 
-    def refresh(self, *_: Any) -> None:
+    def refresh(self) -> None:
         """Bring the detector's copies of its weights up to date, in the current precision."""
         if self.model.refresh(self.device):
             self.state.graphs.clear()
@@ -172,10 +172,6 @@ class Inference:
     @property
     def overflows(self) -> int:
         return self.state.overflows
-
-    @property
-    def forward_fixed(self) -> Any:
-        return self.model.predict
 
     def _calibrate(self, inputs: Sequence[Input]) -> None:
         if self.execution.uses_int8(self.device):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from detectron2.modeling import build_model
-from torchvision.ops import box_convert
+from torchvision.ops import box_convert, roi_align
 
 from detcap.batching.images import pad_images
 from tests.helpers import (
@@ -64,3 +64,17 @@ def test_detr_and_dinov2_share_the_heads_graph(graph_device, tmp_path):
     assert float(found.scores[0]) == pytest.approx(float(scores), rel=1e-2)
     expected = box * torch.tensor([70, 45, 70, 45])
     torch.testing.assert_close(found.pred_boxes.tensor[0], expected, atol=0.05, rtol=0)
+
+
+def test_heads_train_on_dinov2s_map_of_each_image_alone(tmp_path):
+    options = "MODEL.CAPTION.DETECTOR", "GivenBoxes"
+    model = build_model(seeing_config(tmp_path, *options)).train()
+    boxes = [{"label": "dog", "box": (5, 5, 40, 40)}]
+    inputs = [picture(i, size, detections=boxes) for i, size in enumerate([(45, 70), (96, 50)])]
+    losses, regions = model.training_regions(model.make_batch(inputs, use_fixed=False))
+    for item, features in zip(inputs, regions.features, strict=True):
+        seen = model.inference.detect_alone(item).feature[None]
+        box = torch.tensor([[0, 5.0, 5, 40, 40]])
+        expected = roi_align(seen, box, 1, 1 / 32, aligned=True)
+        torch.testing.assert_close(features[0], expected.flatten(), atol=1e-4, rtol=0)
+    assert not losses and not model.encoder.training
