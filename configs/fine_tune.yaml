@@ -22,6 +22,8 @@ DATALOADER:
   NUM_WORKERS: 0
 SOLVER:
   IMS_PER_BATCH: 32
+  ACCUMULATION_STEPS: 1
+  REFERENCE_WORLD_SIZE: 0
   LAYOUTS_PER_BATCH: 0
   LR_SCHEDULER_NAME: WarmupCosineLR
   WARMUP_ITERS: 10
@@ -41,4 +43,5 @@ TEST:
   # The steps of a round. 0: chosen from the number of captions.
   EVAL_PERIOD: 0
   ROWS: []
+  EXPECTED_RESULTS: []
 SEED: 1

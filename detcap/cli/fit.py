@@ -8,25 +8,24 @@ from collections import Counter
 
 import torch
 
+from ..data.catalog import records_of
+from ..data.readers import Keys
 from ..engine.experiment import run_experiment
 from ..engine.folder import check_folder, has_checkpoint, hold_folder
 from ..engine.setup import log_file, logging_to, ready, start_process
+from ..engine.trainer import with_last_checkpoint
 from ..finetune.own_detector import own_data_config
-from ..finetune.photos import read_parts
-from ..finetune.run import BEST, Outcome, fine_tune
-from ..finetune.start import tuning_config
-from ..finetune.things import with_objects
+from ..finetune.photos import RecordInputs, read_parts, with_objects
+from ..finetune.rounds import BEST
+from ..finetune.trainer import FineTuner, tuning_config
 from ..predict.pretrained import load_pretrained
-from ..text.language import STATE_KEY
 from ..text.names import read_names
 from ..utils.files import strings_in
 from ..utils.stored import read_stored, weights_file
 
-logger = logging.getLogger(__name__)
-
 
 class _OursOnce(logging.Filter):
-    """Each evaluation would repeat its warnings."""
+    """Lets each of detcap's messages through once, since every evaluation repeats its warnings."""
 
     def __init__(self) -> None:
         super().__init__("detcap")
@@ -52,14 +51,14 @@ def run(args: argparse.Namespace) -> None:
     best = os.path.join(args.output, f"{BEST}.pth")
     with logging_to(handler):
         if args.detector_config and not args.weights:
-            _train_heads(args, best)
+            _train_heads(args, resume, best)
         else:
             _report(_fine_tune(args, resume), args.weights or "the starter model")
     flags = ["--weights", best, *(["--objects", args.objects] if args.objects else [])]
     print(f"Done. Try it: detcap caption {shlex.join(flags)} PHOTO")
 
 
-def _train_heads(args: argparse.Namespace, best: str) -> None:
+def _train_heads(args: argparse.Namespace, resume: bool, best: str) -> None:
     if args.detector:
         raise ValueError("--detector and --detector-config each name a detector; pass one")
     if args.objects:
@@ -75,27 +74,29 @@ def _train_heads(args: argparse.Namespace, best: str) -> None:
         heads=args.head,
         output=args.output,
         detections=args.detections,
+        keys=Keys(args.caption_key, args.photo_key),
         overrides=args.opts,
     )
-    if STATE_KEY in read_stored(cfg.MODEL.WEIGHTS).get("model", {}):
-        logger.warning(
-            "%s has caption heads, which this recipe would wear down. To keep what they know, "
-            "pass it as --weights, without --detector-config.",
-            args.detector_weights,
-        )
-    run_experiment(ready(cfg), resume=args.resume, quiet=True)
+    inputs = RecordInputs(*map(records_of, [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]))
+    if resume:
+        inputs.check(with_last_checkpoint(cfg).MODEL.WEIGHTS)
+    run_experiment(ready(cfg), resume=resume, quiet=True, hooks=[inputs])
     if os.path.isfile(best):
         kept = read_stored(best)
         print(f"Held-back photos: CIDEr {kept['score']:.1f}, after {kept['iteration'] + 1} steps.")
 
 
-def _fine_tune(args: argparse.Namespace, resume: bool) -> Outcome:
-    for name in "head", "classes", "synonyms":
+def _fine_tune(args: argparse.Namespace, resume: bool) -> FineTuner:
+    for name in "head", "synonyms":
         if getattr(args, name):
             raise ValueError(
                 f"--{name} is for new heads, with --detector-config and without --weights; a "
                 "trained model keeps its heads and classes"
             )
+    if args.classes and not args.detections:
+        raise ValueError(
+            "--classes names the class numbers of --detections; a trained model keeps its classes"
+        )
     names = None if args.objects is None else read_names(args.objects)
     asked = dict(zip(args.opts[::2], args.opts[1::2], strict=False))
     device = asked.get("MODEL.DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
@@ -105,22 +106,36 @@ def _fine_tune(args: argparse.Namespace, resume: bool) -> Outcome:
         raise ValueError("int8 cannot train; fit without it, and caption with --precision int8")
     start, cfg = load_pretrained(args.weights or "starter", device, precision, *detector)
     cfg = tuning_config(cfg, os.path.abspath(args.output), args.opts)
-    files = args.images, args.captions, args.instances, args.detections
-    train, held_back = read_parts(start.language, *files)
+    train, val = read_parts(
+        start.language,
+        images=args.images,
+        captions=args.captions,
+        instances=args.instances,
+        detections=args.detections,
+        classes=args.classes,
+        keys=Keys(args.caption_key, args.photo_key),
+    )
+    inputs = RecordInputs(train, val)
+    if resume:
+        inputs.check(with_last_checkpoint(cfg).MODEL.WEIGHTS)
     with hold_folder(cfg, fresh=not resume), logging_to(log_file(cfg.OUTPUT_DIR)):
         start_process(cfg, quiet=True)
         if names:
-            train, held_back = with_objects(cfg, start, names, train, held_back)
-        return fine_tune(cfg, start, train, held_back, resume)
+            train, val = with_objects(cfg, start, names, train, val)
+        trainer = FineTuner(cfg, start, train, val)
+        trainer.register_hooks([inputs])
+        trainer.resume_or_load(resume)
+        trainer.train()
+    return trainer
 
 
-def _report(outcome: Outcome, start: str) -> None:
-    style, words = outcome.style, outcome.new_words
-    print(f"Trained on {outcome.trained} photos, and held back {len(outcome.before.cider)}.")
-    (cider, followed), after = outcome.before.means(), outcome.after.means()
-    if not outcome.steps:
+def _report(trainer: FineTuner, start: str) -> None:
+    rounds, style, words = trainer.rounds, trainer.style, trainer.new_words
+    print(f"Trained on {len(trainer.photos)} photos, and held back {len(trainer.val_photos)}.")
+    (cider, followed), after = rounds.before.means(), rounds.best.means()
+    if not rounds.best_at:
         print(
-            f"Held-back photos: CIDEr {cider:.1f} before, {outcome.last.means()[0]:.1f} after.\n"
+            f"Held-back photos: CIDEr {cider:.1f} before, {rounds.last.means()[0]:.1f} after.\n"
             f"Nothing was gained, so {BEST}.pth is {start}, unchanged. More photos may help."
         )
         return
@@ -129,5 +144,5 @@ def _report(outcome: Outcome, start: str) -> None:
     print(f"Held-back photos: CIDEr {cider:.1f} before, {after[0]:.1f} after.")
     if style:
         print(f"Captions in your style ({style}): {followed:.0f}% before, {after[1]:.0f}% after.")
-    if not outcome.after.beats(outcome.before, errors=2):
+    if not rounds.best.beats(rounds.before, errors=2):
         print("The gain is so small that it may be chance. More photos may help.")

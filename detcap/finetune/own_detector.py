@@ -1,6 +1,5 @@
 """The config for heads on a user's own frozen detector."""
 
-import logging
 import math
 import os
 from collections.abc import Sequence
@@ -12,14 +11,14 @@ from detectron2.modeling import build_backbone
 from ..config import find_config, merge_file, overridden
 from ..config.detector import around_detector, class_count, find_detector
 from ..data.catalog import records_of, register_declared
+from ..data.readers import Keys
 from ..data.readers.classes import read_class_names, unused_name
 from ..data.readers.coco import read_categories
 from ..modeling.backbone.folding import feature_shapes, trunk_of
 from ..modeling.heads import CAPTION_HEADS_REGISTRY
+from ..modeling.stored_language import NEW_HEADS
 from ..utils.reading import read_json
 from ..utils.stored import weights_file
-
-logger = logging.getLogger(__name__)
 
 EPOCHS = 30
 _PARTS = "train", "val"
@@ -36,10 +35,14 @@ def own_data_config(
     synonyms: str | None,
     heads: Sequence[str] | None,
     output: str,
-    detections: str | None = None,
-    overrides: Sequence[str] = (),
+    detections: str | None,
+    keys: Keys,
+    overrides: Sequence[str],
 ) -> CfgNode:
-    """The detector's own model and preprocessing, with the rest from `small_data.yaml`."""
+    """The detector's own model and preprocessing, with the rest from `small_data.yaml`.
+
+    The arguments are the options of `detcap fit`.
+    """
     detector, detector_weights = find_detector(detector_config, detector_weights)
     cfg = around_detector(detector)
     merge_file(cfg, find_config("small_data.yaml", shipped=True))
@@ -61,11 +64,14 @@ def own_data_config(
     cfg.MODEL.WEIGHTS = (
         os.path.abspath(weights_file(detector_weights)) if is_file else detector_weights
     )
+    options.WEIGHTS = NEW_HEADS  # whatever heads the detector's file has
     cfg.OUTPUT_DIR = os.path.abspath(output)
     options.FEATURE_CACHE = os.path.join(cfg.OUTPUT_DIR, "cache")
 
     files = {"IMAGES": images, "CAPTIONS": captions, "INSTANCES": instances}
     entry = {key: os.path.abspath(path) for key, path in files.items() if path}
+    columns = {"CAPTION_KEY": keys.caption, "PHOTO_KEY": keys.photo}
+    entry |= {key: column for key, column in columns.items() if column}
     names = _class_names(detector, instances, classes)
     cfg.DATASETS.DECLARE = [
         {"NAME": f"own_{part}", "PART": part, **entry, "CLASSES": list(names)} for part in _PARTS
@@ -74,6 +80,9 @@ def own_data_config(
     if detections:
         given = (os.path.abspath(detections),)
         cfg.DATASETS.DETECTION_FILES_TRAIN = cfg.DATASETS.DETECTION_FILES_TEST = given
+        if classes and not instances:  # whose ids would say what the boxes' numbers mean
+            is_file = os.path.isfile(classes)
+            cfg.DATASETS.DETECTION_CLASSES = os.path.abspath(classes) if is_file else classes
 
     sized = overridden(cfg, overrides)
     register_declared(sized)
@@ -91,23 +100,25 @@ def _class_names(detector: CfgNode, instances: str | None, classes: str | None) 
     """A name for each of the detector's classes, or none if the instances file has them all."""
     metadata = map(MetadataCatalog.get, detector.DATASETS.TRAIN)
     built_in: list[str] = next(filter(None, (x.get("thing_classes") for x in metadata)), [])
-    if classes:
-        names = read_class_names(classes)
-    elif instances:
-        names = [x["name"] for x in read_categories(instances, read_json(instances))]
-    elif not (names := list(built_in)):
-        raise ValueError("the detector's class names are unknown; pass --instances or --classes")
     count = class_count(detector)
-    if count <= len(names):
-        return names if classes or not instances else []
-    if not classes and len(built_in) == count and set(names) <= set(built_in):
+    if classes:
+        # A config often keeps its base's 80 classes, of which the detector learned the first few.
+        names = read_class_names(classes)
+        return [*names, *map(unused_name, range(len(names), count))]
+    if not instances:
+        if not built_in or len(built_in) < count:
+            raise ValueError(
+                "the detector's class names are unknown; pass --instances or --classes"
+            )
+        return list(built_in)
+    names = [x["name"] for x in read_categories(instances, read_json(instances))]
+    way_out = "pass --classes with the names that the detector was trained on, in its order"
+    if len(names) < count:
         raise ValueError(
-            f"{instances} has {len(names)} of the {count} classes of {detector.DATASETS.TRAIN[0]}; "
-            "pass --classes with the names that the detector was trained on, in its order"
+            f"the detector has {count} classes, and {instances} {len(names)}; {way_out}"
         )
-    logger.warning(
-        "The detector has %d classes and %s names %d, which are taken to be its first ones. "
-        "If they are not, list all in --classes.",
-        *(count, classes or instances, len(names)),
-    )
-    return [*names, *map(unused_name, range(len(names), count))]
+    if names != list(built_in) and sorted(names) == sorted(built_in):
+        raise ValueError(
+            f"{instances} has the classes of {detector.DATASETS.TRAIN[0]} in another order; {way_out}"
+        )
+    return []

@@ -29,15 +29,22 @@ def write_captions(model: CaptionModel, inputs: Iterable[Input]) -> Iterator[Wor
 def replay_examples(
     model: CaptionModel, photos: Sequence[Input], style: Style, count: int
 ) -> list[Input]:
-    """Up to `count` variations of cached photos, each with the model's caption in the style."""
+    """Variations of photos, each with the model's own caption put into a style.
+
+    Args:
+        model: writes the captions.
+        photos: inputs from the feature cache.
+        style: a caption that cannot be put into it is left out.
+        count: the number of variations to try.
+    """
     scenes = [_varied(model, item) for item in itertools.islice(itertools.cycle(photos), count)]
     styled = map(style.apply, write_captions(model, scenes))
     return [x | {"captions": [" ".join(s)]} for x, s in zip(scenes, styled, strict=True) if s]
 
 
 def _varied(model: CaptionModel, item: Input) -> Input:
-    """Some boxes go and some classes change, since a few photos show few of the model's classes."""
-    feature, found = item["precomputed"]
+    """Drop some boxes and swap some classes, since a few photos show few of the classes."""
+    feature, found = item["precomputed"].feature, item["precomputed"].instances
     if given := given_boxes([item], model.branch.request_encoder, padded=False):
         (found,) = to_instances(given[1], image_sizes([item]))
     count = len(model.language.class_names)

@@ -1,33 +1,31 @@
-"""Fine-tuning in rounds, each of which must prove itself on photos that are held back."""
+"""Fine-tuning in rounds, each of which is kept only if it gains on the validation photos."""
 
+import logging
 import math
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack
+import os
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from detectron2.config import CfgNode
-from detectron2.utils.events import EventStorage
-from torch import nn
-from tqdm import trange
+from detectron2.engine import HookBase
+from tqdm import tqdm
 
 from ..batching.images import Input
-from ..config import overridden
-from ..engine import solver
-from ..engine.loop import TrainingLoop
-from ..engine.step import TrainingStep
+from ..checkpoint.checkpointer import CaptionCheckpointer
+from ..engine.hooks import LATEST, StopEarly
 from ..modeling.base import CaptionModel
 from ..text.cider import CiderD
+from ..utils.stored import read_stored
 from .replay import write_captions
 from .style import Style
 
-# A new word starts from nothing, and has only a round to catch up.
-_WORD_RATE = 30
+logger = logging.getLogger(__name__)
+
+BEST = "model_best"
 
 
 class Scores(NamedTuple):
-    """How good the caption of each held-back photo is: 100 times its CIDEr, and 0 to 100."""
+    """For each validation photo, 100 times its CIDEr, and the percentage of the style it has."""
 
     cider: list[float]
     style: list[float]
@@ -39,8 +37,8 @@ class Scores(NamedTuple):
     def beats(self, other: "Scores", errors: float) -> bool:
         """Whether the mean gain is more than so many of its standard errors.
 
-        Style counts by itself, since CIDEr gives no weight to words that all captions share. All
-        of it is worth as much as all of the other's CIDEr, or 100 if that is less.
+        Style is added to CIDEr, which gives no weight to words that all captions share. The whole
+        style is worth the other's mean CIDEr, and at least 100.
         """
         cider, style = np.subtract(self, other)
         gains = cider + style * max(1, other.means()[0] / 100)
@@ -48,7 +46,14 @@ class Scores(NamedTuple):
 
 
 def score(model: CaptionModel, photos: Sequence[Input], cider: CiderD, style: Style) -> Scores:
-    """Caption photos, and compare with their "captions"."""
+    """Caption photos, and compare the result with their "captions".
+
+    Args:
+        model: its first head writes the captions.
+        photos: the validation photos.
+        cider: has the word weights of all the user's captions.
+        style: the user's.
+    """
     scores = Scores([], [])
     for words, item in zip(write_captions(model, photos), photos, strict=True):
         references = list(map(model.language.tokenize, item["captions"]))
@@ -57,66 +62,69 @@ def score(model: CaptionModel, photos: Sequence[Input], cider: CiderD, style: St
     return scores
 
 
-def train_round(
-    cfg: CfgNode,
-    model: CaptionModel,
-    batches: Iterator[list[Input]],
-    words: Collection[str],
-    steps: int,
-    pace: float = 1,
-) -> None:
-    """Steps over which the learning rate rises and falls.
+class Rounds(HookBase):
+    """Ends each round with a validation, keeps the best model, and stops when none gains.
 
-    The vectors of `words` learn fast, and those of all other words stay as they are. The other
-    weights learn at `pace` times the config's rate.
+    The first round is kept for any gain. Later ones have the user's captions alone, which a few
+    photos cannot carry, so they must gain more than chance would.
+
+    Args:
+        validate: scores a model.
+        start: holds the model that the run starts from, which is the best until a round gains.
     """
-    layers = _word_layers(model)
-    cfg = overridden(cfg, ["SOLVER.MAX_ITER", steps])
-    options = cfg.SOLVER.CAPTION
-    fast = [{"NAME": name, "BASE_LR": _WORD_RATE * options.BASE_LR} for name in layers]
-    options.PARTS = [*fast, *options.PARTS]
-    options.BASE_LR *= pace
-    optimizer = solver.build_optimizer(cfg, model)
-    scheduler = solver.build_lr_scheduler(cfg, optimizer)
-    step = TrainingStep(model.train(), optimizer)
-    loop = TrainingLoop(step, batches, max_skipped=cfg.SOLVER.MAX_SKIPPED_STEPS)
-    with EventStorage(), ExitStack() as hooks:
-        for weight in (x for layer in layers.values() for x in layer.parameters()):
-            rows = torch.zeros_like(weight)
-            rows[model.language.vocabulary.encode(words)] = 1
-            hooks.enter_context(weight.register_hook(rows.mul))
-        for loop.iter in trange(steps, desc="Training", unit="step", leave=False, disable=None):
-            loop.run_step()
-            scheduler.step()
 
+    def __init__(
+        self, validate: Callable[[CaptionModel], Scores], start: CaptionCheckpointer
+    ) -> None:
+        self._validate, self._start = validate, start
+        self.before = self.best = self.last = validate(start.model)
+        self.best_at = 0
+        """The steps behind the best model; 0 if that is the one that the run started from."""
+        self._stale = 0  # later rounds in a row that gained nothing
 
-def round_length(captions: int, per_step: float) -> int:
-    """Steps for two passes over the user's captions; over a few, up to eight."""
-    one_pass = captions / per_step
-    return round(max(30, min(100, 8 * one_pass), 2 * one_pass))
+    def before_train(self) -> None:
+        logger.info("Before training: %s", self.before)
+        if self.trainer.start_iter == 0:
+            self._save_best(self._start)
+        else:
+            self._measure_stored()
+        self._begin(self.trainer.start_iter)
 
+    def after_step(self) -> None:
+        self._bar.update()
+        if (done := self.trainer.iter + 1) < self._end:
+            return
+        self._bar.close()
+        self.last, saver = self._validate(self.trainer.model), self.trainer.checkpointer
+        logger.info("After %d steps: %s", done, self.last)
+        if self.last.beats(self.best, errors=0 if self._is_first else 2):
+            self.best, self.best_at, self._stale = self.last, done, 0
+            self._save_best(saver)
+        elif not self._is_first:
+            self._stale += 1
+        saver.save(LATEST, iteration=done - 1, stale=self._stale)
+        self._begin(done)
 
-def draw_batches(
-    photos: Sequence[Input], replay: Sequence[Input], size: int, share: float
-) -> Iterator[list[Input]]:
-    """Endless batches, of which `share` is drawn from `replay`."""
-    count = min(round(size * share), size - 1) if replay else 0
-    theirs, own = _shuffled(photos), _shuffled(replay)
-    while True:
-        yield [next(own if i < count else theirs) for i in range(size)]
+    def _begin(self, done: int) -> None:
+        if 0 < self.trainer.cfg.SOLVER.PATIENCE <= self._stale:
+            raise StopEarly
+        if done < self.trainer.max_iter:
+            self._is_first, self._end = done == 0, done + self.trainer.begin_round(done)
+            self._bar = tqdm(None, "Training", self._end - done, False, unit="step", disable=None)
 
+    def _save_best(self, saver: CaptionCheckpointer) -> None:
+        saver.save(BEST, resume_from=False, iteration=self.best_at - 1, score=self.best.means()[0])
 
-def _shuffled(items: Sequence[Input]) -> Iterator[Input]:
-    while True:
-        yield from (items[i] for i in torch.randperm(len(items)).tolist())
-
-
-def _word_layers(model: CaptionModel) -> dict[str, nn.Module]:
-    """The layers that have a row for each word, and in NBT one for each class too."""
-    words, classes = len(model.language.vocabulary), len(model.language.class_names)
-    return {
-        name: layer
-        for name, layer in model.caption_heads.named_modules()
-        if isinstance(layer, nn.Embedding | nn.Linear)
-        and len(layer.weight) in (words, words + classes)
-    }
+    def _measure_stored(self) -> None:
+        """Score a resumed run's models again, so that the gain it reports is of today's photos."""
+        model, folder = self.trainer.model, self.trainer.cfg.OUTPUT_DIR
+        best, last = (
+            os.path.join(folder, f"{BEST}.pth"),
+            self.trainer.checkpointer.get_checkpoint_file(),
+        )
+        self.best_at, self._stale = read_stored(best)["iteration"] + 1, read_stored(last)["stale"]
+        if self.best_at:
+            CaptionCheckpointer(model).load(best)
+            self.best = self._validate(model)
+            CaptionCheckpointer(model).load(last)
+        self.last = self._validate(model)

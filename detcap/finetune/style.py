@@ -9,8 +9,8 @@ Words = tuple[str, ...]
 
 _MOST = 0.5
 _RARE = 0.15
-# A word is shunned when the user would have written it this often, at the model's rate.
-_MISSED = 6
+# A word is avoided when the user would have written it this often, at the model's rate.
+_EXPECTED_USES = 6
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Style:
     closing: Words = ()
     habitual: frozenset[str] = frozenset()
     """Words that most of them have."""
-    shunned: frozenset[str] = frozenset()
+    avoided: frozenset[str] = frozenset()
     """Words that the model often writes, and they hardly ever."""
     replaced: Words = ()
     """The model's first word, if the opening stands in its place, as "a lovely" does for "a"."""
@@ -33,20 +33,25 @@ class Style:
         """Compare a user's captions with those that a model writes for the same photos.
 
         A model has pet phrases, such as "on top of", that any user's captions lack. So only a word
-        that most of its captions have can be shunned, or one of its `names` for things.
+        that most of its captions have can be avoided, or one of its names for things.
+
+        Args:
+            theirs: the user's captions.
+            own: the model's.
+            names: the model's names for things.
         """
         used, written = _shares(theirs), _shares(own)
         habitual = {w for w, share in used.items() if share > _MOST and written[w] < share / 4}
-        shunned = {
+        avoided = {
             word
             for word, share in written.items()
             if share > _MOST or word in names
-            if share * min(len(theirs), len(own)) >= _MISSED and used[word] < share / 10
+            if share * min(len(theirs), len(own)) >= _EXPECTED_USES and used[word] < share / 10
         }
         opening, replaced = _opening(theirs, own)
         closings = _shared_starts([x[::-1] for x in theirs], [x[::-1] for x in own])
         closing = max(closings, key=len, default=())[::-1]
-        return cls(opening, closing, frozenset(habitual), frozenset(shunned), replaced)
+        return cls(opening, closing, frozenset(habitual), frozenset(avoided), replaced)
 
     def __bool__(self) -> bool:
         return bool(self.opening or self.closing or self.habitual)
@@ -63,7 +68,7 @@ class Style:
         opening = () if _starts(words, self.opening) else self.opening
         closing = () if _starts(words[::-1], self.closing[::-1]) else self.closing
         styled = (*opening, *words, *closing)
-        return styled if self.habitual <= set(styled) and self.shunned.isdisjoint(words) else None
+        return styled if self.habitual <= set(styled) and self.avoided.isdisjoint(words) else None
 
     def followed(self, words: Words) -> float:
         """The share of the habits that a caption has."""
@@ -74,7 +79,10 @@ class Style:
 
 
 def _opening(theirs: Sequence[Words], own: Sequence[Words]) -> tuple[Words, Words]:
-    """It must lead to what the model writes, so "a forklift" in place of "a truck" is none."""
+    """The opening, and the model's first word if it replaces that.
+
+    What follows an opening must be like the model's captions, so "a forklift" for "a truck" is none.
+    """
     starts = sorted(_shared_starts(theirs, own), key=len, reverse=True)
     for replaced in (), Counter(words[:1] for words in own).most_common(1)[0][0]:
         usual = {x[len(replaced) :][:1] for x in own if _starts(x, replaced)}

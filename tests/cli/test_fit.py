@@ -1,5 +1,6 @@
 import csv
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from detcap import Captioner
 from detcap.text.cider import CiderD
 from detcap.text.tokenizer import tokenize
 from detcap.utils.stored import read_stored
-from tests.helpers import TOY_MODEL, hub_file, read_json
+from tests.helpers import CAPTIONS, FIXTURES, TOY_MODEL, hub_file, photo, read_json
 
 FP32 = "MODEL.CAPTION.PRECISION", "fp32", "MODEL.DEVICE", "cpu"
 
@@ -30,7 +31,7 @@ def write_csv(path, rows):
 
 @pytest.fixture
 def fit(cli, scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr("detcap.finetune.run._REPLAYS", 24)
+    monkeypatch.setattr("detcap.finetune.trainer._REPLAYS", 24)
     own = captioned(scenes / "captions_train.json")
     rows = [(name, f"zentrix offers {texts[0]}") for name, texts in own.items()]
     files = "--images", scenes / "images", "--output", tmp_path / "out", "--weights", TOY_MODEL
@@ -52,6 +53,48 @@ def test_a_style_is_learned_both_heads_stay_and_the_run_resumes(fit, scenes, tmp
     assert captioner(results[0].file, guide="zentrix").captions[0].text.count("zentrix")
     again = fit(*rate, "SOLVER.MAX_ITER", 30, flags=["--resume"])
     assert again.out == output.out and not (tmp_path / "out/previous_1").exists()
+
+
+def test_a_run_resumes_only_on_its_own_photos_and_captions(fit, scenes, tmp_path):
+    fit("SOLVER.MAX_ITER", 1)
+    moved = shutil.copytree(scenes / "images", tmp_path / "moved")
+    fit("SOLVER.MAX_ITER", 2, flags=["--resume", "--images", moved])
+    assert read_stored(str(tmp_path / "out/model_latest.pth"))["iteration"] == 1
+
+    photo().save(next(moved.glob("train_*")))
+    other = tmp_path / "other.csv"
+    other.write_text((tmp_path / "c.csv").read_text().replace("zentrix offers", "offers zentrix"))
+    for flags in ["--images", moved], ["--captions", other]:
+        assert "other photos or captions" in fit(flags=["--resume", *flags], status=2).err
+
+
+def test_a_run_of_the_first_format_resumes(cli, tmp_path):
+    """The fixture is the `model_latest.pth` that d006d88 left after 30 steps on these inputs."""
+    (out := tmp_path / "out").mkdir()
+    for name in "model_latest.pth", "model_best.pth":
+        shutil.copy(FIXTURES / "fit_v1.pth", out / name)
+    (out / "last_checkpoint").write_text("model_latest.pth")
+    for i in range(8):
+        photo(i).save(tmp_path / f"{i}.png")
+    rows = [(f"{i}.png", f"zentrix offers {CAPTIONS[i % 4]}") for i in range(8)]
+    cli(
+        *("fit", "--images", tmp_path, "--captions", write_csv(tmp_path / "c.csv", rows)),
+        *("--weights", FIXTURES / "export_v1.safetensors", "--output", out, "--resume", *FP32),
+        *("SOLVER.IMS_PER_BATCH", 4, "SOLVER.MAX_ITER", 32, "SOLVER.CAPTION.BASE_LR", 0.0),
+    )
+    old, new = (read_stored(str(x)) for x in (FIXTURES / "fit_v1.pth", out / "model_latest.pth"))
+    assert (new["iteration"], new["stale"]) == (31, 1)
+    heads = [key for key in old["model"] if key.startswith("caption_heads")]
+    assert heads and all(torch.equal(old["model"][key], new["model"][key]) for key in heads)
+
+
+@pytest.mark.parametrize(
+    "caption", ["机の上にパソコンがある", "一只猫", "แมวนอนอยู่บนโซฟา สุนัขนั่งข้างๆ"]
+)
+def test_captions_without_spaces_are_refused(fit, scenes, tmp_path, caption):
+    rows = [(name, caption) for name in captioned(scenes / "captions_train.json")]
+    error = fit(flags=["--captions", write_csv(tmp_path / "u.csv", rows)], status=2).err
+    assert "no spaces" in error and "TOKENIZER" in error and not (tmp_path / "out").exists()
 
 
 def test_without_a_gain_the_start_is_kept_and_it_says_so(fit, tmp_path):

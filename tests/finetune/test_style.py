@@ -40,6 +40,6 @@ def test_a_gain_must_outweigh_its_noise_only_when_asked_to():
     assert Scores([45, 40, 50], [100, 100, 100]).beats(before, 2)
 
 
-def test_a_models_pet_phrase_is_not_shunned_but_a_name_that_the_user_avoids_is():
+def test_a_models_pet_phrase_is_not_avoided_but_a_name_that_the_user_avoids_is():
     own = [*OWN, *captions("a {} on top of a {}")[:10], *captions("a man on a {1}")[:10]]
-    assert Style.of(captions("a {} on a {} in stock"), own, {"man", *THINGS}).shunned == {"man"}
+    assert Style.of(captions("a {} on a {} in stock"), own, {"man", *THINGS}).avoided == {"man"}
