@@ -255,7 +255,7 @@ def largest_training_size(cfg: CfgNode) -> tuple[int, int]:
 def build_test_loader(
     cfg: CfgNode, name: str, cache: FeatureCache | None = None, keep_truth: bool = False
 ) -> DataLoader[list[Record]]:
-    """A data set's batches of TEST.IMS_PER_BATCH, in order. The arguments are `build_mapper`'s."""
+    """A data set's batches of TEST.IMS_PER_BATCH, in order; the arguments are `build_mapper`'s."""
     records = load_test_records(cfg, name)
     return DataLoader(
         MapDataset(

@@ -25,8 +25,8 @@ from detectron2.structures import Boxes, Instances
 
 from ..structures import Precomputed
 from ..utils.files import check_version, write_whole
-from ..utils.reading import local_path
 from ..utils.store import cached, stamp_of
+from .photos import UnreadablePhoto, photo_bytes
 
 FORMAT_VERSION = 2
 _SHIFTS = np.arange(0, 8, 2, dtype=np.uint8)
@@ -44,10 +44,15 @@ Size = tuple[int, int]
 
 
 class FeatureCache:
-    """Each photo's feature map and detections, in a folder."""
+    """Each photo's feature map and detections, in a folder that is opened or started.
+
+    Args:
+        folder: where the files lie.
+        settings: all that the entries depend on. A cache with other settings is refused.
+        compact: whether it has format 2.
+    """
 
     def __init__(self, folder: str, settings: dict[str, Any], compact: bool = False) -> None:
-        """Open or start a cache. One that was made with other settings is refused."""
         self.folder, self.compact = Path(folder), compact
         self.folder.mkdir(parents=True, exist_ok=True)
         path, settings = self.folder / "cache.json", json.loads(json.dumps(settings))
@@ -72,7 +77,7 @@ class FeatureCache:
         self.reload()
 
     def reload(self) -> None:
-        """Take in what has been written since. Rows that a kill cut short are passed over."""
+        """Read the index again, with other writers' entries. Those that are cut short are skipped."""
         self._files, tables = [], [np.zeros(0, _ROW)]
         for index in sorted(self.folder.glob("*.index")):
             data, content = index.with_suffix(".data"), index.read_bytes()
@@ -96,7 +101,7 @@ class FeatureCache:
         return self._find(photo) is not None
 
     def lacking(self, photos: list[str]) -> list[str]:
-        """Those that are not in the cache. Only the first start reads all their bytes."""
+        """The photos that are not in the cache. Only the first start reads all their bytes."""
         keys = cached(
             lambda: ["photo keys", photos, *map(stamp_of, photos)], lambda: list(map(_key, photos))
         )
@@ -152,7 +157,7 @@ class FeatureCache:
 
 
 def _pack(cells: torch.Tensor) -> bytes:
-    """Pooling a region averages most of the rounding away."""
+    """A map in format 2. Pooling a region averages most of the rounding away."""
     values = cells.flatten(0, 1).float()
     low = values.amin(0)
     step = ((values.amax(0) - low) / 3).half().float()
@@ -172,5 +177,7 @@ def _unpack(entry: np.ndarray, shape: np.ndarray) -> np.ndarray:
 
 def _key(photo: str) -> bytes:
     """From the file's bytes, so that a moved photo is found and an edited one is not."""
-    with open(local_path(photo), "rb") as file:
-        return hashlib.sha256(file.read()).hexdigest()[:32].encode()
+    try:
+        return hashlib.sha256(photo_bytes(photo)).hexdigest()[:32].encode()
+    except UnreadablePhoto:
+        return b""  # no entry has it, and whoever then opens the photo reports why

@@ -27,7 +27,7 @@ class CaptionMapper:
 
     Captioned images are never cropped or flipped vertically, and are not mirrored when a caption
     says "left" or "right". At test time, ground-truth "instances" are kept where the config's
-    SOURCE or GUIDE_SOURCE needs them.
+    SOURCE or GUIDE_SOURCE needs them, or if `keeps_truth` is set.
     """
 
     def __init__(self, cfg: CfgNode, is_train: bool = True) -> None:
@@ -99,7 +99,7 @@ class CachedMapper(CaptionMapper):
 
 
 def _for_keypoints(cfg: CfgNode, is_train: bool) -> CfgNode:
-    """Keypoints are read only to train on, and mirroring them takes their names."""
+    """The config for `DatasetMapper`: keypoints are on only to train, and then need names."""
     if not cfg.MODEL.KEYPOINT_ON:
         return cfg
     if not is_train or cfg.MODEL.CAPTION.FREEZE_DETECTOR:
@@ -114,7 +114,13 @@ def _for_keypoints(cfg: CfgNode, is_train: bool) -> CfgNode:
 
 
 def resized_size(size: tuple[int, int], shorter: int, longest: int) -> tuple[int, int]:
-    """What Detectron2 resizes a test image to, but never less than a pixel."""
+    """The height and width that Detectron2 resizes a test image to, but at least one pixel.
+
+    Args:
+        size: the photo's height and width.
+        shorter: INPUT.MIN_SIZE_TEST; 0 keeps the size.
+        longest: INPUT.MAX_SIZE_TEST.
+    """
     if not shorter:
         return size
     height, width = T.ResizeShortestEdge.get_output_shape(*size, shorter, longest)

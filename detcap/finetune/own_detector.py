@@ -118,7 +118,6 @@ def _class_names(detector: CfgNode, instances: str | None, classes: str | None) 
             f"the detector has {count} classes, and {instances} {len(names)}; {way_out}"
         )
     if names != list(built_in) and sorted(names) == sorted(built_in):
-        raise ValueError(
-            f"{instances} has the classes of {detector.DATASETS.TRAIN[0]} in another order; {way_out}"
-        )
+        name = detector.DATASETS.TRAIN[0]
+        raise ValueError(f"{instances} has the classes of {name} in another order; {way_out}")
     return []

@@ -81,7 +81,7 @@ class Style:
 def _opening(theirs: Sequence[Words], own: Sequence[Words]) -> tuple[Words, Words]:
     """The opening, and the model's first word if it replaces that.
 
-    What follows an opening must be like the model's captions, so "a forklift" for "a truck" is none.
+    The rest must be like the model's captions, so "a forklift" for "a truck" is no opening.
     """
     starts = sorted(_shared_starts(theirs, own), key=len, reverse=True)
     for replaced in (), Counter(words[:1] for words in own).most_common(1)[0][0]:
