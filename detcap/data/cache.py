@@ -77,7 +77,7 @@ class FeatureCache:
         self.reload()
 
     def reload(self) -> None:
-        """Read the index again, with other writers' entries. Those that are cut short are skipped."""
+        """Read the index again, for other writers' entries. Any that is cut short is skipped."""
         self._files, tables = [], [np.zeros(0, _ROW)]
         for index in sorted(self.folder.glob("*.index")):
             data, content = index.with_suffix(".data"), index.read_bytes()
