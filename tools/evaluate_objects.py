@@ -55,7 +55,15 @@ def on_others(
     names: Sequence[str],
     cider: CiderD,
 ) -> dict[str, float]:
-    """The CIDEr that LVIS costs on captioned photos, and how many gain an absent thing's name."""
+    """The CIDEr that LVIS costs on captioned photos, and how many gain an absent thing's name.
+
+    Args:
+        captioner: the model, with its object finder.
+        records: the photos and their references.
+        boxes: each photo's detections, or None to run the detector.
+        names: of things that the photos are unlikely to show.
+        cider: holds the references' document frequencies.
+    """
     photos, references = [x["file_name"] for x in records], [x["captions"] for x in records]
     plain, lvis = (
         [x.text for x in captioner.stream(photos, detections=boxes, objects=objects)]

@@ -61,7 +61,13 @@ def count_tests(output: str) -> dict[str, Any]:
 
 
 def check(planned: Sequence[Stage], report: dict[str, Any], path: Path, seconds: float) -> bool:
-    """Run the stages within a time limit, and say whether all passed."""
+    """Run the stages, and say whether all passed.
+
+    Args:
+        planned: the stages, in order.
+        report: gains their results, and is saved to `path` as they come.
+        seconds: the time limit for all of them.
+    """
     report["stages"] = {stage.name: {"status": "not run"} for stage in planned}
 
     def save() -> None:

@@ -17,7 +17,7 @@ from ..engine.step import TrainingStep
 from ..runtime.compare import first_difference
 from ..runtime.execution import Execution
 from ..runtime.graphs import GraphCache, to_device
-from .outcomes import Failed, Skipped
+from . import Failed, Skipped
 from .sample import picture, small_config, small_model
 
 BATCHES = 4
@@ -28,7 +28,7 @@ UPDATE_TOLERANCE = 0.2
 
 
 def check_detector(device: torch.device) -> str:
-    """The `fixed_shape_detector` check."""
+    """Check that the fixed-shape path finds the boxes of stock Detectron2."""
     cfg = small_config(device, DETECTOR_PATH="fixed", PRECISION="fp32")
     model, stock = small_model(cfg), GeneralizedRCNN(cfg).to(device).eval()
     weights, count = model.state_dict(), 0
@@ -51,7 +51,7 @@ def check_detector(device: torch.device) -> str:
 
 @torch.no_grad()
 def check_inference_graph(device: torch.device) -> str:
-    """The `inference_graph` check."""
+    """Check that replays on new inputs equal eager runs, with one graph launch a batch."""
     _require_graphs(device)
     model = small_model(small_config(device))
     model.graphs.patience = 0
@@ -78,7 +78,7 @@ def check_inference_graph(device: torch.device) -> str:
 
 
 def check_training_graph(device: torch.device) -> str:
-    """The `training_graph` check."""
+    """Check that replayed steps give the losses and weight updates of eager ones."""
     _require_graphs(device)
     graphed, eager = _Training(device, graphs=True), _Training(device, graphs=False)
     with EventStorage():

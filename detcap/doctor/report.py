@@ -16,15 +16,15 @@ from ..evaluation.java import Meteor, tokenize_ptb
 from ..layers.backend import has_triton
 from ..layers.conv import has_fused_kernel
 from ..runtime.execution import Execution
+from . import Failed, Skipped
 from .kernels import check_kernels
 from .models import check_detector, check_inference_graph, check_training_graph
-from .outcomes import Failed, Skipped
 
 logger = logging.getLogger(__name__)
 
 
 class Result(NamedTuple):
-    """How one check ended."""
+    """The outcome of one check."""
 
     name: str
     status: str  # "ok", "failed" or "skipped"
@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
 
 def check_java(device: torch.device) -> str:
-    """The `java` check."""
+    """Check that the PTB tokenizer and METEOR start, and answer correctly."""
     if shutil.which("java") is None:
         raise Skipped("Java is not on PATH; METEOR and the exact tokenizer need it (openjdk)")
     if (tokens := tokenize_ptb(["A dog isn't here."])) != ["a dog is n't here"]:

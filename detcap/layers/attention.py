@@ -15,7 +15,13 @@ MAX_FUSED_KEYS, MAX_FUSED_VALUES = 1024, 2**14
 
 
 def additive_scores(queries: Tensor, keys: Tensor, weight: Tensor) -> Tensor:
-    """(B, K, N) weight · tanh(key + query) in fp32; (B, K, A) queries, (B, 1 or K, N, A) keys."""
+    """(B, K, N) weight · tanh(key + query), in fp32.
+
+    Args:
+        queries: (B, K, A).
+        keys: (B, 1 or K, N, A).
+        weight: (A,).
+    """
     return (torch.tanh(keys + queries[:, :, None]) @ weight).float()
 
 
@@ -23,10 +29,10 @@ def additive_scores(queries: Tensor, keys: Tensor, weight: Tensor) -> Tensor:
 def two_attentions(
     queries: Tensor, region_keys: Tensor, grid_keys: Tensor, weights: Tensor, mask: Tensor
 ) -> Tensor:
-    """(B, K, R + G) additive attention on the regions, and beside it another on the grid.
+    """(B, K, R + G) additive attention on the regions, followed by a separate one on the grid.
 
     Args:
-        queries: (B, K, 2 * A) for the one and the other.
+        queries: (B, K, 2 * A) the regions' query, and then the grid's.
         region_keys, grid_keys: (B, R, A) and (B, G, A).
         weights: (2, A).
         mask: (B, R). Without regions, the first attention is all zeros.
@@ -40,7 +46,14 @@ def two_attentions(
 
 @fused()
 def pointer_scores(queries: Tensor, sentinels: Tensor, keys: Tensor, weight: Tensor) -> Tensor:
-    """(B, K, 1 + R) `additive_scores` of each query's own (B, K, A) key, then of (B, R, A) keys."""
+    """(B, K, 1 + R) NBT's scores of the sentinel, and then of each region.
+
+    Args:
+        queries: (B, K, A).
+        sentinels: (B, K, A) each query's own key, which stands for a textual word.
+        keys: (B, R, A) of the regions.
+        weight: (A,).
+    """
     both = sentinels[:, :, None], keys[:, None]
     return torch.cat([additive_scores(queries, x, weight) for x in both], -1)
 
@@ -79,7 +92,7 @@ def _fits_cache(qkv: Tensor, keys: Tensor, values: Tensor, cache: Tensor, *_: Te
 def cached_attention(
     qkv: Tensor, keys: Tensor, values: Tensor, cache: Tensor, position: Tensor, hidden: Tensor
 ) -> Tensor:
-    """(B, K, N * D) what N heads of one token read from a shared prefix and from earlier tokens.
+    """(B, K, N * D) one token's attention, with N heads, on a shared prefix and earlier tokens.
 
     Args:
         qkv: (B, K, 3 * N * D) the token's queries, keys and values.

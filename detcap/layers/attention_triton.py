@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .attention import MASKED
-from .pointwise_triton import read, tanh
+from .steps_triton import read, tanh
 
 _TILE = 2048  # values that a program holds
 

@@ -28,7 +28,7 @@ REMEDY = (
 def fused(
     fits: Callable[..., bool] = lambda *_: True, differentiable: bool = False
 ) -> Callable[[Function], Function]:
-    """Marks PyTorch code in `x.py` that its namesake in `x_triton.py` replaces on a GPU.
+    """Mark a function of `x.py` that the one of the same name in `x_triton.py` replaces on a GPU.
 
     The function takes positional arguments, the first a tensor. Its own body is `__wrapped__`.
 
@@ -74,7 +74,7 @@ def has_triton(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     if problem := triton_problem(device):
-        logger.warning("Slower PyTorch code stands in, because %s", problem)
+        logger.warning("Slower PyTorch code runs in place of Triton's kernels. %s", problem)
     return not problem
 
 
@@ -91,7 +91,7 @@ def triton_problem(device: torch.device) -> str | None:
     if problem := too_old(device):
         return problem
     try:
-        from .nms_triton import nms_mask_triton
+        from .boxes_triton import nms_mask_triton
 
         labels = torch.zeros(1, 2, dtype=torch.long, device=device)
         with torch.cuda.device(device):

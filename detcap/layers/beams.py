@@ -25,7 +25,11 @@ class Beams(NamedTuple):
 def extensions(log_probs: Tensor, scores: Tensor, ended: Tensor, allowed: Tensor) -> Tensor:
     """(N, K, A) scores of each hypothesis with each action. One that has ended only repeats END.
 
-    `allowed` is (N or 1, 1, A).
+    Args:
+        log_probs: (N, K, A) of the next action.
+        scores: (N, K) of the hypotheses so far.
+        ended: (N, K) bool.
+        allowed: (N or 1, 1, A) bool.
     """
     ended, is_end = ended[..., None], torch.arange(allowed.shape[-1], device=ended.device) == END
     allowed = (ended & is_end) | (~ended & allowed)
@@ -34,14 +38,24 @@ def extensions(log_probs: Tensor, scores: Tensor, ended: Tensor, allowed: Tensor
 
 
 def chosen(scores: Tensor, index: Tensor, actions: int) -> Beams:
-    """The hypotheses at (N, K) flat indices into `extensions`."""
+    """The hypotheses that a search keeps among the `extensions`.
+
+    Args:
+        scores: (N, K) their scores.
+        index: (N, K) their places in the flattened (N, K * A) extensions.
+        actions: A.
+    """
     last = (index % actions).masked_fill(scores == -torch.inf, END)
     return Beams(scores, index // actions, last, last == END)
 
 
 @fused(lambda log_probs, *_: log_probs.shape[1] <= MAX_FUSED_BEAM)
 def best_extensions(log_probs: Tensor, scores: Tensor, ended: Tensor, allowed: Tensor) -> Beams:
-    """The K best `extensions`, best first. A NaN comes before all, so that it is noticed."""
+    """The K best of the `extensions`, best first. A NaN comes before all, so that it is noticed.
+
+    Args:
+        log_probs, scores, ended, allowed: as for `extensions`.
+    """
     best = extensions(log_probs, scores, ended, allowed).flatten(1).topk(scores.shape[1])
     return chosen(best.values, best.indices, log_probs.shape[-1])
 

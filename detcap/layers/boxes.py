@@ -1,10 +1,11 @@
-"""Batched box arithmetic. Detectron2's `Boxes` reads from the device, and holds one image."""
+"""Batched box arithmetic and NMS. Detectron2's own read from the device, one image at a time."""
 
 import torch
 from detectron2.modeling.box_regression import Box2BoxTransform
 from torch import Tensor
+from torchvision.ops import batched_nms
 
-from .backend import fused
+from .backend import fused, has_triton
 
 # Two boxes show the same object above this IoU.
 SAME_OBJECT = 0.5
@@ -40,11 +41,17 @@ def area(boxes: Tensor) -> Tensor:
 def decode_boxes(
     deltas: Tensor, boxes: Tensor, scores: Tensor, sizes: Tensor, transform: Box2BoxTransform
 ) -> tuple[Tensor, Tensor]:
-    """Move (B, N, 4) boxes by (B, N, 4 * C) deltas, and clip them to images of these sizes.
+    """Move boxes by a detector's deltas, and clip them to their images.
+
+    Args:
+        deltas: (B, N, 4 * C), for each of C classes.
+        boxes: (B, N, 4) anchors or proposals.
+        scores: (B, N, S), which are only checked.
+        sizes: (B, 2) heights and widths.
+        transform: the detector's.
 
     Returns:
-        (B, N * C, 4) boxes, and (B, N) whether all of a row's boxes and (B, N, S) scores are
-        finite before the clipping.
+        (B, N * C, 4) boxes; and (B, N) whether a row's scores and unclipped boxes are all finite.
     """
     moved = transform.apply_deltas(deltas.flatten(0, 1), boxes.flatten(0, 1)).view(deltas.shape)
     finite = moved.isfinite().all(-1) & scores.isfinite().all(-1)
@@ -59,3 +66,52 @@ def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
     sides = sides.clamp(min=0)
     shared = sides[..., 0] * sides[..., 1]
     return torch.where(shared > 0, shared / (area(a) + area(b) - shared), 0)
+
+
+@torch.library.custom_op("detcap::nms_mask", mutates_args=())
+def nms_mask(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: float) -> Tensor:
+    """Exact greedy NMS within each label, as a mask so that the result has a fixed shape.
+
+    Args:
+        boxes: (B, N, 4) fp32, each row sorted by falling score.
+        labels: (B, N) int64.
+        valid: (B, N) bool; other boxes are neither kept nor suppress any.
+        threshold: a kept box suppresses later ones that overlap it by a higher IoU.
+
+    Returns:
+        (B, N) bool, True at the boxes that are kept.
+    """
+    if has_triton(boxes.device):
+        from .boxes_triton import nms_mask_triton
+
+        with torch.cuda.device(boxes.device):
+            return nms_mask_triton(boxes, labels, valid, threshold)
+    return nms_mask_reference(boxes, labels, valid, threshold)
+
+
+def nms_mask_reference(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: float) -> Tensor:
+    """`nms_mask` as a plain sweep: slow, but capturable on any device."""
+    same_label = labels[:, :, None] == labels[:, None]
+    spares = ~((pairwise_iou(boxes, boxes) > threshold) & same_label).triu(1)
+    keep = valid.clone(memory_format=torch.contiguous_format)
+    for i in range(boxes.shape[1]):
+        keep = torch.where(keep[:, i, None], keep & spares[:, i], keep)
+    return keep
+
+
+@nms_mask.register_kernel("cpu")
+def _nms_mask_cpu(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: float) -> Tensor:
+    keep = valid.new_zeros(valid.shape)
+    for row in range(len(boxes)):
+        index = valid[row].nonzero()[:, 0]
+        # torchvision shifts each label's boxes apart, which would round them in fp32.
+        kept = batched_nms(
+            boxes[row, index].double(), -index.double(), labels[row, index], threshold
+        )
+        keep[row, index[kept]] = True
+    return keep
+
+
+@nms_mask.register_fake
+def _nms_mask_fake(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: float) -> Tensor:
+    return valid.new_empty(valid.shape)

@@ -23,7 +23,13 @@ class Geometry(NamedTuple):
 def conv_relu(
     x: Tensor, weight: Tensor, bias: Tensor, geometry: Geometry, residual: Tensor | None = None
 ) -> Tensor:
-    """relu(conv(x) + residual), all of one type. Without gradients it may overwrite `residual`."""
+    """relu(conv(x) + residual), all of one type.
+
+    Args:
+        x: (B, C, H, W).
+        weight, bias, geometry: as for `F.conv2d`.
+        residual: of the result's shape. Without gradients it may be overwritten.
+    """
     tensors = (x, weight) if residual is None else (x, weight, residual)
     needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     # cuDNN's fused engines want plain convolutions over aligned channels.
@@ -55,7 +61,7 @@ def breaks_channels_last(module: nn.Module) -> bool:
 
 @functools.cache
 def has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Tries it on a small case, since these kernels depend on the build and the processor."""
+    """Whether `conv_relu` is one kernel. That depends on the build, so a small case is tried."""
     # cuDNN's fusion has no bf16. oneDNN's works in place, and so could hide an overflow of fp16.
     unfused = {"cuda": torch.bfloat16, "cpu": torch.float16}
     if device.type not in unfused or dtype == unfused[device.type]:

@@ -12,14 +12,19 @@ Matches = tuple[Tensor, Tensor, Tensor]
 
 @torch.library.custom_op("detcap::match_boxes", mutates_args=())
 def match_boxes(boxes: Tensor, truth: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Compare (B, A, 4) boxes with (B, N, 4) ground truth, whose (B, N) valid entries come first.
+    """Match each box to the true box that it overlaps most.
+
+    Args:
+        boxes: (B, A, 4) anchors or proposals.
+        truth: (B, N, 4) true boxes.
+        valid: (B, N) bool; the valid true boxes come first.
 
     Returns:
-        (B, A) each box's highest IoU, 0 without ground truth; the first entry that has it; and
-        whether some entry overlaps no other box more.
+        Three (B, A) tensors: the highest IoU, or 0 without true boxes; the index of the first true
+        box with that IoU; and whether the box is the closest one to some true box.
     """
     if has_triton(boxes.device):
-        from .matching_triton import match_boxes_triton
+        from .boxes_triton import match_boxes_triton
 
         return match_boxes_triton(boxes, truth, valid)
     # On a CPU the padding is cheap to cut off.
@@ -47,9 +52,15 @@ def _match_boxes_fake(boxes: Tensor, truth: Tensor, valid: Tensor) -> Matches:
 
 
 def sample(positive: Tensor, negative: Tensor, count: int, share: float) -> tuple[Tensor, Tensor]:
-    """Detectron2's `subsample_labels` on (B, A) masks: (B, count) indices and their mask.
+    """Detectron2's `subsample_labels`, with fixed shapes.
 
-    Draws up to `share` of `count` from the positives, and the rest from the negatives.
+    Args:
+        positive, negative: (B, A) bool.
+        count: how many to draw for each image.
+        share: the largest part of those that may be positives.
+
+    Returns:
+        (B, count) indices, and (B, count) whether each is a draw and not padding.
     """
     size, keys = positive.shape[1], sampling_keys(positive)
     first = keys.masked_fill(~positive, -1).topk(min(int(count * share), size))

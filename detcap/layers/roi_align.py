@@ -7,8 +7,8 @@ import torch
 import torchvision
 from detectron2.modeling.poolers import ROIPooler
 from torch import Tensor
+from torch.nn import functional as F
 
-from . import roi_align_cpu
 from .backend import fused, has_triton, product_dtype
 from .boxes import area
 
@@ -16,7 +16,14 @@ from .boxes import area
 def dense_roi_align(feature: Tensor, boxes: Tensor, size: int, scale: float) -> Tensor:
     """Aligned, adaptively sampled RoIAlign as one matrix product: quick for a few large boxes.
 
-    A (B, C, H, W) map and (B, N, 4) boxes inside it give (B, N, size * size, C).
+    Args:
+        feature: (B, C, H, W).
+        boxes: (B, N, 4) corners in the image's pixels, inside the map.
+        size: bins along each side of a box.
+        scale: the map's cells per pixel.
+
+    Returns:
+        (B, N, size * size, C).
     """
     if torch.compiler.is_exporting():  # one operator, which serves maps of any size
         pooled = torchvision.ops.roi_align(feature, list(boxes), size, scale, 0, aligned=True)
@@ -28,7 +35,15 @@ def dense_roi_align(feature: Tensor, boxes: Tensor, size: int, scale: float) -> 
 
 @fused()
 def bin_weights(boxes: Tensor, size: int, scale: float, height: int, width: int) -> Tensor:
-    """(B, N * size * size, height * width) share of each cell of a map in each bin of each box."""
+    """The share of each cell of a map in each bin of each box.
+
+    Args:
+        boxes, size, scale: as for `dense_roi_align`.
+        height, width: of the map.
+
+    Returns:
+        (B, N * size * size, height * width).
+    """
     corners = boxes * scale - 0.5
     rows = _axis_weights(corners[..., 1], corners[..., 3], size, height)
     columns = _axis_weights(corners[..., 0], corners[..., 2], size, width)
@@ -50,7 +65,16 @@ def _axis_weights(start: Tensor, end: Tensor, bins: int, cells: int) -> Tensor:
 
 
 def multilevel_roi_align(pooler: ROIPooler, features: Sequence[Tensor], boxes: Tensor) -> Tensor:
-    """What a Detectron2 pooler computes for (B, N, 4) boxes, as (B * N, C, *size)."""
+    """What a Detectron2 pooler computes, with fixed shapes.
+
+    Args:
+        pooler: gives the size of the result, and the rule for choosing a level.
+        features: a (B, C, H, W) map for each of its levels.
+        boxes: (B, N, 4) corners in pixels.
+
+    Returns:
+        (B * N, C, *size).
+    """
     relative = area(boxes).sqrt() / pooler.canonical_box_size
     levels = (pooler.canonical_level + torch.log2(relative + 1e-8)).floor()
     levels = (levels.clamp(pooler.min_level, pooler.max_level) - pooler.min_level).long()
@@ -72,7 +96,18 @@ def pyramid_pool_reference(
     sampling_ratio: int,
     aligned: bool,
 ) -> Tensor:
-    """torchvision's RoIAlign of each box on its own level, as (B * N, C, *size)."""
+    """torchvision's RoIAlign of each box on its own level.
+
+    Args:
+        features: a (B, C, H, W) map for each level.
+        boxes: (B, N, 4) corners in pixels.
+        levels: (B, N) each box's index into `features`.
+        scales: each level's cells per pixel.
+        size, sampling_ratio, aligned: as for `torchvision.ops.roi_align`.
+
+    Returns:
+        (B * N, C, *size).
+    """
     image = torch.arange(len(boxes), dtype=boxes.dtype, device=boxes.device)
     image = image[:, None, None].expand(-1, boxes.shape[1], 1)
     result = None
@@ -108,7 +143,7 @@ def pyramid_pool(
 
         transfer(*args, backward=False)
     else:
-        roi_align_cpu.fill(*args)
+        _pool_on_cpu(*args)
     return pooled
 
 
@@ -146,3 +181,56 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 
 pyramid_pool.register_autograd(_backward, setup_context=_save)
+
+
+def _pool_on_cpu(
+    maps: list[Tensor],
+    pooled: Tensor,
+    boxes: Tensor,
+    levels: Tensor,
+    scales: list[float],
+    sampling_ratio: int,
+    aligned: bool,
+) -> None:
+    """Pool (B, H, W, C) maps into (B * N, rows, columns, C), as weighted sums of their cells.
+
+    Unlike torchvision's kernel, that is vectorised and threaded.
+    """
+    _, rows, columns, channels = pooled.shape
+    images = torch.arange(len(boxes), device="cpu").repeat_interleave(boxes.shape[1])
+    boxes, levels = boxes.flatten(0, 1), levels.flatten()
+    for level, (feature, scale) in enumerate(zip(maps, scales, strict=True)):
+        members = (levels == level).nonzero()[:, 0]
+        corners = boxes[members] * scale - 0.5 * aligned
+        sides = corners[:, 2:] - corners[:, :2]
+        steps = (sides if aligned else sides.clamp(min=1)) / boxes.new_tensor([columns, rows])
+        counts = torch.full_like(steps, sampling_ratio) if sampling_ratio > 0 else steps.ceil()
+        height, width = feature.shape[1:3]
+        table = feature.view(-1, channels)
+        # Boxes with the same numbers of samples share one call.
+        kinds, kind_of = counts.clamp(min=0).long().unique(dim=0, return_inverse=True)
+        for kind, (nx, ny) in enumerate(kinds.tolist()):
+            mine = kind_of == kind
+            if nx * ny == 0:
+                pooled[members[mine]] = 0
+                continue
+            xs, x_weights = _taps(corners[mine, 0], steps[mine, 0], columns, nx, width)
+            ys, y_weights = _taps(corners[mine, 1], steps[mine, 1], rows, ny, height)
+            ys = ys + images[members[mine], None, None] * height
+            cells = ys[:, :, None, :, None] * width + xs[:, None, :, None]
+            weights = y_weights[:, :, None, :, None] * x_weights[:, None, :, None]
+            cells, weights = (x.view(-1, 4 * nx * ny) for x in (cells, weights))
+            weights = weights.to(table.dtype)  # the sum itself is in fp32
+            sums = F.embedding_bag(cells, table, mode="sum", per_sample_weights=weights)
+            pooled[members[mine]] = sums.view(-1, *pooled.shape[1:])
+
+
+def _taps(start: Tensor, step: Tensor, bins: int, count: int, cells: int) -> tuple[Tensor, Tensor]:
+    """(N, bins, 2 * count) cells along one axis, and their weights."""
+    within = (torch.arange(bins * count, device="cpu").view(bins, count) + 0.5) / count
+    position = start[:, None, None] + within * step[:, None, None]
+    used = ((position >= -1) & (position <= cells)) / count
+    position = position.clamp(0, cells - 1)
+    low, share = position.long(), position.frac()
+    index = torch.cat([low, (low + 1).clamp(max=cells - 1)], -1)
+    return index, torch.cat([(1 - share) * used, share * used], -1)

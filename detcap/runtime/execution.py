@@ -52,7 +52,13 @@ class Execution:
         return self.cuda_graph and device.type == "cuda"
 
     def path(self, needs_stock: str | None, graphs: bool, training: bool) -> tuple[bool, str]:
-        """Whether to take the fixed-shape path, and why."""
+        """Whether to take the fixed-shape path, and why.
+
+        Args:
+            needs_stock: why the detector has no such path; None if it has one.
+            graphs: whether the work would be a CUDA graph.
+            training: whether it is a training step.
+        """
         if self.detector_path == "fixed" and needs_stock:
             raise ValueError(f'MODEL.CAPTION.DETECTOR_PATH cannot be "fixed": {needs_stock}')
         if self.detector_path != "auto":

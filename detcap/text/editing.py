@@ -50,6 +50,7 @@ def neutralise(caption: Caption, roles: Collection[str], keep: Collection[str] =
     """Say "person" in place of words for a gender or an age.
 
     Args:
+        caption: its groundings move with their words.
         roles: other words for people, such as "skier", which lose words like "young" too.
         keep: words that the user asked for.
     """

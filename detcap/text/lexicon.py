@@ -102,9 +102,13 @@ class Lexicon:
 def build_lexicon(
     class_names: Sequence[str], path: str = "", tokenizer: str = DEFAULT_TOKENIZER
 ) -> Lexicon:
-    """Give each class its own name and those on its line of the file (default: COCO's names).
+    """Give each class its own name, and those on its line of a file.
 
-    A line holds comma-separated names, the class's first. `name/plural` overrides the plural.
+    Args:
+        class_names: in the detector's order.
+        path: the file. A line holds comma-separated names, the class's first, and `name/plural`
+            overrides the plural. Default: the usual names of COCO's classes.
+        tokenizer: its name in TOKENIZER_REGISTRY.
     """
     tokenize = get_tokenizer(tokenizer)
 

@@ -7,11 +7,18 @@ from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
-from detectron2.utils.file_io import PathManager
+
+from ..utils.reading import local_path
 
 
 def read_phrase_vectors(path: str, phrases: Collection[str], dim: int) -> dict[str, np.ndarray]:
-    """The mean of its words' vectors, for each phrase whose words are all in the file."""
+    """The mean of its words' vectors, for each phrase whose words are all in the file.
+
+    Args:
+        path: a text file or a zip of them, or a URL.
+        phrases: lower-case words, separated by spaces.
+        dim: the vectors' length. It chooses among the files of a zip.
+    """
     wanted = {word.encode() for phrase in phrases for word in phrase.split()}
     try:
         with _open(path, dim) as lines:
@@ -30,7 +37,7 @@ def read_phrase_vectors(path: str, phrases: Collection[str], dim: int) -> dict[s
 
 @contextmanager
 def _open(path: str, dim: int) -> Iterator[IO[bytes]]:
-    local = PathManager.get_local_path(path)
+    local = local_path(path)
     if not (zipfile.is_zipfile(local) or local.lower().endswith(".zip")):
         with open(local, "rb") as file:
             yield file

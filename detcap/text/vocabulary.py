@@ -18,6 +18,7 @@ class Vocabulary:
 
     @classmethod
     def from_counts(cls, counts: Counter[str], min_count: int) -> "Vocabulary":
+        """The words that occur at least `min_count` times, the most frequent first."""
         kept = [word for word, count in counts.items() if count >= min_count]
         return cls([*_SPECIAL, *sorted(kept, key=lambda word: (-counts[word], word))])
 
@@ -28,4 +29,5 @@ class Vocabulary:
         return word in self._ids
 
     def encode(self, words: Iterable[str]) -> list[int]:
+        """The words' ids, with UNK for unknown ones."""
         return [self._ids.get(word, UNK) for word in words]

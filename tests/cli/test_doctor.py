@@ -8,7 +8,7 @@ import torch
 
 from detcap.doctor import report
 from detcap.engine.solver import JointOptimizer
-from detcap.layers import cpu_kernels, roi_align_cpu
+from detcap.layers import cpu_kernels, roi_align
 from detcap.modeling.detectors.rcnn import fixed
 from detcap.runtime import graphs
 from detcap_cli import main
@@ -65,7 +65,7 @@ def test_shifted_boxes_fail(monkeypatch):
 @pytest.mark.parametrize(
     "module, function, wrong, words",
     [
-        (roi_align_cpu, "fill", lambda maps, pooled, *_: pooled.zero_(), "RoIAlign"),
+        (roi_align, "_pool_on_cpu", lambda maps, pooled, *_: pooled.zero_(), "RoIAlign"),
         (cpu_kernels, "winograd_conv", lambda x, *_: x, "Winograd"),
     ],
 )

@@ -7,10 +7,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from detcap.doctor import fused
+from detcap.doctor import kernels
 from detcap.layers import backend
-from detcap.layers.matching_triton import match_kernel
-from detcap.layers.nms_triton import overlap_kernel, sweep_kernel
+from detcap.layers.boxes_triton import match_kernel, overlap_kernel, sweep_kernel
 from detcap.layers.roi_align_triton import pool_kernel
 
 H100 = GPUTarget("cuda", 90, 32)
@@ -51,4 +50,4 @@ triton.runtime.driver.set_active(
     )
 )
 triton.JITFunction.run, backend.has_triton = compile_only, lambda device: True
-list(fused.fused_cases(torch.device("cpu"), torch.float16))
+list(kernels.fused_cases(torch.device("cpu"), torch.float16))

@@ -10,8 +10,7 @@ from torch.utils._pytree import tree_leaves
 from detcap.layers import cpu_kernels
 from detcap.layers.conv import Geometry, conv_relu
 from detcap.layers.copies import WeightCopies
-from detcap.layers.cpu_kernels import CpuKernels
-from detcap.layers.winograd import winograd_conv
+from detcap.layers.cpu_kernels import CpuKernels, winograd_conv
 
 needs_bf16 = pytest.mark.skipif(
     not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bf16 here"

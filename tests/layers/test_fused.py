@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from detcap import SearchOptions
-from detcap.doctor import fused, kernels
-from detcap.doctor.outcomes import Failed
-from detcap.layers import backend, beams, casts
-from detcap.layers.recurrent import SharedProduct
+from detcap.doctor import Failed, kernels
+from detcap.layers import backend, beams, copies
+from detcap.layers.steps import SharedProduct
 from detcap.modeling.decoders import DecoderSizes, UpDownDecoder
 from detcap.modeling.search.beam import beam_search
 from detcap.runtime.compare import first_difference
@@ -26,13 +25,13 @@ def use_kernels(triton_device, monkeypatch):
 
 
 def test_the_doctor_has_an_example_of_every_kernel():
-    assert {x[0] for x in fused.examples(torch.float32)} == set(backend.FUSED)
+    assert {x[0] for x in kernels.fused_examples(torch.float32)} == set(backend.FUSED)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_each_kernel_equals_its_reference(triton_device, use_kernels, dtype):
     use_kernels()
-    for name, actual, expected, tolerance in fused.fused_cases(triton_device, dtype):
+    for name, actual, expected, tolerance in kernels.fused_cases(triton_device, dtype):
         assert first_difference(actual, expected, tolerance, tolerance) is None, name
 
 
@@ -130,9 +129,9 @@ def test_weights_that_are_cast_together_give_what_autocast_gives(triton_device, 
 
     for _ in range(2):
         with torch.autocast(triton_device.type, torch.float16):
-            with casts.cast_together([layers], x) as copies:
+            with copies.cast_together([layers], x) as mode:
                 actual = run()
-            assert copies is not None and torch.equal(actual, run())
+            assert mode is not None and torch.equal(actual, run())
         for weight in table, *layers.parameters():
             weight.data.mul_(2)  # as a fused optimiser does, leaving no trace
 
@@ -142,7 +141,7 @@ def test_scaled_filters(triton_device, use_kernels):
     scale, found = torch.randn(4, 1, 1, 1, device=triton_device), []
     for on in False, True:
         use_kernels(on)
-        filters = casts.scaled_filters(weight, scale, torch.bfloat16)
+        filters = copies.scaled_filters(weight, scale, torch.bfloat16)
         assert filters.is_contiguous(memory_format=torch.channels_last)
         found.append((filters, *torch.autograd.grad(filters, weight, filters.detach())))
     torch.testing.assert_close(*found, atol=0, rtol=0)

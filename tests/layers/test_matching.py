@@ -35,7 +35,7 @@ def test_matches_equal_detectron2(function, shared):
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_triton_matches_equal_detectron2(triton_device, shared):
-    from detcap.layers.matching_triton import match_boxes_triton
+    from detcap.layers.boxes_triton import match_boxes_triton
 
     boxes, truth, valid = case(shared)
     moved = boxes[:1].to(triton_device).expand_as(boxes) if shared else boxes.to(triton_device)

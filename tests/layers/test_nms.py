@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from detcap.layers.nms import nms_mask, nms_mask_reference
+from detcap.layers.boxes import nms_mask, nms_mask_reference
 from tests.helpers import random_boxes
 from tests.toy_checker import iou
 
@@ -42,7 +42,7 @@ def test_equals_greedy_nms(function, make, count):
 
 @pytest.mark.parametrize("make, count", CASES)
 def test_triton_equals_greedy_nms(triton_device, make, count):
-    from detcap.layers.nms_triton import nms_mask_triton
+    from detcap.layers.boxes_triton import nms_mask_triton
 
     case = make(count)
     kept = nms_mask_triton(*(x.to(triton_device) for x in case), 0.3)

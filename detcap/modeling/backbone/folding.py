@@ -12,8 +12,8 @@ from detectron2.modeling.backbone.resnet import BasicBlock, BasicStem, Bottlenec
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...layers.casts import scaled_filters
 from ...layers.conv import Geometry, breaks_channels_last, conv_relu
+from ...layers.copies import scaled_filters
 from ...runtime.int8.engine import run_in_int8
 from ...runtime.precision import compute_dtype
 
@@ -38,7 +38,8 @@ class Head(NamedTuple):
 class BackboneRunner:
     """Gives a backbone's outputs and those of the network under its FPN, from one pass.
 
-    The backbone itself is left as it is. Calls are always right; `refresh` makes them faster.
+    The backbone is not changed. It runs unfolded until `refresh`, and whenever its weights have
+    changed since.
     """
 
     def __init__(self, backbone: Backbone) -> None:
@@ -53,7 +54,7 @@ class BackboneRunner:
         self._fresh_for: tuple[torch.dtype, int] | None = None
 
     def serves(self, backbone: Backbone) -> bool:
-        """False once the backbone, or any module in it, has been replaced."""
+        """Whether it was built for this backbone, and no module in that has been replaced since."""
         return backbone is self.backbone and self._structure() == self._built_for
 
     def refresh(self, device: torch.device) -> None:
@@ -63,11 +64,11 @@ class BackboneRunner:
             with torch.inference_mode(False), torch.no_grad():
                 for conv in self._convs.values():
                     conv.refresh(dtype)
-            # The other types' copies may have missed updates that leave no trace.
+            # Only this type's copies are fresh: the others' may have missed silent updates.
             self._fresh_for = dtype, stamp
 
     def __call__(self, images: Tensor, head: Head | None = None) -> dict[str, Tensor]:
-        """In int8, and only then, the result has the maps of `head` too."""
+        """The maps of (B, 3, H, W) normalised images. In int8 they include those of `head`."""
 
         def unfolded(x: Tensor) -> dict[str, Tensor]:
             maps = self._with_pyramid(self._trunk(x), x)
@@ -104,7 +105,7 @@ class BackboneRunner:
         return [child for parent in self._parents for child in parent._modules.values()]
 
     def _stamp(self) -> int:
-        """Changes with the mode, and with any tensor of which a copy is in use."""
+        """A number that changes with the mode, and with any tensor whose copy is in use."""
         training = self._trunk.training
         return training + 2 * sum(
             id(tensor) + tensor._version

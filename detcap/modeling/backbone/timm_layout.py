@@ -62,7 +62,7 @@ def _rename(key: str) -> str:
 
 
 def _check_conventions(path: str, model: Any) -> None:
-    """Wrong settings would load without complaint and give poor features."""
+    """Refuse settings under which the weights would load, but give poor features."""
 
     def differs(values: Tensor, expected: list[float]) -> bool:
         return not torch.allclose(values.flatten().float().cpu(), torch.tensor(expected), atol=0.1)

@@ -49,7 +49,7 @@ class Thing(NamedTuple):
 def find_things(seen: Evidence, threshold: float) -> list[Thing]:
     """The photo's subject, if it is a listed thing, and then others that are clearly there."""
     subject = _subject_by_detector(seen) if seen.fits is None else _subject(seen, seen.fits)
-    found = _with_its_kind(seen, subject) if subject.score >= threshold else []
+    found = _all_boxes_of(seen, subject) if subject.score >= threshold else []
     best, names = seen.scores.max(1)
     scores = _odds(best / (0.1 * (1 + math.log(seen.scores.shape[1]))))
     likely = (scores >= threshold) & (best > seen.class_scores.amax(1)) & (box_area(seen.boxes) > 0)
@@ -104,8 +104,8 @@ def _subject_by_detector(seen: Evidence) -> Thing:
     return Thing(name, box, float(_odds(weights[box, name] / bar)), True)
 
 
-def _with_its_kind(seen: Evidence, subject: Thing) -> list[Thing]:
-    """The subject, and its like elsewhere in the photo."""
+def _all_boxes_of(seen: Evidence, subject: Thing) -> list[Thing]:
+    """The subject, and other boxes of the same thing elsewhere in the photo."""
     scores, box = seen.scores[:, subject.name], seen.boxes[subject.box, None]
     likely = scores >= max(_SEEN, 0.6 * float(scores[subject.box]))
     likely &= ~_within(seen.boxes, box) & (box_iou(seen.boxes, box)[:, 0] < 0.3)
@@ -125,5 +125,5 @@ def _within(boxes: Tensor, others: Tensor) -> Tensor:
 
 
 def _odds(ratio: Tensor) -> Tensor:
-    """A ratio to its bar as a score, which is 0.5 at the bar."""
+    """A score from the ratio of some evidence to the least that is needed; 0.5 at a ratio of 1."""
     return torch.sigmoid(2 * ratio.log())

@@ -1,4 +1,8 @@
-"""From a network and the ranges of its activations to an ONNX model that computes in int8."""
+"""From a network and the ranges of its activations to an ONNX model that computes in int8.
+
+Unlike ONNX Runtime's `quantize_static`, it scales each channel of a map and corrects the biases,
+which about halves the error of 7-bit weights.
+"""
 
 from typing import NamedTuple
 
@@ -12,21 +16,22 @@ from .sessions import INPUT, WEIGHT_LEVELS, GraphWriter
 _ONE = np.float32(1)
 
 
-class _Grid(NamedTuple):
-    """An integer q of channel c stands for (q - zero) * step * profile[c]."""
+class _Quantisation(NamedTuple):
+    """An integer q of channel c stands for (q - zero) * step * scales[c]."""
 
     step: np.float32
     zero: np.uint8
-    profile: Tensor
+    scales: Tensor
 
 
 def convert(network: Network, ranges: list[Tensor]) -> bytes:
-    """The model. Its input and its outputs, in the network's order, are fp32 and channels last.
+    """The serialised ONNX model. Its input and outputs are fp32, and channels last.
 
     Args:
+        network: gives the layers, and the order of the outputs.
         ranges: for each layer, (3, channels) least, greatest and mean activations.
     """
-    graph, grids = GraphWriter(), _grids(network, ranges)
+    graph, grids = GraphWriter(), _quantisations(network, ranges)
     read = {i for layer in network.layers for i in layer.inputs}
     values: list[str] = []
     exact = set()
@@ -37,7 +42,7 @@ def convert(network: Network, ranges: list[Tensor]) -> bytes:
             x = graph.node("QuantizeLinear", x, grid.step, grid.zero)
         elif layer.kind == "conv":
             # The RPN's logits would tie if they were rounded to 256 levels.
-            if index not in read and _is_linear(layer):
+            if index not in read and _is_matrix_product(layer):
                 exact.add(index)
             source, mean = grids[layer.inputs[0]], ranges[layer.inputs[0]][2]
             x = _conv(graph, layer, x, source, mean, None if index in exact else grid)
@@ -56,8 +61,8 @@ def convert(network: Network, ranges: list[Tensor]) -> bytes:
     def output(index: int) -> str:
         if index in exact:
             return graph.node("Identity", values[index])
-        step, zero, profile = grids[index]
-        return graph.node("Mul", graph.node("DequantizeLinear", values[index], step, zero), profile)
+        step, zero, scales = grids[index]
+        return graph.node("Mul", graph.node("DequantizeLinear", values[index], step, zero), scales)
 
     return graph.finish({INPUT: np.float32}, [output(i) for i in network.outputs.values()])
 
@@ -70,24 +75,24 @@ def _upsampled(graph: GraphWriter, x: str) -> str:
     return graph.node("Reshape", x, shape)
 
 
-def _is_linear(conv: Layer) -> bool:
+def _is_matrix_product(conv: Layer) -> bool:
     geometry = [conv.options[key] for key in ("stride", "padding", "groups")]
     pointwise = conv.tensors["weight"].shape[2:] == (1, 1)
     return pointwise and not conv.relu and geometry == [[1, 1], [0, 0], 1]
 
 
-def _grids(network: Network, ranges: list[Tensor]) -> list[_Grid]:
-    """Each layer's grid.
+def _quantisations(network: Network, ranges: list[Tensor]) -> list[_Quantisation]:
+    """How each layer's result is quantised.
 
-    ONNX Runtime gives a map one step, and the profile goes into the weights of the convolutions
-    around it. So maps that are joined by any other layer share a profile.
+    ONNX Runtime gives a map one step, so the channels' scales go into the weights of the
+    convolutions around it. Maps that any other layer joins must therefore share those scales.
     """
     group = list(range(len(ranges)))
     for index, layer in enumerate(network.layers):
         if layer.kind != "conv":
             joined = {index, *(group[i] for i in layer.inputs)}
             group = [min(joined) if x in joined else x for x in group]
-    grids: list[_Grid] = []
+    grids: list[_Quantisation] = []
     for index, layer in enumerate(network.layers):
         if layer.kind in ("relu", "pool", "upsample"):
             grids.append(grids[layer.inputs[0]])
@@ -95,26 +100,31 @@ def _grids(network: Network, ranges: list[Tensor]) -> list[_Grid]:
         members = [x[:2] for x, own in zip(ranges, group, strict=True) if own == group[index]]
         reach = torch.cat(members).abs().amax(0).clamp(min=1e-12)
         # The root leaves weak channels room to be strong in other photos.
-        profile = (reach / reach.max()).clamp(min=0.01).sqrt()
-        profile = profile if group[index] else torch.ones_like(profile)  # the input has none
-        low = min(float((ranges[index][0] / profile).min()), 0)
-        high = max(float((ranges[index][1] / profile).max()), 0)
+        scales = (reach / reach.max()).clamp(min=0.01).sqrt()
+        scales = scales if group[index] else torch.ones_like(scales)  # the input has none
+        low = min(float((ranges[index][0] / scales).min()), 0)
+        high = max(float((ranges[index][1] / scales).max()), 0)
         step = (high - low) / 255 or 1
         # After a ReLU the zero is 0, so rounding to uint8 does the ReLU.
-        grids.append(_Grid(np.float32(step), np.uint8(round(-low / step)), profile))
+        grids.append(_Quantisation(np.float32(step), np.uint8(round(-low / step)), scales))
     return grids
 
 
 def _conv(
-    graph: GraphWriter, layer: Layer, x: str, source: _Grid, mean: Tensor, target: _Grid | None
+    graph: GraphWriter,
+    layer: Layer,
+    x: str,
+    source: _Quantisation,
+    mean: Tensor,
+    target: _Quantisation | None,
 ) -> str:
-    """With no `target`, the result is fp32."""
+    """Add a convolution whose input has this mean by channel. With no `target` it gives fp32."""
     (weight, bias), groups = layer.folded(), layer.options["groups"]
 
     def by_output(values: Tensor) -> Tensor:
         return values.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
 
-    steps = source.profile * float(source.step)
+    steps = source.scales * float(source.step)
     weight = weight * by_output(steps)[..., None, None]
     # The second term keeps the bias within int32 where a channel's weights have died.
     scale = torch.maximum(weight.abs().amax((1, 2, 3)) / WEIGHT_LEVELS, bias.abs() / 2**29)
@@ -130,7 +140,7 @@ def _conv(
     return graph.node(
         "QLinearConv",
         *(x, _ONE, source.zero),
-        *(rounded, scale / target.profile, np.int8(0)),
+        *(rounded, scale / target.scales, np.int8(0)),
         *(target.step, target.zero, bias.round().int()),
         contributed=True,
         channels_last=1,

@@ -67,7 +67,7 @@ class _Converted(NamedTuple):
 
 
 class _Reached(Exception):
-    """Stops a detector at its backbone, and carries that one's input."""
+    """Stops a detector at its backbone, and carries the backbone's input."""
 
 
 class Int8:

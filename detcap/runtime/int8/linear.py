@@ -19,7 +19,12 @@ _CHUNK = 2**20
 
 
 def int8_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` without gradients. It keeps an int8 copy of the weight up to date."""
+    """`F.linear` without gradients. It keeps an int8 copy of the weight up to date.
+
+    Args:
+        x: (..., inputs) fp32.
+        weight, bias: (outputs, inputs) and (outputs,).
+    """
     rows = x.detach().reshape(-1, x.shape[-1])
     integers, steps = rows.new_empty(rows.shape, dtype=torch.uint8), rows.new_empty(len(rows), 1)
     count = max(1, _CHUNK // rows.shape[1])
@@ -32,7 +37,7 @@ def int8_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @functools.cache
 def has_onednn() -> bool:
-    """Whether oneDNN multiplies. It shares PyTorch's threads, but is slow without VNNI."""
+    """Whether to multiply with oneDNN. It shares PyTorch's threads, but is slow without VNNI."""
     return torch.cpu._is_vnni_supported() and hasattr(torch.ops.onednn, "qlinear_prepack")
 
 
@@ -62,7 +67,7 @@ class _InOnnxRuntime:
 
     @functools.cached_property
     def _packed(self) -> Any:
-        """It has one thread, since there may be hundreds of these."""
+        """A session that holds the weights. It has one thread, as there may be hundreds."""
         return start_session(_model(self._weight), 1)
 
 
@@ -72,7 +77,7 @@ def _shared(threads: int) -> Any:
 
 
 def _model(weight: np.ndarray | None) -> bytes:
-    """The rows times the weights. Without them, it takes them as an input."""
+    """The ONNX model of rows times weights. With None, the weights are an input too."""
     graph, given = GraphWriter(), "weight" if weight is None else weight
     operands = INPUT, given, np.float32(1), "scale", np.uint8(_ZERO)
     product = graph.node("MatMulIntegerToFloat", *operands, contributed=True)

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from ...structures import Maps
 
-# What code may ask of a map. Its size is not among these, since the layers serve any size.
-_QUESTIONS = {"dim", "ndim", "numel", "dtype", "device", "requires_grad"}
+# What code may read of a map. Its size is not among these, since the layers must serve any size.
+_ATTRIBUTES = {"dim", "ndim", "numel", "dtype", "device", "requires_grad"}
 
 
 class Unsupported(Exception):
@@ -84,7 +84,7 @@ class Network:
 
 
 def trace(function: Callable[[Tensor], Maps], images: Tensor) -> Network:
-    """The network that `function` runs on such images. It is given none, so this is quick."""
+    """The network that `function` runs on such images. An empty batch makes this quick."""
     empty = images[:0]
     with torch.no_grad(), _Tracer(empty) as tracer:
         results = function(empty)
@@ -105,7 +105,7 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__
-        if name in _QUESTIONS or not any(id(x) in self._made for x in tree_leaves((args, kwargs))):
+        if name in _ATTRIBUTES or not any(id(x) in self._made for x in tree_leaves((args, kwargs))):
             return func(*args, **kwargs)
         read = _READERS.get(name.strip("_"))
         layer = read(*args, **kwargs) if read else None
@@ -184,7 +184,7 @@ _READERS: dict[str, Callable[..., Layer | None]] = {
 
 
 def _fused(layers: list[Layer], outputs: dict[str, int]) -> Network:
-    """Batch norms and ReLUs join the layer before them, where nothing else reads that."""
+    """Merge each batch norm and ReLU into the layer before it, if nothing else reads that."""
     readers = Counter([*outputs.values(), *(i for layer in layers for i in layer.inputs)])
     kept: list[Layer] = []
     place: list[int] = []

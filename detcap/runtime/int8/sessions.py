@@ -24,7 +24,7 @@ class GraphWriter:
         self._constants: list[Any] = []
 
     def node(self, kind: str, *inputs: Any, contributed: bool = False, **options: Any) -> str:
-        """Add a node of ONNX's, or one that ONNX Runtime has `contributed`, and name its result."""
+        """Add a node, and return its result's name. `contributed`: it is ONNX Runtime's own."""
         names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
         result, domain = f"n{len(self._nodes)}", _CONTRIBUTED if contributed else ""
         make = self._onnx.helper.make_node
