@@ -16,7 +16,7 @@ caption: env
 	@$(RUN) detcap caption $(ARGS) -- "$$PHOTOS"
 
 demo: env
-	$(RUN) python tools/make_toy_data.py
+	test -e datasets/toy/instances_test.json || $(RUN) python tools/make_toy_data.py
 	$(RUN) python tools/train_net.py $(TOY)
 	$(RUN) python tools/train_net.py $(TOY) --eval-only $(TRAINED)
 	$(RUN) python tools/draw_captions.py $(TOY) $(TRAINED)

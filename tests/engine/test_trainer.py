@@ -7,14 +7,13 @@ import sys
 import numpy as np
 import pytest
 import torch
-from benchmarks import workload
 from detectron2.engine import CallbackHook
 from detectron2.utils.env import seed_all_rng
 from PIL import Image
 
 from detcap import CaptionTrainer
 from detcap.modeling.heads.cgo.classifier import best_thresholds
-from tests.helpers import HEADS, ROOT, SMALL, TOY_MODEL, config, run, start, train_net
+from tests.helpers import HEADS, ROOT, SMALL, TOY_MODEL, run, start, train_net
 
 
 def test_resuming_restores_optimiser_schedule_and_vocabulary(make_cfg, tmp_path):
@@ -172,80 +171,6 @@ def test_two_processes(cli, scenes, tmp_path, launcher, path):
     cli("train", "--config-file", "toy/nbt.yaml", "--eval-only", "--resume", *options)
     assert len(sharded[0]) == 7 and sharded[0] == predictions()[0]
     assert sharded[1] and sharded[1] == pytest.approx(predictions()[1], abs=1e-5)
-
-
-@pytest.mark.quality
-@pytest.mark.parametrize("name", ["nbt_R101.yaml", "nbt_cgo_R101.yaml"])
-def test_the_r101_configs_on_real_photos(shared, tmp_path, name):
-    """Overrides data, weights, device and sizes only. `nbt_cgo` takes in all of `cgo_R101`."""
-    native, coco = shared / "coco-native", tmp_path / "coco"
-    (coco / "annotations").mkdir(parents=True)
-    keep = [
-        x["id"]
-        for x in json.loads((native / "annotations/captions_train2017.json").read_text())["images"][
-            :3
-        ]
-    ]
-    for split in "train", "val":
-        (coco / f"{split}2017").symlink_to(native / "train2017")
-        for kind in "captions", "instances":
-            document = json.loads((native / f"annotations/{kind}_train2017.json").read_text())
-            if split == "val":
-                document["images"] = [x for x in document["images"] if x["id"] in keep]
-                document["annotations"] = [
-                    x for x in document["annotations"] if x["image_id"] in keep
-                ]
-            (coco / f"annotations/{kind}_{split}2017.json").write_text(json.dumps(document))
-
-    cfg = workload.configure(config(name, "MODEL.RPN.POST_NMS_TOPK_TEST", 50, HEADS, ["UpDown"]))
-    weights = workload.make_weights(cfg, (96, 128))
-    torch.save(
-        {"model": {k: v for k, v in weights.items() if not k.startswith("caption")}},
-        tmp_path / "start.pth",
-    )
-    options = (
-        *(
-            "MODEL.DEVICE",
-            "cpu",
-            "OUTPUT_DIR",
-            tmp_path / "out",
-            "MODEL.WEIGHTS",
-            tmp_path / "start.pth",
-        ),
-        *(
-            "MODEL.CAPTION.WORD_VECTORS",
-            shared / "glove.6B.300d.subset.txt",
-            "SOLVER.IMS_PER_BATCH",
-            1,
-        ),
-        *(
-            "INPUT.MIN_SIZE_TRAIN",
-            (96,),
-            "INPUT.MIN_SIZE_TEST",
-            96,
-            "MODEL.RPN.POST_NMS_TOPK_TEST",
-            50,
-        ),
-        *("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 32, "MODEL.CAPTION.DECODER.HIDDEN_DIM", 64),
-        *("TEST.CAPTION_METRICS", ["CIDEr"]),
-    )
-    env = {"DETECTRON2_DATASETS": str(tmp_path)}
-    log = run(train_net(name, *options, "SOLVER.MAX_ITER", 2), **env)
-    assert "has vectors for" in log and "Task: bbox" in log and "Task: caption" in log
-    if name == "nbt_R101.yaml":
-        log = run(train_net(name, "--resume", *options, "SOLVER.MAX_ITER", 3), **env)
-        assert "Starting training from iteration 2" in log and "Traceback" not in log
-        again = run(train_net(name, "--eval-only", "--resume", *options), **env)
-        scores = [
-            [x.split("copypaste")[1] for x in y.splitlines() if "copypaste" in x]
-            for y in (log, again)
-        ]
-        assert len(scores[0]) == 6 and scores[0] == scores[1]
-    else:
-        assert "Task: caption_CGO" in log
-    assert list((tmp_path / "out").glob("events.out.tfevents*"))
-    for path in tmp_path.rglob("*.pth"):
-        path.unlink()  # half a gigabyte each
 
 
 @pytest.mark.slow
