@@ -10,7 +10,7 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ..structures import Box, Caption, Grounding
-from ..text.inflection import article_of, is_plural
+from ..text.inflection import is_plural
 from ..text.language import Language
 from ..text.lexicon import singular_of
 from ..text.tokenizer import article, detokenize
@@ -74,7 +74,7 @@ class Scene:
 
 
 def compose(
-    words: Sequence[str], inserted: dict[int, Located | None], language: Language | None = None
+    words: Sequence[str], inserted: dict[int, Located | None]
 ) -> tuple[str, list[Grounding]]:
     """Join words into a text, with the right articles, and say where the grounded ones lie.
 
@@ -82,14 +82,11 @@ def compose(
         words: a word or a whole name each.
         inserted: by position, the words that were put in and not written by the decoder, each with
             its object if it has one.
-        language: tells the model's own names from new ones.
     """
     words = list(words)
     for position in inserted:
         if follows_article(words, position):
-            # The model's own names are plain, and spare the import of the library.
-            is_known = language is None or language.lexicon.lookup(words[position]) is not None
-            words[position - 1] = (article if is_known else article_of)(words[position])
+            words[position - 1] = article(words[position])
     dropped = {_wrong_article(words, position) for position in inserted} - set(inserted)
     kept = [position for position in range(len(words)) if position not in dropped]
     text, found = detokenize([words[position] for position in kept])

@@ -255,10 +255,6 @@ class CaptionModel(StoredNames):
         return self
 
     @property
-    def detection(self) -> Any:
-        return self
-
-    @property
     def trains_detector(self) -> bool:
         return self.training and not self.freeze_detector
 

@@ -112,7 +112,7 @@ class Inference:
         return self._run(self.model.predict, images, sizes, requests, eager=eager)
 
     @torch.no_grad()
-    def detect_alone(self, item: Input, *_: Any) -> Precomputed:
+    def detect_alone(self, item: Input) -> Precomputed:
         """One image's detections and feature map, as the feature cache keeps them."""
         shape = self.model.padding.batch_shape([item])
 

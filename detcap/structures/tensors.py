@@ -40,9 +40,6 @@ class Precomputed:
     image_features: Tensor | None = None
     """(channels,) features of the whole image, which training adds to each cell of its grid."""
 
-    def __iter__(self) -> Any:
-        return iter((self.feature, self.instances))
-
 
 class Regions(NamedTuple):
     """The boxes and features that a head sees. Real regions come first, best score first."""

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from detcap.engine.leaks import count_leaks
 from detcap.engine.setup import load_config
 from detcap.engine.trainer import CaptionTrainer
+from detcap.evaluation.leaks import find_leaks
 
 IMAGES, CAPTIONS, BOXES = 123_287, 617_000, 900_000
 # As in COCO, whose polygons are most of its instances file.
@@ -69,9 +69,10 @@ def measure(folder: Path, workers: int, images: int) -> dict[str, float]:
     result = {"CPU seconds of imports": time.process_time()}
     cfg = load_config("nbt_R101.yaml", [x for pair in options.items() for x in map(str, pair)])
     trainer = CaptionTrainer(cfg)
+    trainer._record_training_images()  # as `before_train` does
     batches = iter(trainer._trainer.data_loader)
     result["CPU seconds in all, until the first step"] = started = time.process_time()
-    count_leaks(cfg, "val")
+    find_leaks(cfg, "val", trainer.checkpointer.provenance)
     result["CPU seconds to count an evaluation's leaks"] = time.process_time() - started
     for _ in range(images // cfg.SOLVER.IMS_PER_BATCH):
         next(batches)

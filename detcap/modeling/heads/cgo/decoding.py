@@ -47,7 +47,7 @@ def decode_guided(ids: GuidedSentences, g: int, scene: Scene, language: Language
     if asked.box is not None:
         under = scene.picked[slot]
         thing = Located(label, category, asked.box, under.instance if under else None)
-    text, groundings = compose(words, {start: thing}, language)
+    text, groundings = compose(words, {start: thing})
     return Caption(text, score, "CGO", groundings, word, guide.substitutions())
 
 

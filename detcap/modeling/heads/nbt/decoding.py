@@ -61,7 +61,7 @@ def decode_template(ids: FilledTemplates, k: int, scene: Scene, language: Langua
             unmet.append(f"box {list(required[q].box or ())}")
         elif region >= 0 and at < 0 and (thing := scene.regions[region]):
             unmet.append(thing.category)
-    text, groundings = compose(words, inserted, language)
+    text, groundings = compose(words, inserted)
     return Caption(text, float(ids.scores[k]), "NBT", groundings, None, substitutions, unmet)
 
 
