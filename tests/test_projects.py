@@ -111,8 +111,8 @@ def test_own_head(script, scenes, tmp_path, graph_device):
         *("SOLVER.MAX_ITER", 21, "SOLVER.IMS_PER_BATCH", 2, "SOLVER.WARMUP_ITERS", 1),
     )
     log = (tmp_path / "log.txt").read_text()
-    first, last = map(float, re.findall(r"loss_gruhead_words: ([\d.]+)", log))
-    assert last < first < 3 and log.count("Captured CUDA graph") == 2 and "eagerly" not in log
+    first, last = map(float, re.findall(r"total_loss.* loss_gruhead_words: ([\d.]+)", log))
+    assert last < first < 3 and log.count("Captured CUDA graph") == 3 and "eagerly" not in log
     assert (
         read_json(tmp_path / "inference/gru_val/metrics.json")["results"]["caption"]["BLEU-1"] > 0
     )
@@ -147,7 +147,8 @@ def test_own_decoder_and_detector(script, scenes, tmp_path, graph_device):
         *("MODEL.CAPTION.LEXICON", scenes / "lexicon.txt", "MODEL.CAPTION.MAX_LENGTH", 5),
     )
     log = (tmp_path / "log.txt").read_text()
-    assert log.count("Captured CUDA graph") == 2 and "eagerly" not in log
+    # For training, evaluation, and the captions that the log shows.
+    assert log.count("Captured CUDA graph") == 3 and "eagerly" not in log
     results = read_json(tmp_path / "inference/parts_val/metrics.json")["results"]
     assert results["bbox"]["AP-circle"] > 0 and {"caption", "caption_CGO"} <= set(results)
 
