@@ -68,7 +68,8 @@ def load_pretrained(
     if options.CGO.GUIDE_SOURCE in ("ground_truth", "captions"):
         options.CGO.GUIDE_SOURCE = "detector"
     if options.FEATURES:
-        hub.download(options.FEATURES, _HUB_FILES, "MODEL.CAPTION.FEATURES", _WITHOUT_FEATURES)
+        option = "in a copy made by `detcap export --set MODEL.CAPTION.FEATURES FOLDER`"
+        hub.download(options.FEATURES, _HUB_FILES, option, _WITHOUT_FEATURES)
     with torch.random.fork_rng([]):
         model = load_with_detector(cfg, detector_weights) if detector_weights else load_trained(cfg)
     return model, cfg
