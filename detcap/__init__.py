@@ -28,7 +28,7 @@ from .modeling.meta_arch import CaptionedDetector, CaptionRCNN, attach_caption_h
 from .modeling.self_critical import REWARD_REGISTRY
 from .predict.captioner import Captioner
 from .predict.result import Result
-from .structures import Caption, Grounding, Guide, Regions, SearchOptions, Word
+from .structures import Caption, Grounding, Guide, Precomputed, Regions, SearchOptions, Word
 from .text.language import Language
 from .text.tokenizer import TOKENIZER_REGISTRY
 
@@ -62,6 +62,7 @@ __all__ = [
     "Guide",
     "Language",
     "Memory",
+    "Precomputed",
     "Regions",
     "Result",
     "SearchOptions",
