@@ -43,7 +43,13 @@ def audit_captions(
 ) -> Audit:
     """Count the captions and their words, and see that enough of them name a class.
 
-    A data set that is `test_only` may have no captions, like those of a test server.
+    Args:
+        records: the data set.
+        classes: its class names.
+        lexicon: the words that name them.
+        min_count: how often a word must occur to enter the vocabulary.
+        max_length: the words at which training cuts a caption.
+        test_only: whether it may have no captions, as a test server's images do.
     """
     words: Counter[str] = Counter()
     named: set[int] = set()
@@ -89,7 +95,13 @@ def audit_captions(
 
 
 def audit_photos(records: Iterable[Record], audit: Audit, decode: bool = True) -> None:
-    """Add the faults of photos and boxes. It decodes, since a cut file has a sound header."""
+    """Add the faults of photos and boxes. Photos are decoded, as a cut one has a sound header.
+
+    Args:
+        records: the data set.
+        audit: the report to add to.
+        decode: whether to open the photos; otherwise only the stated sizes are used.
+    """
     missing, unreadable, sizes, boxes = (
         audit.faults.setdefault(kind, [])
         for kind in ("missing images", "unreadable images", "sizes that disagree", "bad boxes")

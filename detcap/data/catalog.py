@@ -212,7 +212,13 @@ def register_coco_captions(
 
 
 def register_source(name: str, source: Source, part: str | None = None) -> None:
-    """Register a source under a name: all of it, or its `part` "train", "val" or "test"."""
+    """Register a source under a name, for `DatasetCatalog` and configs.
+
+    Args:
+        name: the data set's name.
+        source: its files.
+        part: "train", "val" or "test", or None for all of it.
+    """
     metadata = MetadataCatalog.get(name)
     if name in DatasetCatalog:
         if metadata.get("caption_sources") == (source, part):

@@ -104,7 +104,7 @@ def _read_lists(folder: str) -> dict[str, list[Any]]:
             raise ValueError(f"{folder} needs one list named *{part}*.txt, and has {found}")
         for path in (os.path.join(folder, name) for name in found):
             lists[part] = [
-                x for _, line in numbered_lines(read_text(path), path) for x in _on(line)
+                x for _, line in numbered_lines(read_text(path), path) for x in _images_on(line)
             ]
     return lists
 
@@ -115,7 +115,7 @@ def _parts_named(name: str) -> set[str | None]:
     return set(map(part_of, words)) - {None} or {x for x in PARTS if x in name.lower()}
 
 
-def _on(line: str) -> list[Any]:
+def _images_on(line: str) -> list[Any]:
     """The images on a line of a list: ids, a name, or a name and then its id."""
     if both := re.fullmatch(rf"({PHOTO})[\s,]+([0-9]+)", line):
         # The number may as well be a class, unless it is the one in the name.
@@ -135,7 +135,13 @@ def _checked(path: str, ids: dict[str, Any], kind: str = "plain") -> Split:
 def own_split(
     records: Sequence[Record], usable: Callable[[str], bool], share: float = 0.1
 ) -> Split:
-    """The parts that the captions file gives, if any. Without a val part, one is set aside."""
+    """The parts that the captions file gives, if any. Without a val part, one is set aside.
+
+    Args:
+        records: the data set; each may have a "split".
+        usable: tells whether the photo at a path can be evaluated on.
+        share: of the captioned training images, to set aside.
+    """
     own = {part: [x for x in records if x.get("split", "train") == part] for part in PARTS}
     parts = {part: {id_key(x["image_id"]) for x in own[part]} for part in PARTS}
     if not parts["val"]:
@@ -146,7 +152,7 @@ def own_split(
 def set_aside(
     records: Sequence[Record], usable: Callable[[str], bool], share: float = 0.1
 ) -> Split:
-    """Hold a share of the captioned images out as val: the first usable ones by name."""
+    """Make a share of the captioned images val: the first usable ones, by a hash of the name."""
 
     def rank(record: Record) -> bytes:
         return hashlib.sha256(os.fsencode(os.path.basename(record["file_name"]))).digest()
@@ -175,7 +181,13 @@ def pairs_of(record: Record, lexicon: Lexicon) -> set[Pair]:
 
 
 def build_robust(records: Sequence[Record], lexicon: Lexicon, seed: int = 123) -> dict[str, Any]:
-    """Hold out pairs of classes, rarest first, while each class keeps half of its images."""
+    """Hold out pairs of classes, rarest first, while each class keeps half of its images.
+
+    Args:
+        records: images with captions and boxes.
+        lexicon: the words that name the classes.
+        seed: for dividing the held-out images into val and test.
+    """
     classes = [mentioned(record, lexicon) & boxed(record) for record in records]
     total = Counter(c for found in classes for c in found)
     images: dict[Pair, list[int]] = {}
@@ -213,7 +225,15 @@ def build_held_out(
     share: float = 1 / 3,
     seed: int = 123,
 ) -> dict[str, Any]:
-    """Halve a share of the images into val and test; the rest train unless they name a class."""
+    """Set val and test images aside. The rest train, unless a caption names a held-out class.
+
+    Args:
+        records: images with captions.
+        lexicon: the words that name the classes.
+        classes: the labels of the classes that no training caption may name.
+        share: of the images, for val and test together.
+        seed: for choosing them.
+    """
     order = list(records)
     random.Random(seed).shuffle(order)
     half = round(share * len(order) / 2)

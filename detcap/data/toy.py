@@ -61,6 +61,12 @@ def write_toy_scenes(root: str | Path, train: int = 4000, val: int = 100, test: 
     """Write `images/`, `lexicon.txt`, and COCO-format captions and instances for each split.
 
     Each box also records its "name", "colour" and "group", for checking captions.
+
+    Args:
+        root: the folder to write into.
+        train: the number of training scenes.
+        val: of validation scenes.
+        test: of test scenes.
     """
     root = Path(root)
     (root / "images").mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from detcap import CaptionMapper, CaptionTrainer, register_coco_captions
 from detcap.data.build import load_records
-from detcap.data.readers.results import load_detections
+from detcap.data.readers import load_detections
 from detcap.data.readers.sources import load_dataset
 from tests.helpers import tiny_config
 

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from ...utils.reading import (
     read_text,
 )
 from ..folders import walk
+from ..matching import match_photos
 from . import coco, json_rows, lines, tables
-from .rows import Keys, Row, UnknownColumns, is_output_key, part_of
+from .rows import USUAL_KEYS, Keys, Row, UnknownColumns, a_few, is_output_key, part_of, reference_to
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +49,40 @@ def read_references(path: str, keys: Keys) -> tuple[list[Record], bool]:
     return _to_records(rows, path) if records is None else records, has_ids
 
 
-def read_results(path: str, keys: Keys) -> list[Row]:
-    """The rows of what a system wrote."""
-    return _read_with_choice(path, keys._replace(of_results=True)).rows
+def match_results(
+    path: str, records: Sequence[Record], subset: bool, keys: Keys = USUAL_KEYS
+) -> dict[Any, dict[str, Any]]:
+    """Each image's one result, by image id.
+
+    Args:
+        path: captions in any format that references may have.
+        records: the references.
+        subset: whether images may lack a result.
+        keys: the user's choice among the file's keys or columns.
+
+    Returns:
+        For each image, its place as "where", and its "caption" or detcap's own "captions".
+    """
+    content = _read_with_choice(path, keys._replace(of_results=True))
+    rows = [(row, reference_to(row.photo, row.image_id)) for row in content.rows]
+    positions = match_photos({reference for _, reference in rows}, records, path)
+    found, counts, unknown = {}, Counter[Any](), []
+    for row, reference in rows:
+        if reference in positions:
+            found[image := records[positions[reference]]["image_id"]] = result = _result(row)
+            counts[image] += max(len(row.captions), 1) if "caption" in result else 1
+        else:
+            unknown.append(reference)
+    missing = [x["image_id"] for x in records if x["captions"] and x["image_id"] not in found]
+    faults = {
+        "that the references do not have": unknown,
+        "with more than one result": [image for image, count in counts.items() if count > 1],
+        "without a result (--subset scores the rest)": [] if subset and found else missing,
+    }
+    if any(faults.values()):
+        parts = [f"{len(ids)} images {what}: {a_few(ids)}" for what, ids in faults.items() if ids]
+        raise ValueError(f"{path} has {'; and '.join(parts)}")
+    return found
 
 
 def _read_with_choice(path: str, keys: Keys) -> _Content:
@@ -163,3 +196,10 @@ def _to_records(rows: Sequence[Row], path: str) -> list[Record]:
         places = "; ".join(blank[:5]) + "; ..." * (len(blank) > 5)
         logger.warning("%s: skipped %d rows without a caption (%s)", path, len(blank), places)
     return list(records.values())
+
+
+def _result(row: Row) -> dict[str, Any]:
+    cell = row.caption_cells[0] if row.caption_cells else None
+    if isinstance(cell, list) and cell and all(isinstance(x, dict) and "text" in x for x in cell):
+        return {"where": row.where, "captions": cell}
+    return {"where": row.where, "caption": next(iter(row.captions), "")}

@@ -54,7 +54,13 @@ def unused_name(label: int) -> str:
 
 
 def with_classes(dataset: CocoSet, classes: Sequence[str], path: str | None) -> CocoSet:
-    """Number the classes as `classes` does, if given, whatever their ids in the instances file."""
+    """Number the classes as `classes` does, if given, whatever their ids in the instances file.
+
+    Args:
+        dataset: its boxes are renumbered in place.
+        classes: the detector's names in order, or none to keep the file's order.
+        path: the instances file, for messages.
+    """
     check_class_count("CLASSES", len(classes))
     own = [category["name"] for category in dataset.categories]
     if own != list(classes[: len(own)]) and classes:

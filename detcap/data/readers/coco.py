@@ -41,6 +41,11 @@ def read_captions(path: str, document: Any, keys: Keys = USUAL_KEYS) -> list[Rec
     """The images of a captions file, with their file names as written there.
 
     A file without "annotations", such as `image_info_test2017.json`, gives images alone.
+
+    Args:
+        path: the file, for messages.
+        document: its JSON value.
+        keys: the user's choice among the keys of its annotations and images.
     """
     if keys.photo and isinstance(document, dict):
         _choose(path, document.get("images"), keys.photo, "file_name", "photo")
@@ -112,7 +117,7 @@ def is_karpathy(document: Any) -> bool:
 
 
 def has_coco_ids(document: Any) -> bool:
-    """Otherwise its photos are known by name, since `imgid` only counts the file's entries."""
+    """Whether Karpathy's file has COCO's ids. Its "imgid" only counts the file's entries."""
     return document["images"][0].get("cocoid") is not None
 
 

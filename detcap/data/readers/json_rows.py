@@ -26,7 +26,13 @@ def objects_among(entries: Entries, skip_errors: bool) -> Iterator[tuple[str, di
 
 
 def from_document(document: Any, path: str, keys: Keys) -> list[Row] | None:
-    """The rows of a whole JSON file, or None if it has none and may be in COCO's format."""
+    """The rows of a whole JSON file, or None if it has none and may be in COCO's format.
+
+    Args:
+        document: the file's JSON value.
+        path: its name, for messages.
+        keys: the user's choice of keys.
+    """
     if isinstance(document, list):
         return from_entries(((f"{path}: entry {i}", x) for i, x in enumerate(document)), keys)
     if not isinstance(document, dict) or not document:

@@ -1,4 +1,4 @@
-"""Reading what a system wrote: captions to score, and boxes to caption from or to score."""
+"""Boxes that a detector wrote: COCO's results, Ultralytics', or `detcap caption` records."""
 
 import logging
 from collections import Counter
@@ -20,11 +20,10 @@ from ...utils.store import content_of, stamp_of
 from ..folders import fingerprint
 from ..matching import Reference, match_photos
 from . import schema, ultralytics
-from .captions import read_results
 from .classes import coco_classes, read_class_names
 from .coco import read_categories
 from .json_rows import objects_among
-from .rows import USUAL_KEYS, Keys, Row, reference_in, reference_to
+from .rows import a_few, reference_in
 from .schema import DetectionEntry
 
 logger = logging.getLogger(__name__)
@@ -42,57 +41,29 @@ class _Boxes(NamedTuple):
     sha256: str | None = None
 
 
-def match_results(
-    path: str, records: Sequence[Record], subset: bool, keys: Keys = USUAL_KEYS
-) -> dict[Any, dict[str, Any]]:
-    """Each image's one result, by image id.
-
-    Args:
-        path: captions in any format that references may have.
-        records: the references.
-        subset: whether images may lack a result.
-        keys: the user's choice among the file's keys or columns.
-
-    Returns:
-        For each image, its place as "where", and its "caption" or detcap's own "captions".
-    """
-    rows = [(row, reference_to(row.photo, row.image_id)) for row in read_results(path, keys)]
-    positions = match_photos({reference for _, reference in rows}, records, path)
-    found, counts, unknown = {}, Counter[Any](), []
-    for row, reference in rows:
-        if reference in positions:
-            found[image := records[positions[reference]]["image_id"]] = result = _result(row)
-            counts[image] += max(len(row.captions), 1) if "caption" in result else 1
-        else:
-            unknown.append(reference)
-    missing = [x["image_id"] for x in records if x["captions"] and x["image_id"] not in found]
-    faults = {
-        "that the references do not have": unknown,
-        "with more than one result": [image for image, count in counts.items() if count > 1],
-        "without a result (--subset scores the rest)": [] if subset and found else missing,
-    }
-    if any(faults.values()):
-        parts = [f"{len(ids)} images {what}: {_some(ids)}" for what, ids in faults.items() if ids]
-        raise ValueError(f"{path} has {'; and '.join(parts)}")
-    return found
-
-
 def detections_for(
     path: str, photos: Sequence[str], categories: dict[int, str], classes: str | None = None
 ) -> list[list[Detection]]:
-    """`load_detections` as a list with each photo's boxes. The file must name one of them."""
+    """`load_detections` as a list with each photo's boxes. The file must name one of them.
+
+    Args:
+        path: as for `load_detections`.
+        photos: their paths.
+        categories: the class name of each category id, as `category_names` gives them.
+        classes: as for `load_detections`.
+    """
     # The ids are no numbers, which the file's own ids would be taken for.
     records = [{"image_id": (i,), "file_name": photo} for i, photo in enumerate(photos)]
     found = load_detections(path, categories, records, classes)
     unnamed = [x["file_name"] for x in records if x["image_id"] not in found]
     if found and len(unnamed) == len(photos):
         raise ValueError(
-            f"{path} names none of these photos: it has {_some(list(found), 3)}, and they are "
-            f'{_some(photos, 3)}. Give each entry its photo\'s path as "file_name".'
+            f"{path} names none of these photos: it has {a_few(list(found), 3)}, and they are "
+            f'{a_few(photos, 3)}. Give each entry its photo\'s path as "file_name".'
         )
     if unnamed:
         message = "%s has no entry for %d of the %d photos, which get no boxes: %s"
-        logger.warning(message, path, len(unnamed), len(photos), _some(unnamed, 3))
+        logger.warning(message, path, len(unnamed), len(photos), a_few(unnamed, 3))
     return [found.get(record["image_id"], []) for record in records]
 
 
@@ -138,13 +109,6 @@ def category_names(classes: Sequence[str], ids: Sequence[int | None] = ()) -> di
     if known := {i: name for i, name in zip(ids, classes, strict=False) if i is not None}:
         return known
     return coco_classes() if list(coco_classes().values()) == list(classes) else {}
-
-
-def _result(row: Row) -> dict[str, Any]:
-    cell = row.caption_cells[0] if row.caption_cells else None
-    if isinstance(cell, list) and cell and all(isinstance(x, dict) and "text" in x for x in cell):
-        return {"where": row.where, "captions": cell}
-    return {"where": row.where, "caption": next(iter(row.captions), "")}
 
 
 @without_collector()
@@ -263,7 +227,7 @@ def _named(where: str, number: int | None, names: dict[int, Any]) -> Any:
     if number is None or not names:
         cause = "no category" if names else "no label, and this model's category ids are unknown"
     else:
-        cause = f"category {number}, which is not among the ids {_some(list(names), 5)}"
+        cause = f"category {number}, which is not among the ids {a_few(list(names), 5)}"
     raise ValueError(
         f'{where} has {cause}; give each entry its class\'s name as "label", or pass --classes'
     )
@@ -284,7 +248,3 @@ def _scaled(boxes: _Boxes, size: tuple[int, int] | None) -> list[Detection]:
         x | {"box": [side * factor for side, factor in zip(x["box"], scale, strict=True)]}
         for x in boxes.detections
     ]
-
-
-def _some(ids: Sequence[Any], count: int = 10) -> str:
-    return ", ".join(map(repr, ids[:count])) + (", ..." if len(ids) > count else "")

@@ -127,7 +127,13 @@ def check_columns(
 
 
 def make_row(where: str, cells: Sequence[Any], columns: Columns | None = None) -> Row:
-    """A checked row. Without `columns`, the cells are a photo and then its captions."""
+    """A checked row. Without `columns`, the cells are a photo and then its captions.
+
+    Args:
+        where: the row's place, for messages.
+        cells: texts, or any JSON values.
+        columns: which cells hold what.
+    """
     columns = columns or Columns(0, range(1, len(cells)))
     split, image_id, row_id = (
         None if i is None or cells[i] == "" else id_key(_whole(cells[i]))
@@ -178,6 +184,11 @@ def quoted(names: Sequence[str]) -> str:
     """Keys or headers for a message."""
     shown = (json.dumps(name[:40], ensure_ascii=not name.isprintable()) for name in names[:20])
     return ", ".join(shown) + ", ..." * (len(names) > 20)
+
+
+def a_few(ids: Sequence[Any], count: int = 10) -> str:
+    """The first of some photos or ids, for a message."""
+    return ", ".join(map(repr, ids[:count])) + (", ..." if len(ids) > count else "")
 
 
 def _plain(name: str) -> str:

@@ -135,7 +135,13 @@ class DetectionEntry(Struct, gc=False):
 
 
 def convert(entries: Sequence[Any], kind: type[Entry], place: Callable[[int], str]) -> list[Entry]:
-    """JSON values as `kind`. `place` says where the one at a position is, for the error."""
+    """Check and coerce JSON values into `kind`.
+
+    Args:
+        entries: values as the JSON parser gives them.
+        kind: a `Struct` of this module.
+        place: says where the entry at a position is, for the error.
+    """
     try:
         return msgspec.convert(entries, list[kind], strict=False)  # type: ignore[valid-type]
     except msgspec.ValidationError as error:
@@ -166,7 +172,7 @@ def listed(path: str, document: Any, key: str, kind: type[Entry]) -> Iterator[En
 
 
 def place_of(path: str, document: Any, key: str, position: int) -> str:
-    """Such as "captions.json: annotation 812"."""
+    """An entry's place for a message, such as "captions.json: annotation 812"."""
     entry, noun = document[key][position], "category" if key == "categories" else key.rstrip("s")
     known = isinstance(entry, dict) and "id" in entry
     return f"{path}: {noun} {entry['id'] if known else f'at position {position}'}"

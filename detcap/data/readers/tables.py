@@ -74,7 +74,13 @@ def from_workbook(path: str, keys: Keys) -> list[Row]:
 
 
 def from_delimited(text: str, path: str, keys: Keys) -> list[Row] | None:
-    """A table with any of the usual delimiters, or None if its columns cannot be told."""
+    """A table with any of the usual delimiters, or None if its columns cannot be told.
+
+    Args:
+        text: the file's content.
+        path: its name, for messages.
+        keys: the user's choice of columns.
+    """
     for delimiter in _DELIMITERS:
         if found := _layout(_first_lines(text, path, delimiter), keys):
             start, layout = found

@@ -96,6 +96,11 @@ def is_validation_file(
     """Whether results in COCO's format may be from Ultralytics' validation, which counts from 1.
 
     Such a file has its usual name, or its ids are the photos' stems, or it rounds as that does.
+
+    Args:
+        path: the results file.
+        given: its objects as they are written.
+        boxes: the same, checked.
     """
 
     def decimals(values: Sequence[float]) -> int:
