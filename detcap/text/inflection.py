@@ -4,8 +4,6 @@ import functools
 import re
 from typing import Any
 
-from .tokenizer import article
-
 _IRREGULAR = re.compile(
     r"(?:people|children|\b(?:feet|teeth|mice|geese|oxen)|(?<!speci)(?<!abdo)(?<!\bra)men)$"
 )
@@ -38,9 +36,6 @@ def plural_of(name: str) -> str:
         (i for i, (a, b) in enumerate(zip(name.lower(), plural, strict=False)) if a != b), len(name)
     )
     return name[:same] + plural[same:]
-
-
-article_of = article
 
 
 def _may_be_plural(name: str) -> bool:

@@ -5,15 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from detectron2.structures import Instances
 from torch import Tensor
-from torchvision.ops import batched_nms, box_convert
+from torchvision.ops import box_convert
 
-from ...batching.detections import make_instances
-from ...batching.images import Input, Size
-from ...structures import Maps
 from ..encoders.image_text import ImageTextModel
-from .base import Detector
 
 DEFAULT = "hf://google/owlvit-base-patch32"
 _OPTION = "--object-detector"
@@ -22,7 +17,7 @@ _MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27
 
 
 class Owl(ImageTextModel):
-    """A frozen OWL-ViT or OWLv2."""
+    """A frozen OWL-ViT or OWLv2. Its scores are low and uncalibrated: 0.1 can be sure."""
 
     default = DEFAULT
     tokenizer_files = "vocab.json", "merges.txt"
@@ -90,52 +85,3 @@ class Owl(ImageTextModel):
         padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, ids)), batch_first=True)
         output = towers.text_model.to(self.dtype)(padded.to(self.model.device))
         return towers.text_projection(output.pooler_output.float())
-
-
-class OpenVocabulary(Detector):
-    """Finds the things that `names` lists, which need be no classes of any data set.
-
-    Its classes index `names`. Its scores are low and uncalibrated: 0.1 can be sure.
-
-    Args:
-        names: of the things to find.
-        owl: the model. Default: OWL-ViT B/32.
-        rivals: names of other things. A box that one of them fits best is no detection.
-        input_format: the order of the images' channels.
-        score_thresh: the least score of a detection.
-        scale: the share of the checkpoint's own image side at which it runs.
-    """
-
-    queries: Tensor
-
-    def __init__(
-        self,
-        names: Sequence[str],
-        owl: Owl | None = None,
-        *,
-        rivals: Sequence[str] = (),
-        input_format: str = "RGB",
-        score_thresh: float = 0.05,
-        scale: float = 1,
-    ) -> None:
-        super().__init__()
-        self.owl = Owl() if owl is None else owl
-        self.score_thresh, self.scale = score_thresh, scale
-        self._reversed = input_format == "BGR"
-        self._count = len(names)
-        queries = torch.cat([self.owl.embed(x) for x in (names, rivals) if x])
-        self.register_buffer("queries", queries, persistent=False)
-
-    def scores(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        """Every box of a (3, H, W) image, and its (N, names + rivals) scores."""
-        return self.owl(image.flip(0) if self._reversed else image, self.queries, self.scale)
-
-    def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
-        found = []
-        for item in inputs:
-            boxes, scores = self.scores(item["image"])
-            scores, labels = scores.max(1)
-            keep = batched_nms(boxes, scores, labels, 0.3)
-            keep = keep[(scores[keep] >= self.score_thresh) & (labels[keep] < self._count)]
-            found.append(make_instances(item["image"].shape[1:], boxes, scores, labels)[keep])
-        return {}, found

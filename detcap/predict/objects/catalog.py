@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...modeling.detectors.owl import OpenVocabulary, Owl
+from ...modeling.detectors.owl import Owl
 from ...modeling.encoders.siglip import Siglip
 from ...text.language import Language
 from ...text.names import Names
@@ -31,7 +31,7 @@ class Catalog:
     def __init__(
         self, names: Names, language: Language, owl: Owl, classifier: Siglip | None
     ) -> None:
-        self.names, self._classifier = names, classifier
+        self.names, self._owl, self._classifier = names, owl, classifier
         self.things: list[str] = []
         """The name that is printed for each thing."""
         self._classes, lexicon = len(language.class_names), language.lexicon
@@ -48,20 +48,20 @@ class Catalog:
             if mention := lexicon.lookup(name):
                 column_of[lexicon.names[mention.name].singular] = column
         self._columns = torch.tensor(columns + [column_of[name] for name in rivals])
-        scale = _SCALE_ALONE if classifier is None else _SCALE_WITH_CLASSIFIER
-        self._detector = OpenVocabulary(listed, owl, rivals=rivals, scale=scale)
+        self._queries = torch.cat([owl.embed(x) for x in (listed, rivals) if x])
         if classifier is not None:
             # A name takes it twenty times as long to embed, so it gets no synonyms or rare rivals.
             usual = list(dict.fromkeys([*rivals[:_COMMON], *_one_of_each_class(rivals, language)]))
             self._vectors = torch.cat([classifier.embed(x) for x in (self.things, usual) if x])
             own_columns = range(self._classes, self._classes + len(self.things))
             self._fit_columns = torch.tensor([*own_columns, *(column_of[x] for x in usual)])
-        self.vectors = dict(zip(listed, self._detector.queries, strict=False))
+        self.vectors = dict(zip(listed, self._queries, strict=False))
         """The detector's embedding of each listed name."""
 
     def look(self, image: Tensor) -> Evidence:
         """What the models make of a (3, H, W) RGB image."""
-        boxes, scores = (x.cpu() for x in self._detector.scores(image))
+        scale = _SCALE_ALONE if self._classifier is None else _SCALE_WITH_CLASSIFIER
+        boxes, scores = (x.cpu() for x in self._owl(image, self._queries, scale))
         boxes, count = boxes / torch.tensor(image.shape[:0:-1] * 2), self._classes
         scores = self._best(scores, self._columns, 0)
         seen = Evidence(boxes, scores[:, count:], scores[:, :count])

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 from torchvision.ops import box_convert
 
-from detcap.modeling.detectors.owl import OpenVocabulary, Owl
+from detcap.modeling.detectors.owl import Owl
 from detcap.modeling.encoders import image_text
 from detcap.modeling.encoders.hub_model import HubModel
 from detcap.modeling.encoders.siglip import Siglip
@@ -55,19 +55,6 @@ def test_the_classifiers_logits_are_those_of_transformers(tmp_path):
     ids = [[{" ": 0, "_": 1}.get(x, ord(x) - ord("a") + 2) for x in text] for text in prompts]
     theirs = siglip.model(input_ids=torch.tensor(ids), pixel_values=image[None] / 127.5 - 1)
     torch.testing.assert_close(siglip(image, siglip.embed(NAMES)), theirs.logits_per_image[0])
-
-
-def test_the_detector_labels_boxes_with_its_names(owl):
-    item = picture()
-    (found,) = OpenVocabulary(NAMES, owl, score_thresh=0.3).detect([item], (64, 96))[1]
-    boxes, scores = owl(item["image"], owl.embed(NAMES))
-    best = int(scores.argmax())
-    assert found.pred_boxes.tensor[0].equal(boxes[best // 3]) and found.pred_classes[0] == best % 3
-    assert found.scores.min() >= 0.3 and found.image_size == (64, 96)
-    other = OpenVocabulary(NAMES, owl, input_format="BGR", score_thresh=0.3)
-    assert other.detect([{"image": item["image"].flip(0)}], (64, 96))[1][0].scores.equal(
-        found.scores
-    )
 
 
 def test_names_are_embedded_once_and_a_damaged_file_again(owl, cache, monkeypatch):
