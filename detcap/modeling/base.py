@@ -15,7 +15,7 @@ from ..batching.searches import Searches
 from ..batching.training import TrainingBatch, given_boxes, make_batch
 from ..runtime.execution import Execution
 from ..runtime.graphs import GraphCache, making_room, to_device
-from ..runtime.overflow import watching
+from ..runtime.precision import watching
 from ..structures import (
     CaptionTargets,
     Losses,

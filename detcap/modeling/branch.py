@@ -20,7 +20,7 @@ from ..batching.scene import Scene, with_plural_boxes
 from ..batching.searches import Searches, with_searches
 from ..batching.training import StockInputs, TargetEncoder
 from ..config import add_detcap_config, one_of, within
-from ..layers.casts import cast_together
+from ..layers.copies import cast_together
 from ..runtime.graphs import to_device
 from ..structures import (
     CaptionTargets,

@@ -23,7 +23,7 @@ from ..batching.searches import Searches
 from ..runtime.graphs import GraphCache, making_room, to_device
 from ..runtime.int8.engine import Int8
 from ..runtime.memory import FOR_INFERENCE, explain_out_of_memory
-from ..runtime.overflow import Overflow, refuse_nan, watching
+from ..runtime.precision import Overflow, refuse_nan, watching
 from ..structures import Maps, PaddedDetections, Precomputed, Regions, Requests
 from .branch import CaptionIds
 from .heads.base import as_read

@@ -14,7 +14,7 @@ from ..batching.detections import from_instances, stack_maps
 from ..batching.images import Input, Padding, Size, image_sizes, normalise, pad_images, round_up
 from ..batching.training import TrainingBatch
 from ..config import add_detcap_config, merge_options, one_of, overridden
-from ..layers.casts import cast_together
+from ..layers.copies import cast_together
 from ..runtime.execution import Execution
 from ..structures import Losses, Maps, PaddedDetections
 from ..text.language import Language

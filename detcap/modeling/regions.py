@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from ..batching.detections import widen
 from ..config import one_of, within
-from ..layers.boxes import SAME_OBJECT, extents, nonempty, pairwise_iou, take
+from ..layers.boxes import SAME_OBJECT, extents, nms_mask, nonempty, pairwise_iou, take
 from ..layers.masks import front
-from ..layers.nms import nms_mask
 from ..layers.roi_align import dense_roi_align
 from ..structures import PaddedDetections, Regions
 

@@ -14,7 +14,7 @@ from ...batching.images import round_up
 from ...layers.attention import cached_attention
 from ...layers.boxes import take
 from ...layers.masks import front
-from ...layers.pointwise import add_norm
+from ...layers.steps import add_norm
 from ...structures import Regions
 from ..search.beam import State
 from .base import DECODER_REGISTRY, Decoded, Decoder, DecoderSizes, Memory, read_features

@@ -8,8 +8,7 @@ from torch.nn import functional as F
 
 from ...layers.attention import two_attentions
 from ...layers.backend import fuses
-from ...layers.pointwise import embed_relu
-from ...layers.recurrent import SharedProduct, joined, lstm_cell
+from ...layers.steps import SharedProduct, embed_relu, joined, lstm_cell
 from ...structures import Regions
 from ..search.beam import State
 from .base import (

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...batching.images import normalise
-from ...layers.casts import cast_together
+from ...layers.copies import cast_together
 from .hub_model import HubModel
 
 MAP = "dinov2"

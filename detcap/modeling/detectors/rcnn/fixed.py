@@ -13,9 +13,8 @@ from detectron2.modeling.proposal_generator import RPN
 from torch import Tensor
 from torch.nn import functional as F
 
-from ....layers.boxes import decode_boxes, nonempty, take
+from ....layers.boxes import decode_boxes, nms_mask, nonempty, take
 from ....layers.masks import front
-from ....layers.nms import nms_mask
 from ....layers.roi_align import multilevel_roi_align
 from ....structures import PaddedDetections
 from .stock import with_known_outputs

@@ -17,7 +17,7 @@ from ....config import one_of, within
 from ....layers.attention import MASKED, pointer_log_probs, words_or_slots
 from ....layers.boxes import take
 from ....layers.masks import masked_mean, one_hot
-from ....layers.pointwise import gated_tanh
+from ....layers.steps import gated_tanh
 from ....structures import Caption, CaptionTargets, Regions, Requests, SearchOptions
 from ....text.language import Language
 from ...decoders import Decoded, Memory, build_decoder
