@@ -1,6 +1,5 @@
 """An image's layout: its boxes and classes, read from annotations with no photo."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,8 +8,7 @@ from detectron2.structures import Boxes, BoxMode, Instances
 
 from ..structures import Precomputed, Record
 from .box_noise import BoxNoise
-
-_SIDE = re.compile(r"\b(?:left|right)(?:most|hand)?\b")
+from .mapper import names_a_side
 
 
 class LayoutMapper:
@@ -37,7 +35,7 @@ class LayoutMapper:
         del record["annotations"]
         height, width = size = record["height"], record["width"]
         may_mirror = self._is_train and record.get("detections") is None
-        if may_mirror and np.random.random() < 0.5 and not _names_a_side(record):
+        if may_mirror and np.random.random() < 0.5 and not names_a_side(record):
             boxes[:, ::2] = width - boxes[:, 2::-2]
             if "phrases" in record:
                 record["phrases"] = [
@@ -90,11 +88,6 @@ def _corners(box: Sequence[float], mode: BoxMode) -> Sequence[float]:
     if mode == BoxMode.XYWH_ABS:  # BoxMode.convert would make a tensor of each box
         return box[0], box[1], box[0] + box[2], box[1] + box[3]
     return BoxMode.convert(list(box), mode, BoxMode.XYXY_ABS)
-
-
-def _names_a_side(record: Record) -> bool:
-    text = " ".join(record.get("captions", ())).lower()
-    return ("left" in text or "right" in text) and bool(_SIDE.search(text))
 
 
 def _mirrored(phrase: Record, width: int) -> Record:

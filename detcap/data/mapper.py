@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,18 @@ from detectron2.data import transforms as T
 
 from ..config import overridden
 from ..structures import Record
-from ..text.tokenizer import tokenize
 from .cache import FeatureCache
 from .photos import UnreadablePhoto, read_photo
 
 logger = logging.getLogger(__name__)
 
-_SIDES = {"left", "right", "leftmost", "rightmost", "lefthand", "righthand"}
+_SIDE = re.compile(r"\b(?:left|right)(?:most|hand)?\b")
+
+
+def names_a_side(record: Record) -> bool:
+    """Whether a caption says "left" or "right", so that mirroring the image would make it false."""
+    text = " ".join(record.get("captions", ())).lower()
+    return ("left" in text or "right" in text) and bool(_SIDE.search(text))
 
 
 class CaptionMapper:
@@ -43,7 +49,7 @@ class CaptionMapper:
         if len(safe) < len(steps):
             logger.warning("Crops and vertical flips apply only to images without captions.")
         self._captioned = T.AugmentationList(safe)
-        self._sided = T.AugmentationList([s for s in safe if not isinstance(s, T.RandomFlip)])
+        self._unmirrored = T.AugmentationList([s for s in safe if not isinstance(s, T.RandomFlip)])
 
     def __call__(self, record: Record) -> Record:
         record = copy.deepcopy(record)
@@ -55,11 +61,14 @@ class CaptionMapper:
         if "sem_seg_file_name" in record:
             labels = utils.read_image(record.pop("sem_seg_file_name"), "L").squeeze(2)
 
-        words = {w for text in record.get("captions", ()) for w in tokenize(text.replace("-", " "))}
-        has_boxes = record.get("detections") is not None  # they would not follow a flip or a crop
-        augment = self._sided if words & _SIDES or has_boxes else self._captioned
-        image = T.AugInput(pixels, sem_seg=labels)
-        transforms = (augment if words or has_boxes else self._stock.augmentations)(image)
+        # Given boxes would not follow a flip or a crop.
+        if record.get("detections") is not None or names_a_side(record):
+            augment = self._unmirrored
+        else:
+            augment = (
+                self._captioned if any(record.get("captions", ())) else self._stock.augmentations
+            )
+        transforms = augment(image := T.AugInput(pixels, sem_seg=labels))
         record["image"] = torch.from_numpy(image.image.transpose(2, 0, 1).copy())
         if labels is not None:
             record["sem_seg"] = torch.from_numpy(image.sem_seg.astype(np.int64))

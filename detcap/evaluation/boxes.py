@@ -95,12 +95,14 @@ def score_detections(
         only: the ids of the images to score. Those without box labels are left out.
         classes: names for the file's class numbers, as `load_detections` takes them.
     """
-    ids = {id_key(record["image_id"]): record["image_id"] for record in dataset.records}
+    ids = {id_key(record["image_id"]) for record in dataset.records}
     categories = {category["id"]: category["id"] for category in dataset.categories}
     found = load_detections(path, categories, dataset.records, classes=classes)
     if unknown := [image for image in found if image not in ids]:
         raise ValueError(f"{path} has {len(unknown)} unknown image ids, such as {unknown[:10]}")
     records = [x for x in dataset.records if x["image_id"] in only]
+    if not any(x.get("annotations") for x in records):
+        raise ValueError(f"cannot score {path}: --instances has no box on the scored images")
     names = [category["name"] for category in dataset.categories]
     labels = {category_id: label for label, category_id in enumerate(categories)}
     by_name = dict(zip(names, categories, strict=True))

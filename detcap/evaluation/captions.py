@@ -106,14 +106,11 @@ class CaptionEvaluator(DatasetEvaluator):
         by_head: dict[str, dict[Any, list[Caption]]] = {}
         for record, captions in images:
             for caption in captions:
-                by_head.setdefault(caption.head, {}).setdefault(record["image_id"], []).append(
-                    caption
-                )
+                written = by_head.setdefault(caption.head, {})
+                written.setdefault(record["image_id"], []).append(caption)
         systems = {f"_{head}" if rank else "": x for rank, (head, x) in enumerate(by_head.items())}
         for suffix, written in systems.items():
-            firsts = [
-                {"image_id": i, "caption": captions[0].text} for i, captions in written.items()
-            ]
+            firsts = [{"image_id": i, "caption": x[0].text} for i, x in written.items()]
             self._write(f"caption{suffix}_results", firsts)
         grounded = [
             {"image_id": record["image_id"], "captions": list(map(dataclasses.asdict, captions))}

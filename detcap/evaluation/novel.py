@@ -1,6 +1,7 @@
 """Novel-object captioning, scored as in Hendricks et al., 2016."""
 
 import itertools
+import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
@@ -11,6 +12,8 @@ import numpy as np
 from ..text.lexicon import Lexicon
 from .scores import Scorer
 from .uncertainty import f1_intervals
+
+logger = logging.getLogger(__name__)
 
 # The benchmark's own lists for a system's captions, kept as they are: "buses" is not on them.
 _WORDS = {
@@ -77,9 +80,15 @@ def novel_f1(
         hits, false, missed = (
             int(x.sum()) for x in (wanted & named, named > wanted, wanted > named)
         )
-        scores[f"F1 {name}"] = 200 * hits / (2 * hits + false + missed) if hits else 0.0
+        if hits or false or missed:
+            scores[f"F1 {name}"] = 200 * hits / (2 * hits + false + missed)
         scores |= {f"TP {name}": hits, f"FP {name}": false, f"FN {name}": missed}
-    keys = [f"F1 {name}" for name in held_out]
+    occurs = (true | said).any(0)
+    if absent := list(itertools.compress(held_out, ~occurs)):
+        logger.warning("Novel-object F1 leaves out %s, which no caption or reference names", absent)
+    if not (keys := [f"F1 {name}" for name in itertools.compress(held_out, occurs)]):
+        return scores, {}, domains
+    true, said = true[:, occurs], said[:, occurs]
     *each, mean = f1_intervals(true & said, true.astype(int) + said).tolist()
     intervals = {
         f"{key} {end}": value

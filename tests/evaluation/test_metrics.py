@@ -192,6 +192,13 @@ def test_references_and_captions_have_their_own_words():
     assert [f1[key] for key in ("TP bus", "FN bus", "FP tennis racket", "F1 dog")] == [1, 1, 1, 100]
 
 
+def test_a_class_that_no_one_names_does_not_lower_a_perfect_f1(caplog):
+    held_out = {name: CLASSES.index(name) for name in ("bus", "zebra")}
+    f1, ends, _ = novel.novel_f1({1: ["a bus"]}, {1: "a bus"}, held_out, LEXICON)
+    assert f1["F1"] == ends["F1 low"] == 100 and "F1 zebra" not in f1 and "zebra" in caplog.text
+    assert "F1" not in novel.novel_f1({1: ["a dog"]}, {1: "a dog"}, held_out, LEXICON)[0]
+
+
 def test_f1_intervals_agree_with_resampling_the_images():
     rng = np.random.default_rng(0)
     true = rng.random((600, 2)) < [0.3, 0.1]
