@@ -5,6 +5,7 @@ This is outside the package because importing that loads PyTorch, which `--help`
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import re
@@ -18,6 +19,7 @@ _CAPTION_FORMATS = (
     "COCO or Karpathy JSON, CSV, TSV, xlsx, JSON Lines or Flickr's token file, gzipped or not; or "
     "a folder with a.txt beside a.jpg"
 )
+_SYNONYMS = "the words for each class, one class a line"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         handler.addFilter(logging.Filter("" if args.verbose else "detcap"))
         logging.basicConfig(level="INFO" if args.verbose else "WARNING", handlers=[handler])
     for stream in sys.stdout, sys.stderr:
-        getattr(stream, "reconfigure", dict)(errors="backslashreplace")
+        if isinstance(stream, io.TextIOWrapper):  # a file's name need not fit its encoding
+            stream.reconfigure(errors="backslashreplace")
     try:
         return importlib.import_module(f"detcap.cli.{args.command}").run(args) or 0
     except BrokenPipeError:  # as after `| head`
@@ -89,9 +92,7 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add("--threshold", type=float, metavar="P", help="the score that a detection needs, 0 to 1")
     add("--guide", action="append", metavar="WORD", help="a caption around it; may be repeated")
     add("--require", action="append", metavar="WORD", help="must be in the caption; up to 3")
-    add(
-        "--like", metavar="WORD", help="a known word that an unknown guide or required word is like"
-    )
+    add("--like", metavar="WORD", help="a known word to read for an unknown --guide or --require")
     add("--each-object", type=int, metavar="K", help="a caption for each of K detected classes")
     add("--beam", type=int, metavar="N", help="width of the search (default: the model's)")
     add("--detections", metavar="FILE", help="boxes: COCO's or Ultralytics' results, or --jsonl's")
@@ -114,9 +115,7 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace existing files; with --resume, not OUT")
     add = parser.add_argument_group("model").add_argument
     add("--weights", metavar="FILE", help="a checkpoint, an export, starter (default) or layout")
-    add("--detector", metavar="DIR", help="the hub detector's files, for use without a network")
-    add("--detector-config", metavar="FILE", help="another detector: its YAML or model zoo name")
-    add("--detector-weights", metavar="FILE", help="its weights (default: the model zoo's)")
+    _detector(add)
     add("--object-detector", metavar="MODEL", help="for --objects: another OWL-ViT or OWLv2")
     add("--object-classifier", metavar="MODEL", help="for --objects: another SigLIP, or none")
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
@@ -134,11 +133,9 @@ def _fit(parser: argparse.ArgumentParser) -> None:
     add("--weights", metavar="FILE", help="the model to start from (default: starter)")
     add("--objects", metavar="NAMES", help='your own things: "a, b" or a text file')
     add("--detections", metavar="PATH", help="boxes to use: COCO's or Ultralytics' results")
-    add("--detector", metavar="DIR", help="the hub detector's files, for use without a network")
     add("--resume", action="store_true", help="continue the run in DIR")
-    add = parser.add_argument_group("your own detector; without --weights, new heads").add_argument
-    add("--detector-config", metavar="FILE", help="its Detectron2 YAML, or model zoo name")
-    add("--detector-weights", metavar="FILE", help="its weights (default: the model zoo's)")
+    add = parser.add_argument_group("detector; with yours and no --weights, new heads").add_argument
+    _detector(add)
     add("--head", action="append", help="NBT (default), CGO or UpDown; may be repeated")
     _overrides(parser)
 
@@ -180,7 +177,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     add("--compare", metavar="FILE", help="other results, for a paired test of CIDEr")
     add("--metrics", nargs="+", metavar="NAME", help="of BLEU METEOR ROUGE-L CIDEr, and SPICE")
     add("--held-out", nargs="*", metavar="CLASS", help="novel objects (default: the papers' 8)")
-    add("--synonyms", metavar="FILE", help="the words for each class, one class a line")
+    add("--synonyms", metavar="FILE", help=_SYNONYMS)
     add("--document-frequencies", metavar="REFS", help="other references, to weigh CIDEr's n-grams")
     add("--subset", action="store_true", help="score the images that have a result")
     add("--json", metavar="OUT", help="write the scores here too")
@@ -201,9 +198,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace OUT")
     add = parser.add_argument_group("for onnx and pt2").add_argument
     add("--head", help="nbt or cgo (default: the model's first)")
-    add("--detector", metavar="DIR", help="the hub detector's files, for use without a network")
-    add("--detector-config", metavar="FILE", help="another detector: its YAML or model zoo name")
-    add("--detector-weights", metavar="FILE", help="its weights (default: the model zoo's)")
+    _detector(add)
 
 
 def _split(parser: argparse.ArgumentParser) -> None:
@@ -213,7 +208,7 @@ def _split(parser: argparse.ArgumentParser) -> None:
     add("--captions", required=True, metavar="FILE")
     _keys(add)
     add("--instances", required=True, metavar="FILE")
-    add("--synonyms", metavar="FILE", help="the words for each class, one class a line")
+    add("--synonyms", metavar="FILE", help=_SYNONYMS)
     add("--held-out", nargs="+", metavar="CLASS", help="default: the papers' 8")
     add("--share", type=float, default=1 / 3, help="of the images, for held-out val and test")
     add("--seed", type=int, default=123)
@@ -235,7 +230,13 @@ def _data(parser: argparse.ArgumentParser, images: bool, captions: bool = True) 
     _keys(add)
     add("--instances", metavar="FILE", help="boxes in COCO's format, of some photos or all")
     add("--classes", metavar="FILE", help="the detector's class names in order, one a line")
-    add("--synonyms", metavar="FILE", help="the words for each class, one class a line")
+    add("--synonyms", metavar="FILE", help=_SYNONYMS)
+
+
+def _detector(add: Any) -> None:
+    add("--detector", metavar="DIR", help="the hub detector's files, for use without a network")
+    add("--detector-config", metavar="FILE", help="another detector: its YAML or model zoo name")
+    add("--detector-weights", metavar="FILE", help="its weights (default: the model zoo's)")
 
 
 def _keys(add: Any) -> None:

@@ -76,8 +76,8 @@ def export(weights: str, target: StrPath, half: bool = True, overrides: Sequence
             cfg.MODEL.CAPTION[key] = _hub_model(key, own.MODEL.CAPTION[key], state)
     cfg.OUTPUT_DIR, cfg.SOLVER.LAYOUTS_PER_BATCH = "", 0  # since no data set is named
     about = provenance(own, weights)
-    origin = about["origin"].partition("?")[0].rstrip("/")
-    about["origin"] = origin if _PUBLIC.fullmatch(origin) else re.split(r"[/\\]", origin)[-1]
+    origin = re.split("[?#]", about["origin"])[0].rstrip("/")
+    about["origin"] = origin if _PUBLIC.fullmatch(origin) else re.split(r"[/\\@]", origin)[-1]
     about |= {"version": EXPORT_VERSION, "config": overridden(cfg, overrides).dump()}
 
     def small(tensor: torch.Tensor) -> torch.Tensor:

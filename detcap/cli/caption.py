@@ -12,13 +12,16 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..config.files import config_files
 from ..data.folders import find_photos
 from ..data.readers import category_names, detections_for
+from ..data.readers.ultralytics import name_files
 from ..engine.setup import keep_freed_memory
 from ..predict.captioner import Captioner
 from ..predict.result import Result
 from ..text.names import Names, read_names
-from ..utils.files import writing
+from ..utils import hub
+from ..utils.files import file_digest, writing
 from ..utils.reading import local_path
 from ..utils.stored import SHIPPED, weights_file
 from ..visualization.drawings import is_drawing
@@ -42,7 +45,6 @@ def run(args: argparse.Namespace) -> int:
     """Caption the photos, and return the exit status."""
     photos = _find_photos(args.paths, args.draw)
     writers = Writers(args, photos)
-    writers.check(_inputs(args, photos))
     objects = None if args.objects is None else read_names(args.objects)
     captioner = Captioner.from_pretrained(
         args.weights,
@@ -104,15 +106,6 @@ def _find_photos(paths: Sequence[str], drawings_folder: str | None) -> list[str]
     return photos
 
 
-def _inputs(args: argparse.Namespace, photos: Sequence[str]) -> list[Any]:
-    weights = args.weights or str(SHIPPED["starter"]), args.detector_weights or ""
-    models = args.detector, args.detector_config, args.object_detector, args.object_classifier
-    labels = [args.detections]
-    if args.detections and os.path.isdir(args.detections):  # outputs may lie beside the labels
-        labels = [x for x in Path(args.detections).rglob("*") if x.suffix in (".txt", ".yaml")]
-    return [*photos, *map(weights_file, weights), *models, *labels, args.classes, args.objects]
-
-
 def _given_boxes(
     args: argparse.Namespace, photos: Sequence[str], captioner: Captioner
 ) -> list[list[dict[str, Any]]] | None:
@@ -150,22 +143,29 @@ def _options_that_change_captions(
     for name in "detector_config", "classes":  # each a file or a name
         value = getattr(args, name)
         (files if value and os.path.isfile(value) else values)[name] = value
-    values |= {name: f"a file with SHA-256 {_digest(x)}" for name, x in files.items() if x}
-    return {f"--{name.replace('_', '-')}": value for name, value in values.items() if value}
+    values |= {name: _hashed(path) for name, path in files.items() if path}
+    options = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value}
+    bases = config_files(args.detector_config)[1:] if args.detector_config else []
+    lists = name_files(args.detections) if args.detections and not args.classes else []
+    detr = args.detector and file_digest(weights_file(args.detector))
+    return options | {
+        "the _BASE_ of --detector-config": ", ".join(map(_hashed, bases)),
+        "the class list beside --detections": ", ".join(map(_hashed, lists)),
+        "the SHA-256 of --detector": None if detr == hub.USUAL_DETR[1] else detr,
+    }
 
 
-def _digest(path: str) -> str:
-    """A short hash of a file, or of the names and contents of a folder's files."""
-    for name, digest in SHIPPED_DIGESTS.items():
-        if path == str(SHIPPED[name]):
-            return digest
-    hashed, root = hashlib.sha256(), Path(local_path(path))
-    for each in sorted(filter(Path.is_file, root.rglob("*"))) if root.is_dir() else [root]:
-        hashed.update(os.fsencode(each.relative_to(root)) if root.is_dir() else b"")
-        with open(each, "rb") as file:
-            while block := file.read(2**20):
-                hashed.update(block)
-    return hashed.hexdigest()[:16]
+def _hashed(path: str) -> str:
+    """How a run note describes a file, or the names and contents of a folder's files."""
+    shipped = {str(SHIPPED[name]): digest for name, digest in SHIPPED_DIGESTS.items()}
+    if os.path.isdir(path):
+        hashed = hashlib.sha256()
+        for file in sorted(filter(Path.is_file, Path(path).rglob("*"))):
+            hashed.update(os.fsencode(file.relative_to(path)) + file.read_bytes())
+        digest = hashed.hexdigest()
+    else:
+        digest = shipped.get(path) or file_digest(local_path(path)) or ""
+    return f"a file with SHA-256 {digest[:16]}"
 
 
 def _show(result: Result, quiet: bool) -> None:

@@ -3,16 +3,17 @@
 import argparse
 import os
 
+from detectron2.config import CfgNode
 from PIL import Image
 
 from ..checkpoint.export import export
 from ..data.declarations import declared
 from ..export.files import paths_of, write_graph
 from ..export.graph import CaptionGraph
+from ..modeling.base import CaptionModel
 from ..predict.captioner import Captioner
 from ..predict.pretrained import load_pretrained
-from ..utils.stored import weights_file
-from .outputs import check_outputs
+from .outputs import check_outputs, inputs_of
 
 _ENDINGS = {"safetensors": ".safetensors", "pt2": ".pt2", "onnx": "_onnx"}
 _FOR_GRAPHS = "head", "detector", "detector_config", "detector_weights"
@@ -28,26 +29,27 @@ def run(args: argparse.Namespace) -> None:
     if args.format != "onnx" and not out.endswith(ending := _ENDINGS[args.format]):
         raise ValueError(f"{out} must end in {ending}; or pass another --format")
     paths = paths_of(args.format, out) if is_graph else [out]
-    detector = args.detector, args.detector_config, args.detector_weights
-    inputs = weights_file(args.checkpoint), *detector
-    check_outputs([("export", path) for path in paths], inputs, args.overwrite)
+    check_outputs([("export", path) for path in paths], inputs_of(args, "out"), args.overwrite)
     if args.set:
         _try_overrides(args)
     if is_graph:
-        model, cfg = load_pretrained(args.checkpoint, "cpu", "fp32", *detector, args.set)
-        write_graph(CaptionGraph(model, cfg, args.head), args.format, out)
+        write_graph(CaptionGraph(*_load(args), args.head), args.format, out)
     else:
         export(args.checkpoint, out, half=not args.fp32, overrides=args.set)
     print(f"{out}: {sum(map(os.path.getsize, paths)) / 1e6:.1f} MB")
+
+
+def _load(args: argparse.Namespace) -> tuple[CaptionModel, CfgNode]:
+    detector = args.detector, args.detector_config, args.detector_weights
+    return load_pretrained(args.checkpoint, "cpu", "fp32", *detector, args.set)
 
 
 def _try_overrides(args: argparse.Namespace) -> None:
     """Raise unless the model loads with --set, and each of its heads writes a caption."""
     if keys := {"MODEL.WEIGHTS", "MODEL.CAPTION.WEIGHTS"}.intersection(args.set[::2]):
         raise ValueError(f"--set cannot change {keys.pop()}; export those weights instead")
-    detector = args.detector, args.detector_config, args.detector_weights
     try:
-        model, cfg = load_pretrained(args.checkpoint, "cpu", "fp32", *detector, args.set)
+        model, cfg = _load(args)
         boxes = [{"box": (8, 8, 40, 40), "label": model.language.class_names[0]}]
         for head in () if declared(cfg).source else model.caption_heads:
             Captioner(model, cfg)(Image.new("RGB", (64, 64)), detections=boxes, head=head)

@@ -7,6 +7,7 @@ replaces OUT writes the hidden `.OUT.new`, which takes OUT's place when the run 
 
 import contextlib
 import functools
+import hashlib
 import json
 import logging
 import os
@@ -15,18 +16,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from ..data.photos import UnreadablePhoto, photo_bytes
 from ..utils.files import (
     check_version,
-    copy_permissions,
     file_digest,
+    has_content,
     locked,
     open_output,
-    suffixed,
     write_json,
     write_whole,
     writing,
 )
 from ..utils.reading import is_url
+from .outputs import beside, finish_replacement, start_replacement
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class _Earlier(NamedTuple):
     """What is held in memory of an earlier record."""
 
     file: str
-    sha256: str | None  # None for a failure, for a URL, and in older records
+    sha256: str | None  # None for a failure, and in older records
     failed: bool
 
 
@@ -47,7 +49,8 @@ class Journal:
     Args:
         path: "-" is standard output.
         photos: those of this run.
-        options: a value for each flag that changes captions; a resumed run must have the same.
+        options: what changes captions; a resumed run must have the same. A flag that the note
+            lacks was not given. Any other entry that it lacks is newer than it, and goes unchecked.
         resume: keep the earlier records that still hold.
         overwrite: with `resume`, continue an interrupted replacement of the file, if there is one.
 
@@ -65,12 +68,12 @@ class Journal:
     ) -> None:
         self._target = self._path = path
         self._is_file = path != "-" and (os.path.isfile(path) or not os.path.exists(path))
-        self._photos, self._options = photos, options
+        self._photos, self._options = {_place(photo): photo for photo in photos}, options
         self._resume, self._overwrite = resume, overwrite
         self._stack = contextlib.ExitStack()
         self._file: IO[bytes] | None = None
         self._folder = os.getcwd()
-        self._digest = functools.cache(file_digest)
+        self._digest = functools.cache(self._read_digest)
         self._kept: dict[int, str] = {}  # each kept record's number, and its photo's path now
         self._unchecked_heads: set[str] = set()  # of earlier records whose options are not known
         self._captioned = False
@@ -79,13 +82,13 @@ class Journal:
     def __enter__(self) -> "Journal":
         if self._is_file:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(locked(_beside(self._target, ".lock"), self._target))
-                new = _beside(self._target, ".new")
+                stack.enter_context(locked(beside(self._target, ".lock"), self._target))
+                new = beside(self._target, ".new")
                 if not self._resume:
-                    self._path = new if _has_content(self._target) else self._target
-                elif self._overwrite and _has_content(new):
+                    self._path = new if has_content(self._target) else self._target
+                elif self._overwrite and has_content(new):
                     self._path = new
-                if self._resume and _has_content(self._path):
+                if self._resume and has_content(self._path):
                     self._read_earlier()
                 self._stack = stack.pop_all()
         return self
@@ -113,11 +116,12 @@ class Journal:
                     for number, record in enumerate(self._records()):
                         if number in self._kept:
                             file.write(_line(record | {"file": self._kept[number]}))
-            else:
+            elif self._path == self._target:
                 open_output(self._path, "wb").close()
-                copy_permissions(self._target, self._path)
+            else:
+                start_replacement(self._target)
             if not self._unchecked_heads:
-                note = _beside(self._path, ".run")
+                note = beside(self._path, ".run")
                 folder = os.path.relpath(self._folder, os.path.dirname(note))
                 about = {"version": FORMAT_VERSION, "folder": folder, "options": self._options}
                 write_json(note, about)
@@ -132,9 +136,8 @@ class Journal:
 
     def earlier(self) -> Iterator[dict[str, Any]]:
         """The kept records, each naming its photo as this run does. Call it after `start`."""
-        ours = {_place(photo): photo for photo in self._photos}
         for file, record in zip(self.earlier_files(), self._records(), strict=False):
-            yield record | {"file": ours.get(_place(file), file)}
+            yield record | {"file": self._photos.get(_place(file), file)}
 
     def add(self, record: dict[str, Any]) -> None:
         """Append a record, and flush it."""
@@ -167,34 +170,37 @@ class Journal:
         # The noted folder is wrong once it is renamed, or once OUT and its note are moved.
         self._folder = here if not has_photos(noted) and has_photos(here) else noted
         self._match(earlier)
-        if any(not (x.sha256 or x.failed or is_url(x.file)) for x in earlier):
+        if any(not (x.sha256 or x.failed) for x in earlier):
             message = '%s has records without a "sha256", so a change to their photos goes unseen'
             logger.warning(message, self._target)
 
     def _match(self, earlier: Sequence[_Earlier]) -> None:
         """Decide which records stay, and for which photos."""
-        new = {_place(photo): photo for photo in self._photos}  # the photos without a record
         lost: dict[int, _Earlier] = {}  # the records whose photo has changed, moved or gone
+        changed: set[str | None] = set()
         for number, record in enumerate(earlier):
             path = _rebased(record.file, self._folder, os.getcwd())
-            photo = new.pop(_place(path), None)
+            photo = self._photos.get(_place(path))
             if record.failed:
                 if photo is None and os.path.exists(path):  # those of this run are tried again
                     self._kept[number] = record.file
-            elif self._is_current(record, self._folder) or is_url(path):
+            elif self._is_current(record, self._folder):
                 self._kept[number] = record.file
                 self.done.update([photo] if photo else [])
             else:
                 lost[number] = record
-
-        self._follow_moves(lost, list(new.values()))
+                changed.add(photo)
+        self._follow_moves(lost, changed)
         self._kept = dict(sorted(self._kept.items()))
 
-    def _follow_moves(self, lost: dict[int, _Earlier], new: Sequence[str]) -> None:
+    def _follow_moves(self, lost: dict[int, _Earlier], changed: set[str | None]) -> None:
         """Give lost records to the new photos of the same content. Drop those of changed photos."""
+        new = [photo for photo in self._photos.values() if photo not in self.done]
         by_content: dict[object, list[str]] = {}
         for photo in reversed(new) if lost else ():
-            by_content.setdefault(self._key(photo, self._digest(photo)), []).append(photo)
+            same = by_content.setdefault(self._key(photo, self._digest(photo)), [])
+            if photo not in changed:  # or it would keep the text and drawing of another photo
+                same.append(photo)
         renamed: dict[str, str] = {}  # folders
         for number, (file, sha256, _) in list(lost.items()):
             if sha256 and (same := by_content.get(self._key(file, sha256))):
@@ -213,18 +219,23 @@ class Journal:
                 )
             if self._key(file, sha256) in by_content:  # an equal record has taken its photo
                 continue
-            places = (
-                os.path.join(self._folder, x, name) for x in (folder, renamed.get(folder, folder))
-            )
+            moved = os.path.join(renamed.get(folder, folder), name)
+            places = (_rebased(x, self._folder, os.getcwd()) for x in (file, moved))
             if not any(self._digest(x) not in (None, sha256) for x in places):  # it may come back
                 self._kept[number] = file
 
     def _is_current(self, record: _Earlier, folder: str) -> bool:
         """Whether the record's photo is at its path and, as far as can be told, unchanged."""
-        path = os.path.join(folder, record.file)
+        path = _rebased(record.file, folder, os.getcwd())
         if record.sha256:
             return self._digest(path) == record.sha256
-        return not record.failed and os.path.exists(path)
+        return not record.failed and (is_url(path) or os.path.exists(path))
+
+    def _read_digest(self, path: str) -> str | None:
+        if is_url(path) and path in self._photos:  # no other address in OUT is contacted
+            with contextlib.suppress(UnreadablePhoto):
+                return hashlib.sha256(photo_bytes(path)).hexdigest()
+        return file_digest(path)
 
     def _key(self, file: str, sha256: str | None) -> object:
         # Given boxes are looked up by a photo's name, so under another name it may get others.
@@ -232,7 +243,7 @@ class Journal:
 
     def _check_note(self) -> str | None:
         """Refuse other options than the noted ones, and return the noted folder."""
-        note = _beside(self._path, ".run")
+        note = beside(self._path, ".run")
         if not os.path.exists(note):
             logger.warning("%s does not say with which options it began; give the same", self._path)
             return None
@@ -246,7 +257,8 @@ class Journal:
         changes = [
             f"{flag} was {theirs.get(flag) or 'not given'}, and is {ours or 'not given'}"
             for flag, ours in (dict.fromkeys(theirs) | self._options).items()
-            if (theirs.get(flag) or None) != (ours or None)
+            if (flag in theirs or flag.startswith("--"))
+            and (theirs.get(flag) or None) != (ours or None)
         ]
         if changes:
             raise ValueError(
@@ -276,16 +288,16 @@ class Journal:
 
     def _replace_target(self) -> None:
         # A kill between these steps leaves records without a note, never with another run's.
-        note = Path(_beside(self._target, ".run"))
+        note = Path(beside(self._target, ".run"))
         with writing(self._target):
             note.unlink(missing_ok=True)
-            os.replace(self._path, os.path.realpath(self._target))
+            finish_replacement(self._target)
             with contextlib.suppress(FileNotFoundError):
-                os.replace(_beside(self._path, ".run"), note)
+                os.replace(beside(self._path, ".run"), note)
 
     def _discard_new(self) -> None:
-        new = _beside(self._target, ".new")
-        for path in new, _beside(new, ".run"):
+        new = beside(self._target, ".new")
+        for path in new, beside(new, ".run"):
             Path(path).unlink(missing_ok=True)
 
 
@@ -301,16 +313,6 @@ def _line(record: dict[str, Any]) -> bytes:
 
 def _heads(record: dict[str, Any]) -> set[str]:
     return {caption["head"] for caption in record.get("captions", ())}
-
-
-def _has_content(path: str) -> bool:
-    return os.path.isfile(path) and os.path.getsize(path) > 0
-
-
-def _beside(path: str, suffix: str) -> str:
-    """The hidden file with this suffix that belongs to `path`."""
-    folder, name = os.path.split(os.path.realpath(path))
-    return os.path.join(folder, suffixed(f".{name}", suffix))
 
 
 def _place(path: str) -> str:

@@ -1,6 +1,7 @@
 """The rule for every output of a command.
 
 An output is never an input or a photo, and an existing file is replaced only with `--overwrite`.
+While a run lasts, the replacement of OUT waits beside it as the hidden `.OUT.new`.
 """
 
 import argparse
@@ -9,13 +10,28 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..config.files import config_files
 from ..data.folders import is_photo
 from ..data.photos import looks_like_photo
-from ..utils.files import StrPath, identity, remove_partial, strings_in, writing
+from ..data.readers.ultralytics import name_files
+from ..utils.files import (
+    StrPath,
+    copy_permissions,
+    has_content,
+    identity,
+    remove_partial,
+    strings_in,
+    suffixed,
+    writing,
+)
+from ..utils.stored import SHIPPED, weights_file
 from ..visualization.drawings import is_drawing
 
 # Arguments that may name a folder whose files are read. Photos are protected wherever they lie.
-_FOLDER_ARGUMENTS = "captions", "detections", "document_frequencies", "results"
+_FOLDER_ARGUMENTS = (
+    *("captions", "document_frequencies", "results"),
+    *("detector", "object_detector", "object_classifier"),
+)
 
 
 def check_arguments(
@@ -28,11 +44,22 @@ def check_arguments(
         names: the arguments that are outputs.
         inputs: further inputs, such as the files that a config names.
     """
-    given = dict(vars(args))
-    outputs = [(f"--{name}", given.pop(name)) for name in names]
-    files = filter(os.path.isfile, strings_in(given))
-    folders = strings_in([given.get(name) for name in _FOLDER_ARGUMENTS])
-    check_outputs(outputs, [*inputs, *files, *folders], args.overwrite)
+    outputs = [(f"--{name}", getattr(args, name)) for name in names]
+    check_outputs(outputs, [*inputs, *inputs_of(args, *names)], args.overwrite)
+
+
+def inputs_of(args: argparse.Namespace, *outputs: str) -> list[StrPath]:
+    """What a command reads by its arguments, apart from those that are named as `outputs`."""
+    given = {name: value for name, value in vars(args).items() if name not in outputs}
+    found: list[StrPath] = [*SHIPPED.values()]
+    found += filter(os.path.isfile, map(weights_file, strings_in(given)))
+    found += strings_in([given.get(name) for name in _FOLDER_ARGUMENTS])
+    for config in strings_in([given.get("config_file"), given.get("detector_config")]):
+        found += config_files(config)
+    if boxes := given.get("detections"):  # outputs may lie in a folder of labels
+        found += [x for x in Path(boxes).rglob("*") if x.suffix.lower() in (".txt", ".json")]
+        found += name_files(boxes)
+    return found
 
 
 def check_outputs(
@@ -66,7 +93,7 @@ def check_outputs(
             raise ValueError(f"{start} {written[key]} writes too; name another output")
         if os.path.isfile(real):
             _check_replaceable(real, read, start)
-            if os.path.getsize(real) and not overwrite:
+            if has_content(real) and not overwrite:
                 raise FileExistsError(f"{start} exists; pass {way_out}, or name another output")
         written[key] = option
         folders.setdefault(os.path.dirname(real), path)
@@ -76,6 +103,28 @@ def check_outputs(
             folder = os.path.dirname(folder)
         with writing(path), tempfile.TemporaryFile(dir=folder):
             pass
+
+
+def beside(path: str, suffix: str) -> str:
+    """The hidden file with this suffix that belongs to `path`."""
+    folder, name = os.path.split(os.path.realpath(path))
+    return os.path.join(folder, suffixed(f".{name}", suffix))
+
+
+def start_replacement(path: str) -> str:
+    """Create the empty `.OUT.new` with the permissions of OUT, and return its path."""
+    new = Path(beside(path, ".new"))
+    with writing(path):
+        new.unlink(missing_ok=True)
+        new.touch()
+    copy_permissions(path, new)
+    return str(new)
+
+
+def finish_replacement(path: str) -> None:
+    """Put `.OUT.new` in the place of OUT."""
+    with writing(path):
+        os.replace(beside(path, ".new"), os.path.realpath(path))
 
 
 def _check_replaceable(path: str, read: dict[object, str], start: str) -> None:

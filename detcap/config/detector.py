@@ -14,13 +14,13 @@ def find_detector(name: str, weights: str | None) -> tuple[CfgNode, str]:
     if os.path.isfile(name):
         if not weights:  # a trained detector's MODEL.WEIGHTS are those that it started from
             raise ValueError(f"--detector-config {name} needs --detector-weights")
-        return read_detector_config(name), weights
+        return _read(name), weights
     if (path := named_config(name)) is None:
         raise ValueError(
             f"--detector-config {name} is no file, and no trained model of Detectron2's zoo, such "
             "as COCO-Detection/faster_rcnn_R_101_FPN_3x.yaml"
         )
-    detector = read_detector_config(path)
+    detector = _read(path)
     if weights or "CAPTION" in detector.MODEL:
         return detector, weights or detector.MODEL.WEIGHTS
     if url := zoo_weights(name):
@@ -28,7 +28,7 @@ def find_detector(name: str, weights: str | None) -> tuple[CfgNode, str]:
     raise ValueError(f"the model zoo has no trained model of {name}; pass --detector-weights")
 
 
-def read_detector_config(path: str) -> CfgNode:
+def _read(path: str) -> CfgNode:
     """A detector's YAML, which may come from another release of Detectron2."""
     detector = get_cfg()
     detector.set_new_allowed(True)

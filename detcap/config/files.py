@@ -17,6 +17,7 @@ from detectron2.config import CfgNode
 # The zoo is read as files, since importing it needs `pkg_resources`, which setuptools has dropped.
 _ZOO = Path(detectron2.__file__).with_name("model_zoo")
 _ZOO_URL = "https://dl.fbaipublicfiles.com/detectron2"
+_WEB = "http://", "https://"
 # The expression for the anchors in the zoo's RetinaNet, without its spaces, for any base sizes.
 _ANCHORS = re.compile(
     re.escape("[[x,x*2**(1.0/3),x*2**(2.0/3)]forxin[") + r"((?:\d+(?:\.\d*)?(?:,|(?=\])))+)\]\]"
@@ -79,33 +80,49 @@ def merge_file(cfg: CfgNode, path: str) -> None:
         del vars(cfg)["load_yaml_with_base"]
 
 
+def config_files(name: str) -> list[str]:
+    """The local files of a config that is given by its path or name: itself, then its bases."""
+    first = name if os.path.isfile(name) else named_config(name)
+    files = [first] if first else []
+    for file in files:  # it grows
+        with contextlib.suppress(OSError, ValueError, yaml.YAMLError):  # `merge_file` says why
+            bases = filter(os.path.isfile, _read(file).get("_BASE_", ()))
+            files += [x for x in bases if not any(os.path.samefile(x, y) for y in files)]
+    return files
+
+
 class _PlainFiles(CfgNode):
-    """Hands Detectron2 each file as plain YAML, with the names in its `_BASE_` made paths."""
+    """Hands Detectron2 each file as plain YAML."""
 
     @classmethod
     def _open_cfg(cls, filename: str) -> io.StringIO:
-        if filename.endswith(".py"):
-            raise ValueError(
-                f"{filename} is a LazyConfig, which is Python code, and detcap's commands read "
-                "only YAML; build its model in a script, and call `attach_caption_heads` on it"
-            )
-        try:
-            # A URL is not cached: Detectron2's cache would confuse two hosts, and never expire.
-            with urlopen(filename, timeout=60) if _is_url(filename) else open(filename, "rb") as f:
-                values = yaml.load(f, _Loader)
-        except yaml.reader.ReaderError as error:
-            raise ValueError(
-                f"the config {filename} is not UTF-8 text (at position {error.position}); name a "
-                "YAML file, saved as UTF-8"
-            ) from None
-        except OSError as error:
-            raise OSError(f"cannot read the config {filename}: {error}") from error
-        if not isinstance(values, dict):
-            raise ValueError(f"bad config {filename}: it must map keys to values")
-        if "_BASE_" in values:
-            bases = values["_BASE_"] if isinstance(values["_BASE_"], list) else [values["_BASE_"]]
-            values["_BASE_"] = [_base_path(str(base), filename) for base in bases]
-        return io.StringIO(yaml.safe_dump(values, sort_keys=False))
+        return io.StringIO(yaml.safe_dump(_read(filename), sort_keys=False))
+
+
+def _read(path: str) -> dict[str, Any]:
+    """One file's values, with its `_BASE_` as a list of whole paths."""
+    if path.endswith(".py"):
+        raise ValueError(
+            f"{path} is a LazyConfig, which is Python code, and detcap's commands read only YAML; "
+            "build its model in a script, and call `attach_caption_heads` on it"
+        )
+    try:
+        # A URL is not cached: Detectron2's cache would confuse two hosts, and never expire.
+        with urlopen(path, timeout=60) if path.startswith(_WEB) else open(path, "rb") as file:
+            values = yaml.load(file, _Loader)
+    except yaml.reader.ReaderError as error:
+        raise ValueError(
+            f"the config {path} is not UTF-8 text (at position {error.position}); name a YAML "
+            "file, saved as UTF-8"
+        ) from None
+    except OSError as error:
+        raise OSError(f"cannot read the config {path}: {error}") from error
+    if not isinstance(values, dict):
+        raise ValueError(f"bad config {path}: it must map keys to values")
+    if "_BASE_" in values:
+        bases = values["_BASE_"] if isinstance(values["_BASE_"], list) else [values["_BASE_"]]
+        values["_BASE_"] = [_base_path(str(base), path) for base in bases]
+    return values
 
 
 class _Loader(yaml.SafeLoader):
@@ -126,16 +143,12 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.construct_python)
 
 
-def _is_url(path: str) -> bool:
-    return path.startswith(("http://", "https://"))
-
-
 def _base_path(base: str, child: str) -> str:
-    if _is_url(base) or _is_url(child):
+    if base.startswith(_WEB) or child.startswith(_WEB):
         return base
-    path = os.path.join(os.path.dirname(child), os.path.expanduser(base))
+    path = os.path.join(os.getcwd(), os.path.dirname(child), os.path.expanduser(base))
     if os.path.isfile(path) and not os.path.samefile(path, child):
-        return base
+        return path
     if named := named_config(base):
         return os.path.abspath(named)
     raise FileNotFoundError(

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ..config import one_of
-from ..layers import nms, roi_align  # noqa: F401  (they register the operators)
+from ..layers import roi_align
 from ..layers.boxes import extents, take
 from ..modeling.base import CaptionModel
 from ..text.tokenizer import DEFAULT_TOKENIZER, POSSESSIVE, UNSPACED

@@ -24,7 +24,7 @@ from ..modeling.detectors.function import DetectorFunction, call_detector
 from ..structures import Caption, Guide, SearchOptions
 from ..text.editing import neutralise
 from ..text.names import Names, read_names
-from ..utils.files import StrPath, file_digest
+from ..utils.files import StrPath
 from ..utils.stored import SHIPPED
 from ..visualization.drawings import preview
 from .objects.finder import ObjectFinder
@@ -304,8 +304,7 @@ class Captioner:
         return list(dict.fromkeys(chosen or list(heads)[:1]))
 
     def _prepare(self, source: Photo, detections: Any, job: _Job) -> _Prepared:
-        digest = file_digest(name_of(source))  # first, so that a later change is never missed
-        photo = open_photo(source)
+        photo, digest = open_photo(source)
         if detections is None and self._detector is not None:
             with self._lock:
                 detections = call_detector(self._detector, photo)

@@ -52,17 +52,19 @@ class Result:
 
     def draw(self) -> Image.Image:
         """The photo, with each grounded word coloured like its box."""
-        if self.error is not None:
-            raise ValueError(self.error)
-        photo = Image.open(io.BytesIO(self.preview))
-        return draw_captions(photo, self.captions, (self.width, self.height))
+        return draw_captions(self._photo(), self.captions, (self.width, self.height))
 
     def draw_attention(self, index: int = 0) -> Image.Image:
         """The photo once for each word of a caption, lit where the decoder looked."""
-        if self.error is not None or not self.captions[index].words:
-            raise ValueError(self.error or "the caption has no `words`; ask for `details=True`")
-        photo = Image.open(io.BytesIO(self.preview))
-        return draw_attention(photo, self.captions[index].words, (self.width, self.height))
+        photo = self._photo()
+        if not (words := self.captions[index].words):
+            raise ValueError("the caption has no `words`; ask for `details=True`")
+        return draw_attention(photo, words, (self.width, self.height))
+
+    def _photo(self) -> Image.Image:
+        if self.error is not None:
+            raise ValueError(self.error)
+        return Image.open(io.BytesIO(self.preview))
 
     def to_dict(self) -> dict[str, Any]:
         """The record that `detcap caption --jsonl` writes."""

@@ -1,5 +1,6 @@
 """The forms in which users give photos and detections."""
 
+import hashlib
 import io
 import os
 from typing import IO, Any
@@ -8,8 +9,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..data.photos import UnreadablePhoto, decode_photo, read_photo, upright_rgb
-from ..utils.files import StrPath
+from ..data.photos import UnreadablePhoto, decode_photo, photo_bytes, read_photo, upright_rgb
+from ..utils.files import StrPath, file_digest
+from ..utils.reading import is_url
 from .result import Detection, Result
 
 Photo = StrPath | bytes | IO[bytes] | Image.Image | np.ndarray | torch.Tensor
@@ -31,8 +33,16 @@ def name_of(photo: Photo) -> str | None:
     return os.fspath(name) if isinstance(name, str | os.PathLike) else None
 
 
-def open_photo(photo: Any) -> Image.Image:
-    """Any `Photo`, upright and in RGB."""
+def open_photo(photo: Photo) -> tuple[Image.Image, str | None]:
+    """Any `Photo`, upright and in RGB, and the SHA-256 of its file if it has one."""
+    if isinstance(photo, str) and is_url(photo):
+        content = photo_bytes(photo)
+        return decode_photo(content, photo), hashlib.sha256(content).hexdigest()
+    digest = file_digest(name_of(photo))  # first, so that a later change is never missed
+    return _pixels_of(photo), digest
+
+
+def _pixels_of(photo: Any) -> Image.Image:
     if isinstance(photo, str | os.PathLike):
         return read_photo(photo)
     if isinstance(photo, io.TextIOBase):

@@ -128,6 +128,11 @@ def locked(lock_file: StrPath, output: StrPath, wait: float = 0) -> Iterator[Non
         lock.release()
 
 
+def has_content(path: StrPath) -> bool:
+    """Whether there is a file that is not empty, so that writing it would lose something."""
+    return os.path.isfile(path) and os.path.getsize(path) > 0
+
+
 def identity(path: StrPath) -> object:
     """A value that is equal for all paths and links, symbolic or hard, to one file."""
     real = os.path.realpath(path)

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from typing import IO, Any
 
-from ..data.photos import UnreadablePhoto, read_photo
+from ..data.photos import UnreadablePhoto, is_readable, read_photo
 from ..structures import Caption, Record
-from ..utils.files import StrPath, short_names, write_whole
+from ..utils.files import StrPath, has_content, short_names, write_whole
 from .drawings import colours_of, preview
 
 logger = logging.getLogger(__name__)
@@ -102,23 +102,13 @@ class Gallery:
         self._file.write(html.encode(errors="replace"))
 
 
-class _KeepEarlierPage(Exception):
-    pass
-
-
 @contextlib.contextmanager
 def open_gallery(path: StrPath, photos: Iterable[str]) -> Iterator[Gallery]:
-    """Write a gallery that names `photos` from their common folder.
-
-    One that is interrupted, or that shows no caption, leaves an earlier file alone.
-    """
-    with contextlib.suppress(_KeepEarlierPage), write_whole(path) as file:
+    """Write a gallery, whole or not at all, that names `photos` from their common folder."""
+    with write_whole(path) as file:
         file.write(_HEAD.encode())
-        yield (gallery := Gallery(file, photos))
+        yield Gallery(file, photos)
         file.write(_TAIL.encode())
-        if not gallery.has_captions and os.path.isfile(path) and os.path.getsize(path):
-            logger.warning("No captioned photo could be shown, so %s is left as it was", path)
-            raise _KeepEarlierPage
 
 
 def write_worst_first(
@@ -140,7 +130,10 @@ def write_worst_first(
     order = sorted(written, key=lambda image: scores.get("CIDEr", {}).get(image, 0))
     if len(order) > limit:
         logger.info("%s shows the worst %d of %d images", path, limit, len(order))
-    with open_gallery(path, [records[image]["file_name"] for image in order]) as gallery:
+    photos = [records[image]["file_name"] for image in order]
+    if has_content(path) and not any(map(is_readable, photos[:limit])):
+        return logger.warning("None of the photos can be read, so %s is left as it was", path)
+    with open_gallery(path, photos) as gallery:
         for image in order[:limit]:
             note = " · ".join(f"{metric} {values[image]:.1f}" for metric, values in scores.items())
             record = records[image]

@@ -280,6 +280,87 @@ def test_an_interrupted_run_keeps_what_it_captioned(caption, captioned, photos, 
     assert "--beam was 2" in caption(photos, "--jsonl", out, "--resume", status=2).err
 
 
+def test_texts_and_drawings_are_replaced_only_by_a_whole_run(caption, captioned, photos, tmp_path):
+    folder, records_file = photos / "one", ("--jsonl", tmp_path / "out.jsonl")
+    photo(7).save(folder / "y.png")
+    options = folder, "--txt", "--draw", tmp_path / "drawn", "--overwrite"
+    caption(*options, *records_file, "--guide", "elephant")
+    wanted = contents(tmp_path)
+    caption(*options, *records_file)
+    (folder / "x.txt").write_text("typed")
+    (folder / "x.txt").chmod(0o600)
+    before, captioned.stop_at = contents(tmp_path), "y.png"
+    for more in (), records_file:
+        caption(*options, *more, "--guide", "elephant", status=130)
+        assert contents(tmp_path) == before and bool(list(tmp_path.rglob("*.new"))) == bool(more)
+    captioned.stop_at = None
+    caption(*options, *records_file, "--guide", "elephant", "--resume")
+    assert contents(tmp_path) == wanted and not list(tmp_path.rglob("*.new"))
+    assert (folder / "x.txt").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("full", ["--csv", "--html"])
+def test_if_one_output_fails_no_other_is_replaced(caption, photos, tmp_path, full):
+    outputs = {f"--{name}": tmp_path / name for name in ("jsonl", "coco", "csv", "html")}
+    for path in outputs.values():
+        path.write_text("mine")
+    before, options = contents(tmp_path), (outputs | {full: "/dev/full"}).items()
+    caption(photos / "one", *(x for pair in options for x in pair), "--overwrite", status=2)
+    assert contents(tmp_path) == before
+
+
+def test_a_file_that_appears_during_the_run_is_kept(caption, photos, monkeypatch):
+    text = photos / "one/x.txt"
+    monkeypatch.setattr("detcap.cli.caption.keep_freed_memory", lambda: text.write_text("typed"))
+    assert ".x.txt.new" in caption(photos / "one", "--txt", status=2).err
+    assert text.read_text() == "typed" and text.with_name(".x.txt.new").read_text()
+
+
+def test_renumbered_photos_do_not_keep_each_others_texts(caption, tmp_path):
+    for seed in range(3):
+        photo(seed).save(tmp_path / f"{seed}.png")
+    options = tmp_path / "*.png", "--jsonl", (out := tmp_path / "out"), "--resume", "--txt"
+    caption(*options)
+    for seed in 1, 2:
+        (tmp_path / f"{seed}.png").rename(tmp_path / f"{seed - 1}.png")
+    assert "0.txt, which exists" in caption(*options, status=2).err
+    caption(*options, "--overwrite")
+    assert out.read_text() == caption(tmp_path / "*.png", "--jsonl", "-").out
+
+
+def test_a_photo_that_was_away_for_one_run_leaves_no_failure(caption, photos, tmp_path):
+    path = photos / "one/x.png"
+    caption(*(options := (path, "--jsonl", (out := tmp_path / "out"), "--resume")))
+    before = out.read_text()
+    path.rename(tmp_path / "away")
+    caption(*options, status=1)
+    (tmp_path / "away").rename(path)
+    caption(*options)
+    assert out.read_text() == before
+
+
+def test_a_photo_at_a_url_is_known_by_its_content(caption, captioned, photos, monkeypatch):
+    path, out = photos / "one/x.png", photos / "out.jsonl"
+    monkeypatch.setattr("urllib.request.urlopen", lambda *_, **__: path.open("rb"))
+    for seed in 1, 1, 2:
+        photo(seed).save(path)
+        caption("https://photos.invalid/x.png", "--jsonl", out, "--resume")
+    (record,) = records(out.read_text())
+    assert len(captioned) == 2 and record["sha256"] == hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def test_the_class_list_beside_labels_is_an_input(caption, photos, tmp_path):
+    (tmp_path / "labels").mkdir()
+    (tmp_path / "labels/x.txt").write_text("1 0.5 0.5 0.4 0.4")
+    (names := tmp_path / "data.yaml").write_text("names: [car, elephant]")
+    options = photos / "one", "--detections", tmp_path / "labels"
+    assert "is the input" in caption(*options, "--csv", names, "--overwrite", status=2).err
+    caption(*(options := (*options, "--jsonl", tmp_path / "out", "--resume")))
+    names.write_text("names: [elephant, car]")
+    assert "class list beside --detections was" in caption(*options, status=2).err
+
+
 def test_a_gallery_names_photos_from_their_common_folder(caption, photos, tmp_path):
     (photos / "two/broken.jpg").touch()
     caption(photos, "/mistyped/y.jpg", "--html", page := tmp_path / "g.html", status=1)

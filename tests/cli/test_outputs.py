@@ -58,6 +58,17 @@ def test_an_input_is_refused_by_any_route(tmp_path, route):
         check_arguments(args, "out")
 
 
+@pytest.mark.parametrize("argument", ["config_file", "detector_config"])
+def test_the_bases_of_a_config_are_inputs(tmp_path, argument):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "own.yaml").write_text("_BASE_: [nbt_R101.yaml, sub/middle.yaml]")
+    (tmp_path / "sub/middle.yaml").write_text("_BASE_: ../base.yaml")
+    (base := tmp_path / "base.yaml").write_text("_BASE_: own.yaml")  # a circle must end
+    args = argparse.Namespace(out=base, overwrite=True, **{argument: f"{tmp_path}/own.yaml"})
+    with pytest.raises(ValueError, match=r"is the input .*base\.yaml"):
+        check_arguments(args, "out")
+
+
 def test_outputs_that_cannot_be_written_are_refused_by_name(tmp_path):
     (tmp_path / "empty").touch()
     check(tmp_path / "empty", tmp_path / "new/g.html", os.devnull)

@@ -23,7 +23,13 @@ def rewritten(weights, path, change, state=(), **about):
 
 
 @pytest.mark.parametrize(
-    "place", ["/home/secret/a.pth", "https://me:secret@host/a.pth?key=secret", r"C:\secret\a.pth"]
+    "place",
+    [
+        "/home/secret/a.pth",
+        "https://me:secret@host/a.pth?key=secret",
+        "s3://b/a.pth#secret",
+        r"C:\secret\a.pth",
+    ],
 )
 def test_no_place_travels_under_any_key(tiny_weights, tmp_path, place):
     def fill(node):

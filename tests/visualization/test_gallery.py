@@ -36,6 +36,12 @@ def test_it_needs_no_other_file_and_shows_the_worst_first(page):
     assert re.findall(r"CIDEr ([\d.]+)", html) == ["10.0", "90.0"]
 
 
+def test_a_page_is_kept_if_no_photo_can_be_read(page):
+    before, records = page.read_bytes(), {0: {"file_name": "mistyped/a.png", "captions": []}}
+    write_worst_first(page, records, {0: [Caption("a dog", 0, "")]}, {}, 9)
+    assert page.read_bytes() == before
+
+
 @pytest.mark.slow
 def test_pointing_at_a_word_lights_its_box_and_markup_stays_text(page):
     if not (driver := shutil.which("geckodriver")):
