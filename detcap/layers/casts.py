@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .copies import cast_together  # noqa: F401

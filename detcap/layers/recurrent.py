@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .steps import SharedProduct, joined, lstm_cell  # noqa: F401

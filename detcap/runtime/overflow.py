@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .precision import Overflow, refuse_nan, watching  # noqa: F401
