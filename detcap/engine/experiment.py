@@ -19,8 +19,8 @@ from ..evaluation.table import format_table
 from ..utils.files import write_json
 from .folder import CONFIG, has_checkpoint, hold_folder, save_config
 from .hooks import ProgressBar
-from .reports import FORMAT_VERSION, columns_of
 from .setup import load_config, log_file, logging_to, start_process
+from .testing import FORMAT_VERSION, columns_of
 from .trainer import CaptionTrainer, with_last_checkpoint
 
 logger = logging.getLogger(__name__)

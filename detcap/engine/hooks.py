@@ -18,7 +18,7 @@ from torch import distributed
 from tqdm import tqdm
 
 from .folder import BEST_RESULTS, move_aside, remove_older, save_config
-from .reports import inference_folder
+from .testing import inference_folder
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from PIL import Image
 
 from ..data.photos import read_photo
 from ..modeling.base import CaptionModel
-from ..visualization.drawings import draw_captions
 from ..structures import Record
+from ..visualization.drawings import draw_captions
 
 logger = logging.getLogger(__name__)
 

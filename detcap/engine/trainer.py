@@ -1,29 +1,21 @@
 """Training and evaluation with Detectron2's habits."""
 
 import contextlib
-import functools
 import logging
 import math
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from inspect import getattr_static
 from typing import Any
 
-import numpy as np
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
 from detectron2.evaluation import (
-    DatasetEvaluator,
-    inference_context,
     inference_on_dataset,
-    print_csv_format,
 )
 from detectron2.modeling import build_model
 from detectron2.utils import comm
-from detectron2.utils.logger import log_first_n
 from torch import nn
 
 from ..checkpoint.checkpointer import CaptionCheckpointer
@@ -32,49 +24,38 @@ from ..checkpoint.origin import with_seen
 from ..config import overridden, within
 from ..config.variants import check_variant
 from ..data.build import (
-    build_test_loader,
     build_train_loader,
-    detection_file,
     largest_training_size,
     training_records,
 )
 from ..data.catalog import Records, records_of
-from ..data.declarations import declared, reads_photos
+from ..data.declarations import reads_photos
 from ..data.seen import seen_in
 from ..data.vocabulary import extended_language, new_language
-from ..evaluation.boxes import BoxEvaluator
-from ..evaluation.captions import CaptionEvaluator, JointEvaluators
 from ..evaluation.leaks import find_leaks
-from ..evaluation.table import split_task
 from ..modeling.base import CaptionModel
-from ..modeling.heads import CAPTION_HEADS_REGISTRY
 from ..modeling.stored_language import stored_language, with_head_sizes
-from ..structures import Record, SearchOptions
+from ..structures import Record
 from ..text.language import Language
 from . import solver
 from .caching import prepare_cache
 from .checks import (
     check_batch_size,
-    check_test_set,
     check_training,
     for_training,
-    warn_of_unused_keys,
 )
 from .folder import hold_folder
 from .hooks import LATEST, ClearFolder, KeepBest, KeepLatest, SaveOnSigterm, StopEarly
 from .loop import LOG_PERIOD, TrainingLoop, share, usual_sizes
 from .monitor import LogRates, ShowTrainingBatch, SignalPrinter, show_validation
-from .reports import history_of, inference_folder, report
 from .setup import reseed, return_freed_memory
 from .step import TrainingStep
+from .testing import Tester, box_evaluator, fit_thresholds, history_of
 
 logger = logging.getLogger(__name__)
 
-# The tasks that Detectron2's "copypaste" lines repeat.
-_COPIED = ("bbox", "segm", "keypoints", "caption")
 
-
-class CaptionTrainer(DefaultTrainer):
+class CaptionTrainer(Tester):
     """A `DefaultTrainer` for detcap's models; its `build_*` methods can be overridden likewise."""
 
     def __init__(self, cfg: CfgNode, *, resume: bool = False) -> None:
@@ -149,6 +130,11 @@ class CaptionTrainer(DefaultTrainer):
             unloaded, weights, heads=resuming, detector=resuming or self._model.freeze_detector
         )
         if not resuming:
+            if self._model.language.base and "seen" not in self.checkpointer.provenance:
+                logger.warning(
+                    "The starting weights have no record of their training images, so leaks from "
+                    "those cannot be counted. tools/record_training_images.py adds one."
+                )
             self._started_trained = all(key.startswith("caption") for key in unloaded)
             if self.cfg.SOLVER.DETECTOR_STOP_ITER and not self._started_trained:
                 logger.warning(
@@ -223,13 +209,8 @@ class CaptionTrainer(DefaultTrainer):
             max_ap_drop=cfg.TEST.MAX_AP_DROP,
         )
         result = [ClearFolder()] if comm.is_main_process() else []
-        result += [
-            hooks.IterationTimer(),
-            LogRates(),
-            hooks.LRScheduler(),
-            self._sigterm,
-            keep_best,
-        ]
+        result += [hooks.IterationTimer(), LogRates(), hooks.LRScheduler()]
+        result += [self._sigterm, keep_best]
         if comm.is_main_process():
             kept = within("SOLVER.CHECKPOINTS_KEPT", cfg.SOLVER.CHECKPOINTS_KEPT, 0)
             result.append(KeepLatest(self.checkpointer, cfg.SOLVER.CHECKPOINT_PERIOD, kept))
@@ -279,110 +260,24 @@ class CaptionTrainer(DefaultTrainer):
         return build_train_loader(cfg)
 
     @classmethod
-    def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Iterable[list[Record]]:
-        return build_test_loader(cfg, dataset_name, keep_truth=_needs_truth(cfg))
-
-    @classmethod
-    def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
-        folder, options = inference_folder(cfg, dataset_name), cfg.MODEL.CAPTION
-        captions = CaptionEvaluator(
-            output_dir=folder,
-            metrics=cfg.TEST.CAPTION_METRICS,
-            dataset_name=dataset_name,
-            lexicon=cfg.TEST.LEXICON,
-            held_out=options.HELD_OUT,
-            document_frequencies=cfg.TEST.DOCUMENT_FREQUENCIES,
-            gallery=cfg.TEST.GALLERY,
-        )
-        boxes = _box_evaluator(cfg, dataset_name, folder)
-        return JointEvaluators([captions] if boxes is None else [boxes, captions])
-
-    @classmethod
-    def check_evaluation(cls, cfg: CfgNode, model: CaptionModel) -> None:
-        """Fail now on whatever would make evaluation fail later."""
-        warn_of_unused_keys(cfg)
-        for name in cfg.DATASETS.TEST:
-            check_test_set(cfg, model, name)
-            cls.build_test_loader(cfg, name)
-            cls.build_evaluator(cfg, name)
-
-    @classmethod
     def load_trained(cls, cfg: CfgNode, *, resume: bool = False) -> CaptionModel:
         """The model of MODEL.WEIGHTS, or with `resume` of the last checkpoint, for inference."""
         cfg = with_last_checkpoint(cfg) if resume else cfg
         return load_trained(cfg, cls.build_model(cfg))
 
-    @classmethod
-    def test(cls, cfg: CfgNode, model: Any, evaluators: Any = None) -> dict[str, Any]:
-        """As in Detectron2, and it leaves a `metrics.json` for each data set."""
-        names, core = cfg.DATASETS.TEST, getattr(model, "module", model)
-        if evaluators is None:
-            evaluators = map(functools.partial(cls.build_evaluator, cfg), names)
-        elif isinstance(evaluators, DatasetEvaluator):
-            evaluators = [evaluators]
-        core.path_counts.clear()
-        results = {}
-        for name, evaluator in zip(names, evaluators, strict=True):
-            parts = getattr(evaluator, "_evaluators", [evaluator])
-            ours = [part for part in parts if isinstance(part, CaptionEvaluator)]
-            for part in ours:
-                part.language = core.language
-            if comm.is_main_process():  # it alone computes scores
-                leaks = find_leaks(cfg, name, history_of(cfg, core))
-                for part in parts:
-                    if isinstance(part, BoxEvaluator | CaptionEvaluator):
-                        part.unseen = leaks.unseen
-            loader = cls._test_loader(cfg, core, name)
-            core.graphs.expect(len(loader) if isinstance(loader, Sized) else 0)
-            results[name] = found = inference_on_dataset(model, loader, evaluator)
-            if comm.is_main_process():
-                report(cfg, core, name, found, leaks, ours[0].tokenizer if ours else None)
-                print_csv_format({k: x for k, x in found.items() if split_task(k)[0] in _COPIED})
-        counts = core.path_counts
-        if tried := counts["fixed"] + counts["fallback"]:
-            logger.info("%d of %d batches fell back to the stock path", counts["fallback"], tried)
-        return results[names[0]] if len(results) == 1 else results
-
-    @classmethod
-    def _test_loader(
-        cls, cfg: CfgNode, model: CaptionModel, name: str, keep_truth: bool = False
-    ) -> Iterable[list[Record]]:
-        boxes_only = not (cfg.MODEL.MASK_ON or cfg.MODEL.KEYPOINT_ON)  # the cache has no more
-        if boxes_only and cls._uses_cache(cfg, "build_test_loader"):
-            cache = prepare_cache(cfg, model, [name])
-            return build_test_loader(cfg, name, cache, keep_truth or _needs_truth(cfg))
-        if keep_truth and not cls._overrides("build_test_loader"):
-            return build_test_loader(cfg, name, keep_truth=True)
-        return cls.build_test_loader(cfg, name)
-
-    @classmethod
-    def _overrides(cls, method: str) -> bool:
-        return getattr_static(cls, method) is not getattr_static(CaptionTrainer, method)
-
-    @classmethod
-    def _uses_cache(cls, cfg: CfgNode, builder: str) -> bool:
-        """A subclass's own loader is never replaced by one that reads the feature cache."""
-        if not cfg.MODEL.CAPTION.FEATURE_CACHE or not reads_photos(cfg):
-            return False
-        if own := cls._overrides(builder):
-            message = f"MODEL.CAPTION.FEATURE_CACHE is not used by {cls.__name__}.{builder}"
-            log_first_n(logging.WARNING, message, name=__name__, key="message")
-        return not own
-
     def _record_training_images(self) -> None:
         """Add them to what checkpoints say that they have seen, and warn now of any leak."""
         cfg, saver = self.cfg, self.checkpointer
         start = with_last_checkpoint(cfg) if self.start_iter else cfg
-        saver.provenance = with_seen(
-            history_of(start, self._model), seen_in(self.training_images())
-        )
+        history = history_of(start, self._model)
+        saver.provenance = with_seen(history, seen_in(self.training_images()))
         for name in cfg.DATASETS.TEST:
             find_leaks(cfg, name, saver.provenance)
 
     def _measure_start_ap(self) -> None:
         cfg = self.cfg
         for name in cfg.DATASETS.TEST[:1]:
-            if evaluator := _box_evaluator(cfg, name, ""):
+            if evaluator := box_evaluator(cfg, name, ""):
                 loader = self._test_loader(cfg, self._model, name)
                 results = inference_on_dataset(self._model, loader, evaluator)
                 ap = float(results.get("bbox", {}).get("AP", math.nan))
@@ -395,7 +290,7 @@ class CaptionTrainer(DefaultTrainer):
         share(model.buffers())  # batch norms' running means differ between processes
         for name, head in model.caption_heads.items():
             if head.threshold_dataset:
-                _fit_thresholds(model, name, self._test_loader(cfg, model, head.threshold_dataset))
+                fit_thresholds(model, name, self._test_loader(cfg, model, head.threshold_dataset))
         # Should the evaluation be killed, the steps before it are safe.
         self.checkpointer.save(LATEST, iteration=self.iter)
         with self._sigterm.saved():
@@ -415,34 +310,6 @@ class _Later:
         return iter(self.trainer.training_batches())
 
 
-def _box_evaluator(cfg: CfgNode, name: str, folder: str) -> BoxEvaluator | None:
-    """None without box labels, or when other boxes take the place of the detector's."""
-    detects = cfg.MODEL.CAPTION.SOURCE == "detector" and not detection_file(cfg, name)
-    if not detects or not reads_photos(cfg) or declared(cfg).needs_boxes:
-        return None
-    records = DatasetCatalog.get(name)
-    has_classes = MetadataCatalog.get(name).get("thing_classes")
-    if has_classes and any(record.get("annotations") for record in records):
-        return BoxEvaluator(name, records, folder)
-    return None
-
-
-def _fit_thresholds(model: CaptionModel, head: str, loader: Iterable[list[Record]]) -> None:
-    """Hand a head its "object_scores", and the classes that the reference captions mention."""
-    # The captions are thrown away, so the shortest search will do.
-    searches = model.branch.searches(SearchOptions(beam_size=1, max_length=2), [head])
-    lexicon, rows = model.language.lexicon, []
-    with inference_context(model):
-        for inputs in loader:
-            for item, output in zip(inputs, model.caption(inputs, searches), strict=True):
-                scores = output["object_scores"].numpy()
-                named = [m.category for c in item["captions"] for m in lexicon.find(c)]
-                if item["captions"]:
-                    rows.append((scores, np.isin(np.arange(len(scores)), named)))
-    gathered = zip(*(row for part in comm.all_gather(rows) for row in part), strict=True)
-    model.caption_heads[head].fit_thresholds(*map(np.stack, gathered))
-
-
 def _with_language(cfg: CfgNode, stored: Language | None) -> CfgNode:
     """A copy that holds the language to train with: any stored one, and the training set's."""
     cfg = overridden(cfg, [])
@@ -450,11 +317,6 @@ def _with_language(cfg: CfgNode, stored: Language | None) -> CfgNode:
         language = new_language(cfg) if stored is None else extended_language(cfg, stored)
         cfg.MODEL.CAPTION.LANGUAGE = language.to_json()
     return cfg
-
-
-def _needs_truth(cfg: CfgNode) -> bool:
-    heads = dict(CAPTION_HEADS_REGISTRY)
-    return any(getattr(heads.get(x), "needs_truth", False) for x in cfg.MODEL.CAPTION.HEADS)
 
 
 def with_last_checkpoint(cfg: CfgNode) -> CfgNode:

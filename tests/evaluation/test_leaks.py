@@ -11,7 +11,7 @@ from detcap import CaptionTrainer, register_coco_captions
 from detcap.checkpoint.export import export
 from detcap.checkpoint.origin import provenance
 from detcap.data.seen import SeenImages
-from detcap.engine.reports import history_of
+from detcap.engine.testing import history_of
 from detcap.evaluation.leaks import TRAIN2017, TRAINED, find_leaks
 from tests.helpers import FIXTURES, config, read_json, start
 
