@@ -25,6 +25,7 @@ from ..config import overridden, within
 from ..config.variants import check_variant
 from ..data.build import (
     build_train_loader,
+    input_source,
     largest_training_size,
     training_records,
 )
@@ -244,6 +245,7 @@ class CaptionTrainer(Tester):
     def build_model(cls, cfg: CfgNode) -> CaptionModel:
         if cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN":
             raise ValueError('set MODEL.META_ARCHITECTURE to "CaptionRCNN"')
+        input_source(cfg)  # names the project that a stored config needs
         check_variant(cfg)
         return build_model(cfg)
 

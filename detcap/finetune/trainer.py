@@ -19,7 +19,7 @@ from ..data.catalog import Records
 from ..data.declarations import declared
 from ..engine import solver
 from ..engine.hooks import ClearFolder
-from ..engine.reports import history_of
+from ..engine.testing import history_of
 from ..engine.trainer import CaptionTrainer
 from ..modeling.base import CaptionModel
 from ..modeling.stored_language import fit_to_language
