@@ -17,7 +17,7 @@ if import_module("torch").__version__ < "2.10":  # it compares as a version, not
     )
 
 from .checkpoint.checkpointer import CaptionCheckpointer
-from .config import add_detcap_config
+from .config import add_detcap_config, merge_file
 from .data.catalog import register_coco_captions
 from .data.mapper import CaptionMapper
 from .modeling.branch import CaptionBranch
@@ -71,6 +71,7 @@ __all__ = [
     "__version__",
     "add_detcap_config",
     "attach_caption_heads",
+    "merge_file",
     "register_coco_captions",
 ]
 

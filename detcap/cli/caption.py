@@ -27,6 +27,7 @@ from ..utils.stored import SHIPPED, weights_file
 from ..visualization.drawings import is_drawing
 from .formats import Writers
 from .journal import Journal
+from .outputs import printable
 from .workers import count_workers, in_workers
 
 logger = logging.getLogger(__name__)
@@ -169,18 +170,13 @@ def _hashed(path: str) -> str:
 
 
 def _show(result: Result, quiet: bool) -> None:
-    name = _printable(result.file or "")
+    name = printable(result.file or "")
     if result.error is not None:
-        tqdm.write(f"detcap: {_printable(result.error)}", sys.stderr)
+        tqdm.write(f"detcap: {printable(result.error)}", sys.stderr)
     for caption in result.captions:
         if not quiet:
             with writing("standard output"):
-                tqdm.write(f"{name}: {_printable(caption.text)}", sys.stdout)
+                tqdm.write(f"{name}: {printable(caption.text)}", sys.stdout)
                 sys.stdout.flush()
         if caption.unmet:
             tqdm.write(f"detcap: {name}: the caption lacks {caption.unmet}", sys.stderr)
-
-
-def _printable(text: str) -> str:
-    """Escape the line breaks and terminal codes that a file's name could hold."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from ..data.photos import UnreadablePhoto, read_photo
-from ..data.readers.rows import a_few
 from ..predict.result import Result, read_caption
 from ..utils.files import has_content, short_names, suffixed, write_json, write_whole
 from ..visualization.drawings import preview, save_drawing
@@ -180,7 +179,8 @@ class Writers:
         for path in paths:
             Path(beside(path, ".new")).unlink(missing_ok=True)
         if paths:
-            logger.warning("Left as before: %s", a_few(paths, 3))
+            others = f", like {len(paths) - 1} other files" if paths[1:] else ""
+            logger.warning("%s is left as it was%s", paths[0], others)
 
 
 def write_coco(path: str, rows: Rows) -> None:

@@ -127,6 +127,11 @@ def finish_replacement(path: str) -> None:
         os.replace(beside(path, ".new"), os.path.realpath(path))
 
 
+def printable(text: str) -> str:
+    """Escape the line breaks and terminal codes that a user's names could hold."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def _check_replaceable(path: str, read: dict[object, str], start: str) -> None:
     if source := read.get(identity(path)):
         raise ValueError(f"{start} is the input {source}; name another output")
