@@ -107,7 +107,7 @@ class Source:
     root: str = ""
     """The image folder, which a split's file names leave out."""
     contents: Callable[[], list[Any]] = field(default=lambda: [None], compare=False)
-    """Gives what `load` finds on the disk, for the store's key. Without it, nothing is kept."""
+    """Gives hashes of what `load` reads, for the store's key. Without it, nothing is kept."""
 
     @classmethod
     def of_files(
@@ -120,14 +120,17 @@ class Source:
         keys: Keys = USUAL_KEYS,
     ) -> "Source":
         """The source of what `load_dataset` reads with these arguments."""
-
-        def contents() -> list[Any]:
-            files = map(fingerprint, filter(None, (captions, instances)))
-            return [*files, photos_under(images) if images else []]
-
+        files = [captions] if instances is None else [captions, instances]
         load = functools.partial(load_dataset, captions, images, instances, classes, keys)
         key = captions, images, instances, split, tuple(classes), keys
-        return cls(load, key, split, images is not None, images or "", contents)
+        return cls(
+            load,
+            key,
+            split,
+            images is not None,
+            images or "",
+            lambda: list(map(fingerprint, files)),
+        )
 
     @classmethod
     def of_entities(
@@ -307,13 +310,12 @@ def _packed(source: Source, in_parts: bool, anew: bool, stamps: tuple[Any, ...])
     def key() -> list[Any]:
         if anew:
             return [None]
-        parts = ["records", source.key, in_parts, *source.contents()]
+        photos, folder = photos_under(source.root), os.path.join(source.root, "")
+        parts = ["records", source.key, in_parts, *source.contents(), photos]
         if source.split:
             parts.append(fingerprint(source.split))
-        elif in_parts and source.root:  # which photos are set aside depends on which are readable
-            parts.append(
-                [stamp_of(os.path.join(source.root, x)) for x in photos_under(source.root)]
-            )
+        elif in_parts:  # which photos are set aside depends on which are readable
+            parts.append([stamp_of(folder + photo) for photo in photos])
         return parts
 
     return cached_list(key, functools.partial(_read, source, in_parts))

@@ -65,9 +65,12 @@ def photos_under(root: str) -> list[str]:
     """The paths of all photos in a folder, from that folder."""
     if not os.path.isdir(root):
         return []
-    files = (x for x in walk(root) if not x.lower().endswith(_TEXTS))
     start = len(os.path.join(root, ""))
-    return [x[start:] for x in files if is_photo(x) or looks_like_photo(x)]
+    return [
+        x[start:]
+        for x in walk(root)
+        if is_photo(x) or (not x.lower().endswith(_TEXTS) and looks_like_photo(x))
+    ]
 
 
 def fingerprint(path: str) -> str | None:
@@ -127,4 +130,5 @@ def walk(root: str, leave_out: str | None = None) -> Iterator[str]:
             continue
         seen.add(real)
         folders[:] = sorted(x for x in folders if not _SYSTEM_FOLDER.fullmatch(x))
-        yield from (os.path.join(folder, x) for x in sorted(names) if not x.startswith("."))
+        start = os.path.join(folder, "")
+        yield from (start + x for x in sorted(names) if not x.startswith("."))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from detcap import CaptionMapper, Regions
-from detcap.batching.targets import TargetEncoder
+from detcap.batching.training import TargetEncoder
 from detcap.data.readers import flickr
 from detcap.modeling.heads.visual_words import build_template
 from detcap.text.language import Language

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
-from detcap.batching.targets import TargetEncoder
+from detcap.batching.training import TargetEncoder
 from detcap.data import splits
 from detcap.data.builtin import load_all_of_coco
 from detcap.data.catalog import Source, register_source
