@@ -203,8 +203,8 @@ class Journal:
                 same.append(photo)
         renamed: dict[str, str] = {}  # folders
         for number, (file, sha256, _) in list(lost.items()):
-            if sha256 and (same := by_content.get(self._key(file, sha256))):
-                self.done.add(photo := same.pop())
+            if sha256 and (free := by_content.get(self._key(file, sha256))):
+                self.done.add(photo := free.pop())
                 self._kept[number] = _rebased(photo, os.getcwd(), self._folder)
                 renamed[os.path.dirname(file)] = os.path.dirname(self._kept[number])
                 del lost[number]
