@@ -11,6 +11,7 @@ from detectron2.data import DatasetCatalog
 
 from ..structures import Record
 from ..utils.reading import id_key
+from ..utils.store import cached
 from .catalog import Records, records_of
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,15 @@ def without_test_images(cfg: CfgNode, sets: Sequence[Records]) -> list[Records]:
     With DATASETS.KEEP_TEST_IMAGES they stay.
     """
     tests = [] if cfg.DATASETS.KEEP_TEST_IMAGES else _test_sets(cfg)
-    kept = [records.where(not x for x in shared_images(records, tests)) for records in sets]
+
+    def shared(records: Records) -> list[bool]:
+        """Kept, since a start asks several times, and at COCO's size each takes seconds."""
+        return cached(
+            lambda: ["shared images", os.getcwd(), *(x.digest for x in (records, *tests))],
+            lambda: shared_images(records, tests),
+        )
+
+    kept = [records.where(not x for x in shared(records)) for records in sets]
     if any(sets) and not any(kept):
         raise ValueError(
             "every training image is also in DATASETS.TEST, TEST.ROWS_DATASET or a "
