@@ -40,7 +40,8 @@ def script(monkeypatch, capfd):
 
 def test_each_has_a_readme_and_uses_public_names_only():
     assert {x.parent for x in PROJECTS.glob("*/README.md")} == set(PROJECTS.iterdir())
-    code = "".join(path.read_text() for path in PROJECTS.glob("*/*.py"))
+    recipes = "bottom_up", "starter"  # these are parts of detcap's own recipes, not examples
+    code = "".join(x.read_text() for x in PROJECTS.glob("*/*.py") if x.parent.name not in recipes)
     names = {
         x for line in re.findall(r"from detcap import ([\w, ]*\w)", code) for x in line.split(", ")
     }

@@ -12,11 +12,6 @@ from ..structures import PaddedDetections
 from .images import Input, image_sizes, round_up
 
 
-def capacity(instances: Sequence[Instances]) -> int:
-    """A padded width that holds each image's instances, rounded up so that it seldom changes."""
-    return round_up(max(1, *map(len, instances)), 128)
-
-
 def stack_maps(maps: Sequence[Tensor | None]) -> Tensor:
     """(C, h, w) maps as a batch. Edges are repeated, which is how RoIAlign reads past them.
 
@@ -36,9 +31,9 @@ def stack_maps(maps: Sequence[Tensor | None]) -> Tensor:
     return batch.permute(0, 3, 1, 2)
 
 
-def from_instances(instances: Sequence[Instances], width: int | None = None) -> PaddedDetections:
-    """Detectron2's predictions as padded tensors, by default as wide as the longest."""
-    width = max(1, *map(len, instances)) if width is None else width
+def from_instances(instances: Sequence[Instances], rounded: bool = False) -> PaddedDetections:
+    """Detectron2's predictions as padded tensors. A `rounded` width makes few graphs."""
+    width = round_up(max(1, *map(len, instances)), 128 if rounded else 1)
 
     def stack(rows: list[Tensor]) -> Tensor:
         return _widen(pad_sequence(rows, batch_first=True), width)
@@ -87,11 +82,8 @@ def as_detected(found: Instances | None, item: Input) -> Instances:
     found = item.get("instances") if found is None else found
     fields = found.get_fields() if isinstance(found, Instances) else {}
     if {"pred_boxes", "scores", "pred_classes"} <= set(fields):
-        boxes, scores, labels = (
-            fields["pred_boxes"].tensor,
-            fields["scores"],
-            fields["pred_classes"],
-        )
+        boxes, labels = fields["pred_boxes"].tensor, fields["pred_classes"]
+        scores = fields["scores"]
     elif {"gt_boxes", "gt_classes"} <= set(fields) and "proposal_boxes" not in fields:
         boxes, labels = fields["gt_boxes"].tensor, fields["gt_classes"]
         scores = torch.ones_like(boxes[:, 0])
@@ -108,11 +100,7 @@ def as_detected(found: Instances | None, item: Input) -> Instances:
 
 def widen(found: PaddedDetections, width: int) -> PaddedDetections:
     """Pad the detections to at least `width` for each image."""
-    return (
-        found
-        if found.mask.shape[1] >= width
-        else PaddedDetections(*(_widen(x, width) for x in found))
-    )
+    return PaddedDetections(*(_widen(x, width) for x in found))
 
 
 def choose(
@@ -120,12 +108,9 @@ def choose(
 ) -> PaddedDetections:
     """Each image's detections from `first` where the (B,) mask is True, else from `second`."""
     width = max(first.mask.shape[1], second.mask.shape[1])
-    return PaddedDetections(
-        *(
-            torch.where(use_first.view(-1, *[1] * (a.ndim - 1)), _widen(a, width), _widen(b, width))
-            for a, b in zip(first, second, strict=True)
-        )
-    )
+    pairs = zip(widen(first, width), widen(second, width), strict=True)
+    rows = (torch.where(use_first.view(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs)
+    return PaddedDetections(*rows)
 
 
 def ground_truth(boxes: Tensor, labels: Tensor) -> PaddedDetections:
@@ -153,4 +138,4 @@ def top_up(
 
 def _widen(values: Tensor, width: int) -> Tensor:
     spare = width - values.shape[1]
-    return F.pad(values, (0, 0) * (values.ndim - 2) + (0, spare)) if spare else values
+    return F.pad(values, (0, 0) * (values.ndim - 2) + (0, spare)) if spare > 0 else values

@@ -28,6 +28,7 @@ class Padding:
     step: int = 32
 
     def shape(self, size: Size) -> Size:
+        """The padded height and width of one image."""
         height, width = (
             round_up(side, self.step)
             if side > self.base

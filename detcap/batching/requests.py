@@ -1,6 +1,5 @@
 """Checking what each input asks for, and turning it into `Requests`."""
 
-import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from ..text.language import Language
 from ..text.substitutes import StandIn, Substitutes
 from ..text.tokenizer import tokenize
 from .detections import from_instances, make_instances, no_detections
-from .images import Input, image_sizes, original_size, round_up
+from .images import Input, image_sizes, original_size
 
 MAX_REQUIRED = 3
 MAX_GUIDES = 256
@@ -38,7 +37,7 @@ class Phrase:
     box: Box | None
     read: str = ""  # what the decoder reads for the word
     label: int = -1
-    sequence: str = ""
+    sequence: str = ""  # `Guide.before`, as class names
 
     def __str__(self) -> str:
         return self.word or f"box {list(self.box or ())}"
@@ -50,14 +49,14 @@ class Phrase:
 
 @dataclass
 class Request:
-    """One image's requests, checked."""
+    """What one input asks for, checked. A label indexes `label_names`."""
 
     size: tuple[int, int]  # of the original image
-    label_names: list[str]
-    read_as: list[int]
+    label_names: list[str]  # the model's classes, then the other names of the given boxes
+    read_as: list[int]  # the trained class that a decoder reads for each label
     given: Instances | None = None  # in pixels of the resized image
-    allowed: Collection[int] | None = None
-    present: Collection[int] = ()
+    allowed: Collection[int] | None = None  # labels that may become regions
+    present: Collection[int] = ()  # labels that the ground truth has
     threshold: float | None = None
     grounded_only: bool = False  # whether NBT may name a class only by pointing at a region
     guides: list[Phrase] = field(default_factory=list)
@@ -68,7 +67,7 @@ class Request:
     """For some labels, a word that the decoder reads in place of their class."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class RequestEncoder:
     """Checks what each input asks for, and turns a batch of such requests into tensors."""
 
@@ -82,6 +81,10 @@ class RequestEncoder:
     present_from_captions: bool = False
     """Whether the objects taken to be present are those that the input's "captions" name."""
 
+    @property
+    def language(self) -> Language:
+        return self.substitutes.language
+
     def read(self, item: Input) -> Request:
         """Parse one input. An error names its image."""
         try:
@@ -92,23 +95,23 @@ class RequestEncoder:
 
     def plain(self, size: tuple[int, int]) -> Request:
         """The request of an image that asks for nothing."""
-        names = list(self.substitutes.language.class_names)
+        names = list(self.language.class_names)
         return Request(size, names, list(self.substitutes.read_as))
 
-    def check(self, wishes: Input) -> None:
+    def check(self, entries: Input) -> None:
         """Raise if these "guides" and "required" words would fail whatever the image."""
-        self._read({"image": torch.empty(3, 1, 1), **wishes})
+        self._read({"image": torch.empty(3, 1, 1), **entries})
 
     def encode(self, requests: Sequence[Request]) -> Requests:
         """As tensors. Sizes are rounded up, so that most changes reuse a captured graph."""
         nothing = no_detections((1, 1))
-        given = [r.given if r.given is not None else nothing for r in requests]
-        width = round_up(max(1, *map(len, given)), 128) if any(map(len, given)) else 1
-        labels = len(self.substitutes.read_as) + width
+        boxes = [nothing if r.given is None else r.given for r in requests]
+        given = from_instances(boxes, rounded=any(map(len, boxes)))
+        labels = len(self.substitutes.read_as) + given.mask.shape[1]
         allowed = torch.ones(len(requests), labels, dtype=torch.bool)
         present = torch.zeros_like(allowed)
         read_as = torch.zeros(allowed.shape, dtype=torch.long)
-        nouns, vocabulary = torch.full_like(read_as, -1), self.substitutes.language.vocabulary
+        nouns, vocabulary = torch.full_like(read_as, -1), self.language.vocabulary
         for i, request in enumerate(requests):
             for label, noun in request.nouns.items():
                 nouns[i, label] = vocabulary.encode([noun])[0]
@@ -121,7 +124,7 @@ class RequestEncoder:
         thresholds = [math.nan if r.threshold is None else r.threshold for r in requests]
         return Requests(
             use_detector=torch.tensor([r.given is None for r in requests]),
-            given=from_instances(given, width),
+            given=given,
             allowed=allowed,
             read_as=read_as,
             present=present,
@@ -136,19 +139,15 @@ class RequestEncoder:
         """(B, words) the names of classes and new labels, where only slots may give them."""
         if not any(request.grounded_only for request in requests):
             return None
-        language = self.substitutes.language
-        banned = self._class_words.repeat(len(requests), 1)
+        language = self.language
+        forms = {form for name in language.lexicon.names for form in name[1:]}
+        banned = torch.tensor([word in forms for word in language.vocabulary.words])
+        banned = banned.repeat(len(requests), 1)
         for row, request in zip(banned, requests, strict=True):
             new = request.label_names[len(language.class_names) :]
             row[language.vocabulary.encode(language.tokenize(name)[-1] for name in new)] = True
             row &= request.grounded_only
         return banned
-
-    @functools.cached_property
-    def _class_words(self) -> Tensor:
-        language = self.substitutes.language
-        forms = {form for name in language.lexicon.names for form in name[1:]}
-        return torch.tensor([word in forms for word in language.vocabulary.words])
 
     def _read(self, item: Input) -> Request:
         request = self.plain(original_size(item))
@@ -159,10 +158,8 @@ class RequestEncoder:
             raise ValueError('the config asks for "ground_truth", but the input has no "instances"')
 
         if self.present_from_captions:
-            lexicon = self.substitutes.language.lexicon
-            request.present = [
-                m.category for x in item.get("captions", ()) for m in lexicon.find(x)
-            ]
+            found = map(self.language.lexicon.find, item.get("captions", ()))
+            request.present = [mention.category for mentions in found for mention in mentions]
 
         request.grounded_only = item.get("grounded_only", False)
         if not isinstance(request.grounded_only, bool):
@@ -185,10 +182,10 @@ class RequestEncoder:
                 raise ValueError(f"{unknown!r} is not among the classes {request.label_names}")
 
         for key, head, limit in ("guides", "CGO", MAX_GUIDES), ("required", "NBT", MAX_REQUIRED):
-            wishes = _limited(key, item.get(key), limit)
-            if wishes and key not in self.accepted:
+            entries = _limited(key, item.get(key), limit)
+            if entries and key not in self.accepted:
                 raise ValueError(f'"{key}" needs the {head} head in MODEL.CAPTION.HEADS')
-            setattr(request, key, [self._read_guide(wish, request) for wish in wishes])
+            setattr(request, key, [self._read_guide(entry, request) for entry in entries])
         if any(phrase.sequence for phrase in request.required):
             raise ValueError('`before` is for "guides"; "required" entries come in any order')
         return request
@@ -224,7 +221,7 @@ class RequestEncoder:
         like, noun = like if isinstance(like, StandIn) else (like, None)
         if isinstance(name, int) and 0 <= name < len(self.substitutes.read_as):
             name = request.label_names[name]
-        if not isinstance(name, str) or not self.substitutes.language.tokenize(name):
+        if not isinstance(name, str) or not self.language.tokenize(name):
             raise ValueError(f"label {name!r} is neither a name nor the index of a class")
         if name not in known:
             known[name] = len(request.label_names)
@@ -238,13 +235,13 @@ class RequestEncoder:
         return label
 
     def _label(self, word: str, request: Request) -> int:
-        words = self.substitutes.language.tokenize(word) if isinstance(word, str) else []
+        words = self.language.tokenize(word) if isinstance(word, str) else []
         if not request.by_words:
-            names = map(self.substitutes.language.tokenize, request.label_names)
+            names = map(self.language.tokenize, request.label_names)
             request.by_words = {tuple(name): label for label, name in enumerate(names)}
         if tuple(words) in request.by_words:
             return request.by_words[tuple(words)]
-        mention = self.substitutes.language.lexicon.lookup(" ".join(words))
+        mention = self.language.lexicon.lookup(" ".join(words))
         return -1 if mention is None else mention.category
 
     def _read_guide(self, guide: Guide | str, request: Request) -> Phrase:
@@ -261,10 +258,10 @@ class RequestEncoder:
                 raise ValueError(f"{guide!r} has `like` but no word for it to stand for")
             return Phrase(None, box, sequence=sequence)
 
-        language = self.substitutes.language
+        language = self.language
         limit = min(phrase_width(language), self.max_length)
         for text in guide.word, guide.like or guide.word:
-            if not 0 < len(self.substitutes.language.tokenize(text)) <= limit:
+            if not 0 < len(self.language.tokenize(text)) <= limit:
                 raise ValueError(f"guide {text!r} must have 1 to {limit} words")
         label, like = self._label(guide.word, request), guide.like
         if like is None and label >= 0:
@@ -285,12 +282,12 @@ class RequestEncoder:
         """S holds class names in training, so it must at inference."""
         label = self._label(word, request)
         category = request.read_as[label] if label >= 0 else self.substitutes.class_for(word)
-        return self.substitutes.language.trained_name(category) or self.substitutes.words_for(word)
+        return self.language.trained_name(category) or self.substitutes.words_for(word)
 
     def _encode_phrases(
         self, images: Sequence[tuple[tuple[int, int], list[Phrase]]], count: int
     ) -> Guides:
-        language, shape = self.substitutes.language, (len(images), count)
+        language, shape = self.language, (len(images), count)
         guides = Guides(
             mask=torch.zeros(shape, dtype=torch.bool),
             words=torch.full((*shape, phrase_width(language)), -1),
@@ -318,11 +315,11 @@ def guide_capacity(requests: Sequence[Request]) -> int:
 
 def checked_threshold(value: Any) -> float | None:
     """A score that detections must reach, or None for the model's own."""
-    if value is not None and (isinstance(value, bool) or not isinstance(value, Real)):
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise ValueError(f"threshold is {value!r}; it must be a number from 0 to 1")
-    if value is not None and not 0 <= float(value) <= 1:
-        raise ValueError(f"threshold is {value}; it must be from 0 to 1")
-    return None if value is None else float(value)
+    return float(value)
 
 
 def _as_list(value: Any) -> list[Any]:

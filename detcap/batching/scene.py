@@ -30,13 +30,13 @@ class Located(NamedTuple):
 
 @dataclass
 class Scene:
-    """One image's request and detections, by which its ids become words and boxes."""
+    """What a head needs to decode one image's ids: its request and its detections."""
 
     request: Request
     instances: Instances
     """Detections in the original image: the output's "instances"."""
-    regions: list[Located | None]
-    picked: list[Located | None]
+    regions: Sequence[Located | None]
+    picked: Sequence[Located | None]
     """The detection under each guide's box."""
 
     @classmethod
@@ -59,12 +59,8 @@ class Scene:
             index: Located(label, request.label_names[label], tuple(box), position)
             for position, (index, label, box) in enumerate(rows)
         }
-        return cls(
-            request,
-            instances,
-            [located.get(index) for index in regions.tolist()],
-            [located.get(index) for index in picked.tolist()],
-        )
+        of_regions, of_guides = ([located.get(i) for i in x.tolist()] for x in (regions, picked))
+        return cls(request, instances, of_regions, of_guides)
 
     def supports(self, caption: Caption, language: Language) -> bool:
         """Whether a caption has a grounded word, or names the class of some region."""
@@ -115,7 +111,7 @@ def follows_article(words: Sequence[str], position: int) -> bool:
 _WORDS = "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"
 _NUMBERS = {form: count for count, word in enumerate(_WORDS, 2) for form in (word, str(count))}
 _NUMBERS |= {"couple": 2, "pair": 2}
-# "two large brown dogs", "a couple of dogs"
+# How many words before a noun its number may stand, as in "two large brown dogs".
 _REACH = 3
 
 

@@ -1,5 +1,6 @@
 """From training inputs to the padded tensors that a model takes."""
 
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from ..text.language import Language
 from ..text.lexicon import Lexicon, Mention
 from ..text.vocabulary import END
 from . import detections
-from .images import Input, Size, image_sizes, pad_images
+from .images import Input, image_sizes
 from .requests import RequestEncoder
 
 
@@ -45,50 +46,16 @@ class TrainingBatch(NamedTuple):
     given: tuple[Tensor, PaddedDetections] | None = None  # which inputs bring boxes, and those
 
 
-def make_batch(
-    inputs: Sequence[Input],
-    shape: Size,
-    targets: CaptionTargets,
-    *,
-    fixed: bool,
-    padded: bool,
-    pin: bool,
-) -> TrainingBatch:
-    """Stack the inputs' images, or their "precomputed", and their true boxes.
-
-    Args:
-        inputs: Detectron2's dicts.
-        shape: the padded height and width.
-        targets: their captions, encoded.
-        fixed: whether the detector takes the fixed-shape path, which needs no dicts.
-        padded: give boxes a width that seldom changes, for a graph.
-        pin: use pinned memory for the images.
-    """
-    images, precomputed = None, None
-    if "precomputed" in inputs[0]:
-        stored = [item["precomputed"] for item in inputs]
-        maps, instances = [x.feature for x in stored], [x.instances for x in stored]
-        width = detections.capacity(instances) if padded else None
-        stacked = detections.stack_maps(maps) if any(x is not None for x in maps) else None
-        precomputed = PrecomputedBatch(
-            stacked, detections.from_instances(instances, width), _image_features(inputs)
-        )
-    else:
-        images = pad_images(inputs, shape, "cpu", pin)[0]
-    return TrainingBatch(
-        images,
-        torch.tensor(image_sizes(inputs)),
-        padded_boxes(inputs, padded)[0],
-        targets,
-        None if fixed else StockInputs(inputs),
-        precomputed,
+def stack_precomputed(inputs: Sequence[Input], padded: bool) -> PrecomputedBatch:
+    """The inputs' "precomputed". With `padded`, boxes get a width that seldom changes."""
+    stored = [item["precomputed"] for item in inputs]
+    maps, vectors = [x.feature for x in stored], [x.image_features for x in stored]
+    blank = next((torch.zeros_like(x) for x in vectors if x is not None), None)
+    return PrecomputedBatch(
+        detections.stack_maps(maps) if any(x is not None for x in maps) else None,
+        detections.from_instances([x.instances for x in stored], padded),
+        None if blank is None else torch.stack([blank if x is None else x for x in vectors]),
     )
-
-
-def _image_features(inputs: Sequence[Input]) -> Tensor | None:
-    rows = [item["precomputed"].image_features for item in inputs]
-    blank = next((torch.zeros_like(row) for row in rows if row is not None), None)
-    return None if blank is None else torch.stack([blank if x is None else x for x in rows])
 
 
 def given_boxes(
@@ -99,7 +66,7 @@ def given_boxes(
     Args:
         inputs: Detectron2's dicts.
         encoder: checks and reads them.
-        padded: as in `make_batch`.
+        padded: give them a width that seldom changes, for a graph.
 
     Returns:
         (B,) which inputs bring boxes, and those boxes; None if no input does.
@@ -107,18 +74,14 @@ def given_boxes(
     brings = [item.get("detections") is not None for item in inputs]
     if not any(brings):
         return None
-    instances = []
-    for item, size in zip(inputs, image_sizes(inputs), strict=True):
-        request = encoder.read(item) if item.get("detections") is not None else None
-        found = detections.no_detections(size) if request is None else request.given
-        assert found is not None
-        if request is not None:
-            classes = len(encoder.substitutes.read_as)
-            labels = torch.tensor([*range(classes), *request.read_as[classes:]])
-            found.pred_classes = labels[found.pred_classes]
-        instances.append(found)
-    width = detections.capacity(instances) if padded else None
-    return torch.tensor(brings), detections.from_instances(instances, width)
+    instances = [detections.no_detections(size) for size in image_sizes(inputs)]
+    classes = len(encoder.substitutes.read_as)
+    for i in itertools.compress(range(len(inputs)), brings):
+        request = encoder.read(inputs[i])
+        labels = torch.tensor([*range(classes), *request.read_as[classes:]])
+        instances[i] = request.given
+        instances[i].pred_classes = labels[instances[i].pred_classes]
+    return torch.tensor(brings), detections.from_instances(instances, padded)
 
 
 # Ground-truth boxes per image in a fixed-shape batch. A batch with more doubles it.
@@ -175,17 +138,14 @@ class TargetEncoder:
         frame = extents(torch.tensor(image_sizes(inputs)))
         has_phrases = any("phrases" in item for item in inputs)
         arrays = ids, mask, first, categories, names, plural, mentioned
-        return CaptionTargets._make(
-            [
-                *map(torch.from_numpy, arrays),
-                boxes / frame,
-                labels,
-                torch.tensor(["instances" in item for item in inputs]),
-                torch.tensor([bool(item.get("captions")) for item in inputs]),
-                torch.from_numpy(word_boxes) / frame[:, None] if has_phrases else None,
-                not fixed,
-                None,
-            ]
+        return CaptionTargets(  # type: ignore[misc]
+            *map(torch.from_numpy, arrays),  # type: ignore[arg-type]
+            boxes=boxes / frame,
+            box_labels=labels,
+            has_boxes=torch.tensor(["instances" in item for item in inputs]),
+            has_captions=torch.tensor([bool(item.get("captions")) for item in inputs]),
+            word_boxes=torch.from_numpy(word_boxes) / frame[:, None] if has_phrases else None,
+            eager=not fixed,
         )
 
 

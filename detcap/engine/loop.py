@@ -43,11 +43,7 @@ class TrainingLoop(TrainerBase):
     """
 
     def __init__(
-        self,
-        step: TrainingStep,
-        data_loader: Iterable[list[Record]],
-        *,
-        max_skipped: int = 10,
+        self, step: TrainingStep, data_loader: Iterable[list[Record]], *, max_skipped: int = 10
     ) -> None:
         super().__init__()
         self.step = step
@@ -134,7 +130,7 @@ class TrainingLoop(TrainerBase):
     def _check_slots(self, found: bool, steps: int) -> None:
         """Warn once for each stretch of steps in which no object name has a region."""
         grounds = any(head.grounds for head in self.model.caption_heads.values())
-        expected = grounds and self.model.branch.request_encoder.source != "none"
+        expected = grounds and self.model.branch.source != "none"
         if expected and not found and not self._warned_of_slots:
             logger.warning(
                 "No object name found a region in the last %d steps, so the heads learn no "

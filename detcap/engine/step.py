@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,11 +51,12 @@ class TrainingStep:
         self.optimizer = optimizer
         self.passes = passes
         self.graphs = GraphCache()
+        self._autocast = partial(model.execution.autocast, model.device, training=True)
         self.loss_names: list[str] = []
         self._world = comm.get_world_size()
         self._weight = 1 / (passes * self._world)
         self._capturable_update = isinstance(optimizer, JointOptimizer)
-        self._whole = self._capturable_update and passes == self._world == 1
+        self._one_graph = self._capturable_update and passes == self._world == 1
 
         hooked = bool(model._forward_hooks or model._forward_pre_hooks)
         self.calls_forward = hooked or _overrides(model, "forward")
@@ -65,16 +67,14 @@ class TrainingStep:
         if self.calls_forward:
             reason = f"{type(model).__name__} has a `forward` or forward hooks of its own"
         norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        if self._world > 1 and any(
-            isinstance(m, nn.SyncBatchNorm | NaiveSyncBatchNorm) for m in norms
-        ):
+        synced = any(isinstance(m, nn.SyncBatchNorm | NaiveSyncBatchNorm) for m in norms)
+        if synced and self._world > 1:
             self.graphed, reason = False, "SyncBN makes processes talk within a pass"
-        logger.info(
-            "Training takes the %s path in %s, %s CUDA graphs%s: %s",
-            *("fixed-shape" if self.fixed else "stock", model.execution.dtype(model.device, True)),
-            *("with" if self.graphed or self._heads_graphed else "without",),
-            *(" for the heads" * self._heads_graphed, reason),
-        )
+        path = "fixed-shape" if self.fixed else "stock"
+        dtype = model.execution.dtype(model.device, training=True)
+        how = "with CUDA graphs" if self.graphed else "without CUDA graphs"
+        how = "with CUDA graphs for the heads" if self._heads_graphed else how
+        logger.info("Training takes the %s path in %s, %s: %s", path, dtype, how, reason)
         self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
 
         # Gradients and the report share one buffer: one address for all graphs, one all-reduce,
@@ -88,9 +88,9 @@ class TrainingStep:
             part[: p.numel()].as_strided(p.shape, p.stride())
             for p, part in zip(self._parameters, parts, strict=True)
         ]
-        self._rehearsal = torch.zeros((), device=model.device)
+        self._rehearsal = torch.zeros(1, device=model.device)  # 1 while updates are to be skipped
         self._zero = torch.zeros((), device=model.device)
-        self._before: list[Tensor] = []
+        self._saved_statistics: list[Tensor] = []
 
     def __call__(self, batches: Sequence[Batch], iteration: int) -> tuple[Tensor, Tensor]:
         """Enqueue an update. Returns tensors: a report for `read`, and 1 if it was skipped."""
@@ -98,13 +98,13 @@ class TrainingStep:
         self.model.caption_steps.fill_(iteration)
         if self.graphed:
             self._capture(batches)
-        if self._whole:
+        if self._one_graph:
             return self.graphs.replay(self._whole_step, batches[0])
         for batch in batches:
-            self.graphs.replay(self._part, batch)
+            self.graphs.replay(self._partial_pass, batch)
         if self._world > 1:
             distributed.all_reduce(self._sums)
-        return self.graphs.replay(self._update, self._rehearsal[None])
+        return self.graphs.replay(self._update, self._rehearsal)
 
     def read(self, report: Sequence[float]) -> tuple[dict[str, float], dict[str, float]]:
         """A step's losses and its other statistics, by name."""
@@ -118,7 +118,7 @@ class TrainingStep:
 
     def undo_statistics(self) -> None:
         """Take the last step out of the running means of batch norms."""
-        for buffer, before in zip(self._statistics, self._before, strict=True):
+        for buffer, before in zip(self._statistics, self._saved_statistics, strict=True):
             buffer.copy_(before)
 
     def rehearse(self, batch: Batch) -> None:
@@ -138,17 +138,18 @@ class TrainingStep:
         else:
             self.graphs.watch(model.branch, model.execution)
             model.graphs.free()  # an eager pass cannot use the memory of an evaluation's graphs
-        self._before = [buffer.clone() for buffer in self._statistics]
+        self._saved_statistics = [buffer.clone() for buffer in self._statistics]
         if isinstance(self.optimizer, JointOptimizer):
             self.optimizer.upload_rates()
 
     def _capture(self, batches: Sequence[Batch]) -> None:
-        jobs: list[tuple] = [(self._whole_step if self._whole else self._part, b) for b in batches]
-        if self._capturable_update and not self._whole:
-            jobs.append((self._update, torch.ones_like(self._rehearsal[None])))
+        function = self._whole_step if self._one_graph else self._partial_pass
+        jobs: list[tuple] = [(function, batch) for batch in batches]
+        if self._capturable_update and not self._one_graph:
+            jobs.append((self._update, torch.ones_like(self._rehearsal)))
         # A capture that runs out of memory frees the others' graphs, which a second round restores.
         for job in jobs * min(len(jobs), 2):
-            if self.graphs.lacks(*job):
+            if self.graphs.needs_capture(*job):
                 with self._rehearsing() as undo:
                     self.graphs.capture(*job, undo=undo)
 
@@ -171,9 +172,9 @@ class TrainingStep:
 
     def _whole_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self._pass(batch)
-        return self._update(self._rehearsal[None])
+        return self._update(self._rehearsal)
 
-    def _part(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
+    def _partial_pass(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
         """One pass of several. What it returns is for the check of its first replay."""
         self._pass(batch)
         return (self._report.clone(), self._gradient_norm()) if self.graphed else None
@@ -192,10 +193,8 @@ class TrainingStep:
         if total.requires_grad:
             self._backward(total * self._weight)
         self.loss_names += [name for name in losses if name not in self.loss_names]
-        values = [
-            losses.get(name, self._zero).detach().float().reshape(()) for name in self.loss_names
-        ]
-        self._report[: len(values)].add_(torch.stack(values), alpha=self._weight)
+        values = _stacked(losses.get(name, self._zero).detach() for name in self.loss_names)
+        self._report[: len(values)].add_(values, alpha=self._weight)
         self._report[MAX_LOSSES:-1].add_(self.model.region_counts)
 
     def _forward(self, batch: Batch) -> tuple[Losses, Tensor]:
@@ -205,10 +204,12 @@ class TrainingStep:
         elif not self._heads_graphed:
             losses = self.model.losses(batch)
         else:
-            losses, regions = self.model.training_regions(batch)
+            with self._autocast():
+                losses, features, found = self.model.run_detector(batch)
+                regions = self.model.pool_regions(features, found, batch)
             of_heads, carried = self._replay_heads(regions, batch.targets)
-            return losses | of_heads, _total([*losses.values(), carried])
-        return losses, _total(losses.values())
+            return losses | of_heads, _stacked([*losses.values(), carried]).sum()
+        return losses, _stacked(losses.values()).sum()
 
     def _backward(self, total: Tensor) -> None:
         """Add the gradients to the buffer. A graph adds them all at once, not one kernel each."""
@@ -240,8 +241,9 @@ class TrainingStep:
         """Without side effects, so it can be captured in the middle of an accumulation."""
         inputs = [x.detach().requires_grad_() for x in (regions.features, regions.grid)]
         regions = regions._replace(features=inputs[0], grid=inputs[1])
-        losses = self.model.head_losses(regions, targets)
-        total = _total(losses.values())
+        with self._autocast():
+            losses = self.model.branch.losses(regions, targets)
+        total = _stacked(losses.values()).sum()
         inputs += self._head_parameters
         grads = torch.autograd.grad(total, inputs, allow_unused=True, materialize_grads=True)
         return {name: loss.detach() for name, loss in losses.items()}, grads
@@ -250,16 +252,30 @@ class TrainingStep:
         """The report, and 1 if the update is skipped."""
         report = torch.cat([self._report[:-1], self._gradient_norm()[None]])
         skip = torch.maximum(rehearsal[0], (~report.sum().isfinite()).float())
-        if isinstance(self.optimizer, JointOptimizer):
-            self.optimizer.step(skip=skip)
-        elif not skip:
-            self.optimizer.step()
+        with _without_frozen(self.optimizer):
+            if isinstance(self.optimizer, JointOptimizer):
+                self.optimizer.step(skip=skip)
+            elif not skip:
+                self.optimizer.step()
         self._sums.zero_()
         return report, skip
 
 
-def _total(losses: Iterable[Tensor]) -> Tensor:
-    return torch.stack([loss.float().reshape(()) for loss in losses]).sum()
+@contextmanager
+def _without_frozen(optimizer: Optimizer) -> Iterator[None]:
+    """Hide the weights that were frozen during a run, on which Detectron2's clipping fails."""
+    groups = [(group, group["params"]) for group in optimizer.param_groups]
+    for group, parameters in groups:
+        group["params"] = [x for x in parameters if x.grad is not None]
+    try:
+        yield
+    finally:
+        for group, parameters in groups:
+            group["params"] = parameters
+
+
+def _stacked(losses: Iterable[Tensor]) -> Tensor:
+    return torch.stack([loss.float().reshape(()) for loss in losses])
 
 
 def _overrides(model: CaptionModel, method: str) -> bool:

@@ -9,22 +9,20 @@ from detectron2.structures import Instances
 from torch import Tensor, nn
 
 from ..batching import detections
-from ..batching.images import Input, Padding, Size
+from ..batching.images import Input, Padding, Size, image_sizes, pad_images
 from ..batching.requests import Request
 from ..batching.searches import Searches
-from ..batching.training import TrainingBatch, given_boxes, make_batch
+from ..batching.training import (
+    StockInputs,
+    TrainingBatch,
+    given_boxes,
+    padded_boxes,
+    stack_precomputed,
+)
 from ..runtime.execution import Execution
 from ..runtime.graphs import GraphCache, making_room, to_device
 from ..runtime.precision import watching
-from ..structures import (
-    CaptionTargets,
-    Losses,
-    Maps,
-    PaddedDetections,
-    Regions,
-    Requests,
-    SearchOptions,
-)
+from ..structures import Losses, Maps, PaddedDetections, Regions, Requests, SearchOptions
 from ..text.language import Language
 from .branch import CaptionBranch, CaptionIds
 from .detectors.base import evaluating
@@ -47,6 +45,7 @@ class CaptionModel(StoredNames):
     stride: int
     needs_boxes = on_demand = False
     origin = ""
+    region_pooler: RegionPooler
     caption_steps: Tensor
     region_counts: Tensor
     """Of the last training batch: images, regions, object names, and names that have a region."""
@@ -93,7 +92,10 @@ class CaptionModel(StoredNames):
         self.choose_path(training=False, graphs=False)  # fails early
 
     def forward(self, batched_inputs: Sequence[Input], options: SearchOptions | None = None) -> Any:
-        """Losses in training, and otherwise outputs. `options` replace the config's search."""
+        """Losses in training, and otherwise outputs. `options` replace the config's search.
+
+        The dicts become padded tensors, and those go through `losses` or `predict`.
+        """
         if not self.training:
             return self.caption(batched_inputs, self.branch.searches(options))
         use_fixed, _ = self.choose_path(training=True, graphs=False)
@@ -103,8 +105,10 @@ class CaptionModel(StoredNames):
 
     def losses(self, batch: TrainingBatch) -> Losses:
         """All losses. On the fixed-shape path this reads nothing back, so a graph can hold it."""
-        losses, regions = self.training_regions(batch)
-        return losses | self.head_losses(regions, batch.targets)
+        with self.execution.autocast(self.device, training=True):
+            losses, features, found = self.run_detector(batch)
+            regions = self.pool_regions(features, found, batch)
+            return losses | self.branch.losses(regions, batch.targets)
 
     def predict(
         self, images: Tensor, sizes: Tensor, requests: Requests, eager: bool = False
@@ -122,11 +126,11 @@ class CaptionModel(StoredNames):
             which images must be run again on the stock path.
         """
         with watching(images.device) as watch:
-            features, found, crowded = self.detect_fixed(images, sizes)
+            features, found, too_many = self.detect_fixed(images, sizes)
         found = found._replace(scores=watch.mark(found.scores))
         found = detections.choose(requests.use_detector, found, requests.given)
         ids = self.branch.search(features, found, sizes, requests, eager)
-        return found, ids, crowded & requests.use_detector
+        return found, ids, too_many & requests.use_detector
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
         raise NotImplementedError
@@ -147,29 +151,37 @@ class CaptionModel(StoredNames):
     def prepare(self) -> None:
         """Download and build now whatever the detector would load for its first photo."""
 
+    def run_detector(self, batch: TrainingBatch) -> tuple[Losses, Maps, PaddedDetections]:
+        """`detector_losses`, unless the batch brings the maps and detections."""
+        if batch.precomputed is None:
+            return self.detector_losses(batch)
+        maps, found, _ = batch.precomputed
+        return {}, {} if maps is None else {self.region_pooler.in_feature: maps.float()}, found
+
     def training_regions(self, batch: TrainingBatch) -> tuple[Losses, Regions]:
-        """The first half of `losses`: the detector's, and the regions that the heads train on."""
-        pooler, image_features = self.region_pooler, None
-        with self.execution.autocast(self.device, training=True):
-            if batch.precomputed is None:
-                losses, features, found = self.detector_losses(batch)
-            else:
-                losses, (maps, found, image_features) = {}, batch.precomputed
-                features = {} if maps is None else {pooler.in_feature: maps.float()}
-            trim = batch.stock is not None and not self.trains_in_graphs
-            regions = pooler(features, self._boxes_for_training(found, batch), batch.sizes, trim)
-            if image_features is not None:
-                regions = regions._replace(grid=regions.grid + image_features[:, None])
+        losses, features, found = self.run_detector(batch)
+        return losses, self.pool_regions(features, found, batch)
+
+    def pool_regions(
+        self, features: Maps, found: PaddedDetections, batch: TrainingBatch
+    ) -> Regions:
+        """The regions that the heads train on.
+
+        Args:
+            features, found: from `run_detector`.
+            batch: its true or given boxes may join or replace the detections.
+        """
+        trim = batch.stock is not None and not self.trains_in_graphs
+        boxes = self._boxes_for_training(found, batch)
+        regions = self.region_pooler(features, boxes, batch.sizes, trim)
+        if batch.precomputed is not None and batch.precomputed.image_features is not None:
+            grid = regions.grid + batch.precomputed.image_features[:, None]
+            regions = regions._replace(grid=grid)
         if self.training:
             self.caption_steps += 1
             self.region_counts.copy_(count_regions(regions, batch.targets))
             self._untrained_stamp = None  # fused optimisers leave no trace in the stamp
-        return losses, regions
-
-    def head_losses(self, regions: Regions, targets: CaptionTargets) -> Losses:
-        """The second half of `losses`."""
-        with self.execution.autocast(self.device, training=True):
-            return self.branch.losses(regions, targets)
+        return regions
 
     @torch.no_grad()
     def validation_losses(self, inputs: Sequence[Input]) -> Losses:
@@ -190,16 +202,16 @@ class CaptionModel(StoredNames):
     def caption(
         self, inputs: Sequence[Input], searches: Searches, requests: Sequence[Request] | None = None
     ) -> list[dict[str, Any]]:
-        """Each input's "instances" and "captions".
+        """Each input's "instances" and "captions", by `predict` or else by the stock path.
 
         Args:
             inputs: Detectron2's dicts.
             searches: the heads to run, from `CaptionBranch.searches`.
             requests: the inputs' requests, if they are parsed already.
         """
-        self._check_boxes(inputs)
+        self._check_inputs(inputs)
         if requests is None:
-            requests = [self.branch.request_encoder.read(item) for item in inputs]
+            requests = list(map(self.branch.request_encoder.read, inputs))
         outputs = self.inference(inputs, requests, searches)
         if self._loaded_without_heads and self._untrained_stamp == self._head_stamp():
             return [_WithoutCaptions(instances=output["instances"]) for output in outputs]
@@ -214,23 +226,29 @@ class CaptionModel(StoredNames):
             item, request, searches: as in `caption`.
             texts: sentences to score in place of those that a search would find.
         """
-        self._check_boxes([item])
+        self._check_inputs([item])
         return self.inference.examine(item, request, searches, texts)
 
     def make_batch(self, inputs: Sequence[Input], use_fixed: bool) -> TrainingBatch:
         """Training inputs as tensors on the host, for the fixed-shape path or the stock one."""
         padded = use_fixed or self.trains_in_graphs
         padding = self.padding if use_fixed else Padding(self.stride, self.stride)
-        self._check_boxes(inputs)
-        batch = make_batch(
-            inputs,
-            padding.batch_shape(inputs),
-            self.branch.targets(inputs, padded),
-            fixed=use_fixed,
-            padded=padded,
-            pin=self.device.type == "cuda",
+        self._check_inputs(inputs)
+        images, precomputed = None, None
+        if "precomputed" in inputs[0]:
+            precomputed = stack_precomputed(inputs, padded)
+        else:
+            pin = self.device.type == "cuda"
+            images, _ = pad_images(inputs, padding.batch_shape(inputs), "cpu", pin)
+        return TrainingBatch(
+            images=images,
+            sizes=torch.tensor(image_sizes(inputs)),
+            boxes=padded_boxes(inputs, padded)[0],
+            targets=self.branch.targets(inputs, padded),
+            stock=None if use_fixed else StockInputs(inputs),
+            precomputed=precomputed,
+            given=given_boxes(inputs, self.branch.request_encoder, padded),
         )
-        return batch._replace(given=given_boxes(inputs, self.branch.request_encoder, padded))
 
     def choose_path(self, *, training: bool, graphs: bool) -> tuple[bool, str]:
         """Whether the detector takes the fixed-shape path, and why."""
@@ -268,18 +286,6 @@ class CaptionModel(StoredNames):
         return self.caption_branch
 
     @property
-    def caption_heads(self) -> Any:
-        return self.branch.caption_heads
-
-    @property
-    def caption_language(self) -> Any:
-        return self.branch.caption_language
-
-    @property
-    def region_pooler(self) -> RegionPooler:
-        return self.branch.region_pooler
-
-    @property
     def language(self) -> Language:
         return self.branch.language
 
@@ -299,8 +305,10 @@ class CaptionModel(StoredNames):
     def path_counts(self) -> Counter[str]:
         return self.inference_state.path_counts
 
-    def _check_boxes(self, inputs: Sequence[Input]) -> None:
-        if not self.needs_boxes or self.branch.request_encoder.source != "detector":
+    def _check_inputs(self, inputs: Sequence[Input]) -> None:
+        if len({"precomputed" in item for item in inputs}) > 1:
+            raise ValueError('give "precomputed" to all inputs of a batch, or to none')
+        if not self.needs_boxes or self.branch.source != "detector":
             return
         for item in inputs:
             is_layout = "precomputed" in item and item["precomputed"].feature is None
@@ -311,16 +319,16 @@ class CaptionModel(StoredNames):
                 )
 
     def _head_stamp(self) -> int:
+        """A number that changes when the heads' weights are loaded or written."""
         return sum(x._version for x in self.caption_heads.parameters() if not x.is_inference())
 
     def _boxes_for_training(
         self, found: PaddedDetections, batch: TrainingBatch
     ) -> PaddedDetections:
         truth = detections.ground_truth(batch.boxes, batch.targets.box_labels)
-        source = self.branch.request_encoder.source
-        if source == "ground_truth":
+        if self.branch.source == "ground_truth":
             return detections.choose(batch.targets.has_boxes, truth, found)
-        if source == "none":
+        if self.branch.source == "none":
             return found._replace(mask=torch.zeros_like(found.mask))
         if batch.given is not None:
             found = detections.choose(*batch.given, found)

@@ -38,7 +38,7 @@ from ..text.tokenizer import DEFAULT_TOKENIZER
 from .decoders import Decoder
 from .heads import CaptionHead, build_caption_heads
 from .heads.base import search_options
-from .regions import RegionPooler
+from .regions import RegionPooler, shape_of
 from .self_critical import SelfCritical
 from .stored_language import StoredLanguage, has_heads
 
@@ -99,14 +99,14 @@ class CaptionBranch(nn.Module):
         self.options = options or SearchOptions()
         self.top_beams = within(f"{_KEY}.TOP_BEAMS", top_beams, 1, self.options.beam_size)
         self.caption_language = StoredLanguage(language)
-        self.region_pooler = RegionPooler(in_feature=in_feature, input_shape=input_shape, **regions)
-        self.caption_heads: Any = nn.ModuleDict(self._named(heads))
+        self.region_pooler = RegionPooler(in_feature, input_shape, **regions)
+        self.caption_heads: Any = nn.ModuleDict(self._heads_by_name(heads))
         self.self_critical = self_critical
-        for name in self._rewarded:
-            if name in self.caption_heads and name not in self._able("self_critical"):
-                raise ValueError(f"{_KEY}.SELF_CRITICAL.HEADS: {name} cannot train on rewards")
-        for name, head in self.caption_heads.items() if self._rewarded else ():
-            head.requires_grad_(name in self._rewarded)
+        for name, head in self.caption_heads.items():
+            if self_critical is not None:
+                if name in self_critical.heads and not head.self_critical:
+                    raise ValueError(f"{_KEY}.SELF_CRITICAL.HEADS: {name} cannot train on rewards")
+                head.requires_grad_(name in self_critical.heads)
 
         one_of(f"{_KEY}.SOURCE", source, ["detector", "ground_truth", "none"])
         for name in classes:
@@ -117,39 +117,27 @@ class CaptionBranch(nn.Module):
             within(f"{_KEY}.CAPTIONS_PER_IMAGE", captions_per_image, 1),
             [language.class_index(name, f"{_KEY}.HELD_OUT") for name in held_out],
         )
-        built: list[Any] = list(self.caption_heads.values())
-        self.request_encoder = RequestEncoder(
-            Substitutes(language, substitutes, word_vectors),
-            accepted={key for head in built for key in head.accepts},
-            max_length=self.options.max_length,
-            source=source,
-            classes=classes,
-            needs_truth=source == "ground_truth" or bool(self._able("needs_truth")),
-            present_from_captions=bool(self._able("needs_mentions")),
-        )
+        self.source, self.classes = source, classes
+        self.substitutes = Substitutes(language, substitutes, word_vectors)
         self.searches()  # a head may refuse the options
 
     @classmethod
     def from_config(
         cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec], language: Language
     ) -> dict[str, Any]:
-        options, regions = cfg.MODEL.CAPTION, RegionPooler.from_config(cfg, input_shape)
-        shape = RegionPooler(**regions).shape
-        keys = (
-            "TOP_BEAMS",
-            "CAPTIONS_PER_IMAGE",
-            "SOURCE",
-            "HELD_OUT",
-            "SUBSTITUTES",
-            "WORD_VECTORS",
-        )
+        options, regions = cfg.MODEL.CAPTION, cfg.MODEL.CAPTION.REGIONS
+        shape = shape_of(regions.IN_FEATURE, input_shape)
+        keys = "TOP_BEAMS CAPTIONS_PER_IMAGE SOURCE HELD_OUT SUBSTITUTES WORD_VECTORS GRAD_SCALE"
+        region_keys = "IN_FEATURE SCORE_THRESH NMS_THRESH GRID_SIZE CLASSES"
         return {
-            **regions,
-            **{key.lower(): options[key] for key in keys},
+            **{key.lower(): options[key] for key in keys.split()},
+            **{key.lower(): regions[key] for key in region_keys.split()},
+            "max_regions": regions.MAX_PER_IMAGE,
+            "test_score_thresh": regions.SCORE_THRESH_TEST,
             "language": language,
+            "input_shape": input_shape,
             "heads": build_caption_heads(cfg, shape, language, options.HEADS),
             "options": search_options(cfg),
-            "classes": options.REGIONS.CLASSES,
             "self_critical": SelfCritical.from_config(cfg, language),
         }
 
@@ -157,6 +145,20 @@ class CaptionBranch(nn.Module):
     def language(self) -> Language:
         """The classes and words that the heads know."""
         return self.caption_language.language
+
+    @property
+    def request_encoder(self) -> RequestEncoder:
+        """The reader of the inputs' requests, for the heads that the branch has now."""
+        heads = self.caption_heads.values()
+        return RequestEncoder(
+            self.substitutes,
+            accepted={key for head in heads for key in head.accepts},
+            max_length=self.options.max_length,
+            source=self.source,
+            classes=self.classes,
+            needs_truth=self.source == "ground_truth" or any(head.needs_truth for head in heads),
+            present_from_captions=any(head.needs_mentions for head in heads),
+        )
 
     def forward(
         self,
@@ -177,12 +179,11 @@ class CaptionBranch(nn.Module):
         found = self._detections(features, instances, inputs)
         sizes = torch.tensor(image_sizes(inputs), device=device)
         if self.training:
-            regions = self.region_pooler(
-                features, to_device(from_instances(found), device), sizes, True
-            )
+            padded = to_device(from_instances(found), device)
+            regions = self.region_pooler(features, padded, sizes, trim=True)
             return self.losses(regions, to_device(self.targets(inputs), device))
 
-        requests = [self.request_encoder.read(item) for item in inputs]
+        requests = list(map(self.request_encoder.read, inputs))
         searches = self.searches(options)
         self.images_per_search(requests, searches)  # refuses a search that is too large
         found = [
@@ -197,7 +198,7 @@ class CaptionBranch(nn.Module):
     def targets(self, inputs: Sequence[Input], fixed: bool = False) -> CaptionTargets:
         """The inputs' captions and true boxes as tensors, with `fixed` shapes for a graph."""
         targets = self.target_encoder(inputs, fixed)
-        return targets._replace(inputs=StockInputs(inputs)) if self._rewarded else targets
+        return targets._replace(inputs=StockInputs(inputs)) if self.self_critical else targets
 
     def losses(self, regions: Regions, targets: CaptionTargets) -> Losses:
         """Every head's losses. Only self-critical ones read from the device."""
@@ -221,7 +222,7 @@ class CaptionBranch(nn.Module):
         return tuple((x, options or self._usual_search(head)) for x, head in chosen.items())
 
     def images_per_search(self, requests: Sequence[Request], searches: Searches) -> int:
-        """How many such images one search has room for. It is an error if not even one."""
+        """How many images with these requests fit into one search. Raises if not even one does."""
         sizes = [1]
         for (name, options), request in itertools.product(searches, requests):
             count = self.caption_heads[name].hypotheses(request, options)
@@ -265,7 +266,7 @@ class CaptionBranch(nn.Module):
         requests: Requests,
         eager: bool,
     ) -> tuple[Regions, Requests]:
-        """The first half of `search`: the regions, and the requests with their boxes pooled."""
+        """The first half of `search`: the regions, and the requests with `picked` filled in."""
         picked = self.region_pooler.pick(features, found, sizes, requests.guides.boxes)
         found = found._replace(mask=found.mask & requests.allowed.gather(1, found.labels))
         regions = self.region_pooler(features, found, sizes, eager, requests.min_scores)
@@ -317,10 +318,6 @@ class CaptionBranch(nn.Module):
             outputs.append(output)
         return outputs
 
-    @property
-    def _rewarded(self) -> Sequence[str]:
-        return () if self.self_critical is None else self.self_critical.heads
-
     def _usual_search(self, head: CaptionHead) -> SearchOptions:
         usual = head.default_options(self.options)
         widened = self.top_beams > 1 and not head.grounds
@@ -336,10 +333,7 @@ class CaptionBranch(nn.Module):
         requests = requests._replace(options=critic.options)
         return {"reward": critic.loss(self.caption_heads[name], regions, targets, plain, requests)}
 
-    def _able(self, declaration: str) -> list[str]:
-        return [name for name, head in self.caption_heads.items() if getattr(head, declaration)]
-
-    def _named(
+    def _heads_by_name(
         self, heads: Sequence[str | CaptionHead] | Mapping[str, CaptionHead]
     ) -> Mapping[str, CaptionHead]:
         if not isinstance(heads, Mapping):
@@ -347,7 +341,7 @@ class CaptionBranch(nn.Module):
             names = [x if isinstance(x, str) else type(x).__name__ for x in listed]
             if not names or len(set(names)) < len(names):
                 raise ValueError(f"heads is {names}; give one or more, or a dict to name twins")
-            heads = {x: self._built(h) for x, h in zip(names, listed, strict=True)}
+            heads = {x: self._default_head(h) for x, h in zip(names, listed, strict=True)}
         for name, head in heads.items():
             own = getattr(head, "language", self.language)
             if own is not self.language and (difference := self.language.difference(own)):
@@ -361,7 +355,7 @@ class CaptionBranch(nn.Module):
                     )
         return heads
 
-    def _built(self, head: str | CaptionHead) -> CaptionHead:
+    def _default_head(self, head: str | CaptionHead) -> CaptionHead:
         if not isinstance(head, str):
             return head
         add_detcap_config(cfg := get_cfg())
@@ -378,9 +372,7 @@ class CaptionBranch(nn.Module):
             one_of("the branch's in_feature", level, features)
         given = [None] * len(inputs) if instances is None else instances
         if len(given) != len(inputs):
-            raise ValueError(
-                f"there are instances for {len(given)} images, but {len(inputs)} inputs"
-            )
+            raise ValueError(f"got instances for {len(given)} images, but {len(inputs)} inputs")
         if self.training and not any("captions" in item for item in inputs):
             raise ValueError('no input has "captions"; the data set and its mapper must give them')
         found = [as_detected(x, item) for x, item in zip(given, inputs, strict=True)]
@@ -390,5 +382,5 @@ class CaptionBranch(nn.Module):
         return found
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        has_heads(state, prefix)
+        has_heads(state, prefix)  # raises if they come without their language
         super()._load_from_state_dict(state, prefix, *args)

@@ -1,4 +1,4 @@
-"""The host's side of inference: from input dicts to outputs, by the fastest path that is right."""
+"""The host's side of inference: from input dicts to outputs, around `CaptionModel.predict`."""
 
 import copy
 import functools
@@ -85,11 +85,10 @@ class Inference:
             logger.info("Inference takes the %s path: %s", path, reason)
 
         outputs: dict[int, dict[str, Any]] = {}
-        room = self.branch.images_per_search(requests, searches)
-        for shape, rows in _in_parts(groups, room):
+        for shape, rows in _split(groups, self.branch.images_per_search(requests, searches)):
             batch = _Batch([inputs[i] for i in rows], [requests[i] for i in rows], searches, shape)
-            work = functools.partial(self._by_either_path, batch, fixed)
-            path, instances, ids = self._safely(work, len(rows), shape)
+            work = functools.partial(self._fixed_or_stock, batch, fixed)
+            path, instances, ids = self._in_precision(work, len(rows), shape)
             self.state.path_counts[path] += 1
             outputs |= zip(rows, self.branch.decode(batch.requests, instances, ids), strict=True)
         return [outputs[i] for i in range(len(inputs))]
@@ -109,7 +108,7 @@ class Inference:
             with self.kernels():
                 return self.model.predict(needed[0], needed[1], needed[2], eager=True)
 
-        return self._run(self.model.predict, images, sizes, requests, eager=eager)
+        return self._graph_or_eager(self.model.predict, images, sizes, requests, eager=eager)
 
     @torch.no_grad()
     def detect_alone(self, item: Input) -> Precomputed:
@@ -120,7 +119,7 @@ class Inference:
             with self.kernels():
                 return self._detect_stock([item], shape)
 
-        features, (found,) = self._safely(detect, 1, shape)
+        features, (found,) = self._in_precision(detect, 1, shape)
         level = self.branch.region_pooler.in_feature
         return Precomputed(features[level][0] if level else torch.zeros(0, 1, 1), found)
 
@@ -150,7 +149,7 @@ class Inference:
                     output["captions"] += scored
                 return output
 
-        return self._safely(work, 1, shape)
+        return self._in_precision(work, 1, shape)
 
     def refresh(self) -> None:
         """Bring the detector's copies of its weights up to date, in the current precision."""
@@ -177,13 +176,13 @@ class Inference:
         if self.execution.uses_int8(self.device):
             self.execution.calibration.observe(inputs)
 
-    def _run(self, function: Callable[..., T], *args: Any, eager: Callable[[], T]) -> T:
+    def _graph_or_eager(self, function: Callable[..., T], *args: Any, eager: Callable[[], T]) -> T:
         if not self.execution.uses_graphs(self.device):
             return eager()
         self.state.graphs.watch(self.model, self.execution)
         return self.state.graphs.run(function, *args, eager=eager)
 
-    def _safely(self, work: Callable[[], T], count: int, shape: Size) -> T:
+    def _in_precision(self, work: Callable[[], T], count: int, shape: Size) -> T:
         """Do a batch's work in the model's precision, and again in fp32 if that overflows."""
         batch = f"a batch of {count}" + f" at {shape[0]}x{shape[1]} pixels" * all(shape)
 
@@ -204,7 +203,7 @@ class Inference:
             with torch.autocast(self.device.type, enabled=False):
                 return making_room(self.device, attempt)
 
-    def _by_either_path(
+    def _fixed_or_stock(
         self, batch: _Batch, fixed: bool
     ) -> tuple[str, list[Instances], CaptionIds]:
         if fixed and (result := self._fixed(batch)):
@@ -222,20 +221,21 @@ class Inference:
         spare = 2 ** (len(inputs) - 1).bit_length() - len(inputs)
         spare *= self.execution.uses_graphs(device)
         images, sizes = pad_images(inputs + inputs[-1:] * spare, shape, device)
-        encoded = self.branch.encode(requests + requests[-1:] * spare, searches)
-        found, ids, crowded = self.run_fixed(images, sizes, to_device(encoded, device), len(inputs))
+        encoded = to_device(self.branch.encode(requests + requests[-1:] * spare, searches), device)
+        found, ids, too_many = self.run_fixed(images, sizes, encoded, len(inputs))
         ids = to_device(ids, "cpu")
         refuse_nan((found.scores, ids), device)
-        if crowded.any():
+        if too_many.any():
             return None
         return detections.to_instances(found, image_sizes(inputs)), ids
 
     def _stock(self, batch: _Batch) -> tuple[list[Instances], CaptionIds]:
         with self.kernels():
-            instances, *seen = self._regions(batch, not self.execution.uses_graphs(self.device))
+            graphs = self.execution.uses_graphs(self.device)
+            instances, regions, requests = self._regions(batch, eager=not graphs)
             # Regions have one shape whatever the image's, so the heads need few graphs.
-            heads: Any = self.branch.run_heads
-            ids = self._run(heads, *seen, eager=functools.partial(heads, *seen, eager=True))
+            eager = functools.partial(self.branch.run_heads, regions, requests, eager=True)
+            ids = self._graph_or_eager(self.branch.run_heads, regions, requests, eager=eager)
         ids = to_device(ids, "cpu")
         refuse_nan(ids, self.device)
         return instances, ids
@@ -258,11 +258,8 @@ class Inference:
                 return {}, [None] * len(batch.inputs)
             return self._detect_stock(batch.inputs, batch.shape)
         stored = [item["precomputed"] for item in batch.inputs]
-        level, maps, features = (
-            self.branch.region_pooler.in_feature,
-            [x.feature for x in stored],
-            {},
-        )
+        level, maps = self.branch.region_pooler.in_feature, [x.feature for x in stored]
+        features = {}
         if level and any(x is not None for x in maps):
             features[level] = detections.stack_maps(maps).to(self.device).float()
         return features, [copy.deepcopy(x.instances) for x in stored]
@@ -275,7 +272,7 @@ class Inference:
                 refuse_nan(watch.mark(torch.zeros(())), self.device)
 
 
-def _in_parts(groups: dict[Size, list[int]], most: int) -> Iterator[tuple[Size, list[int]]]:
+def _split(groups: dict[Size, list[int]], most: int) -> Iterator[tuple[Size, list[int]]]:
     most = 2 ** (most.bit_length() - 1)  # a graph's batch is filled up to a power of two
     for shape, rows in groups.items():
         for start in range(0, len(rows), most):

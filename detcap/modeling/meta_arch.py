@@ -1,6 +1,7 @@
 """The meta-architectures that a config can name: a detector with a `CaptionBranch` each."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -25,7 +26,6 @@ from .detectors import DETECTOR_REGISTRY, Detector, FunctionDetector
 from .detectors.base import FoldedBackbone
 from .detectors.detr import Detr, names_detr
 from .detectors.rcnn import fixed, fixed_losses, stock
-from .detectors.rcnn.stock import rpn_head
 from .detectors.wrapped import Wrapped
 from .encoders import dinov2
 from .stored_language import check_class_count, language_for, load_heads, with_head_sizes
@@ -62,12 +62,8 @@ class CaptionRCNN(CaptionModel):
             padding: the shapes that images are padded to.
             captioning: `branch`, and the other arguments of `CaptionModel`.
         """
-        stages = {
-            "backbone": backbone,
-            "proposal_generator": proposal_generator,
-            "roi_heads": roi_heads,
-        }
-        super().__init__(stages, **captioning)
+        stages = {"proposal_generator": proposal_generator, "roi_heads": roi_heads}
+        super().__init__({"backbone": backbone, **stages}, **captioning)
         for name, values in ("pixel_mean", pixel_mean), ("pixel_std", pixel_std):
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
         self.padding, self.stride = padding or Padding(), max(backbone.size_divisibility, 1)
@@ -92,14 +88,14 @@ class CaptionRCNN(CaptionModel):
         usual_side = round_up(cfg.INPUT.MIN_SIZE_TEST, max(stride, 32))
         return {
             **detector,
-            **_captioning(cfg, feature_shapes(detector["backbone"]), language),
+            **_head_arguments(cfg, feature_shapes(detector["backbone"]), language),
             "padding": Padding(usual_side, cfg.INPUT.PAD_STEP),
         }
 
     def features(self, images: Tensor, sizes: Tensor) -> Maps:
         """All feature maps of (B, 3, H, W) padded images, with (B, 2) heights and widths."""
         pixels = normalise(images, sizes, self.pixel_mean, self.pixel_std)
-        return self.run_backbone(pixels, rpn_head(self.proposal_generator))
+        return self.run_backbone(pixels, stock.rpn_head(self.proposal_generator))
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
         images, sizes = pad_images(inputs, shape, self.device)
@@ -158,6 +154,11 @@ class CaptionedDetector(CaptionModel):
 
     detector: Any
     takes_named_detector = True  # it builds MODEL.CAPTION.DETECTOR
+    padding: Any = property(attrgetter("_detector.padding"))
+    stride: Any = property(attrgetter("_detector.stride"))
+    needs_boxes: Any = property(attrgetter("_detector.needs_boxes"))
+    on_demand: Any = property(attrgetter("_detector.on_demand"))
+    origin: Any = property(attrgetter("_detector.origin"))
 
     @configurable
     def __init__(
@@ -173,21 +174,19 @@ class CaptionedDetector(CaptionModel):
         self._folded = FoldedBackbone()
         parts = {"detector": detector} | ({"caption_features": encoder} if encoder else {})
         super().__init__(parts, **captioning)
-        for name in "padding", "stride", "needs_boxes", "on_demand", "origin":
-            setattr(self, name, getattr(self._detector, name))
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         cfg = with_head_sizes(cfg)
         name, language = cfg.MODEL.CAPTION.DETECTOR, language_for(cfg)
         if name in DETECTOR_REGISTRY:
-            return _around(cfg, DETECTOR_REGISTRY.get(name)(cfg, language.class_names), language)
+            return _arguments(cfg, DETECTOR_REGISTRY.get(name)(cfg, language.class_names), language)
         if names_detr(name):
-            return _around(cfg, Detr(cfg, language.class_names), language)
+            return _arguments(cfg, Detr(cfg, language.class_names), language)
         ours = cls.__name__, CaptionRCNN.__name__
         known = [key for key, _ in (*META_ARCH_REGISTRY, *DETECTOR_REGISTRY) if key not in ours]
         one_of("MODEL.CAPTION.DETECTOR", name, [*known, "hf://owner/name"])
-        return _around(cfg, META_ARCH_REGISTRY.get(name)(cfg), language)
+        return _arguments(cfg, META_ARCH_REGISTRY.get(name)(cfg), language)
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
         maps, instances = self._detector.detect(inputs, shape)
@@ -197,18 +196,18 @@ class CaptionedDetector(CaptionModel):
 
     def detect_fixed(self, images: Tensor, sizes: Tensor) -> tuple[Maps, PaddedDetections, Tensor]:
         candidates = self.execution.nms_candidates
-        maps, found, crowded = self._detector.detect_fixed(images, sizes, candidates)
+        maps, found, too_many = self._detector.detect_fixed(images, sizes, candidates)
         if self.encoder is not None:
             maps = maps | {dinov2.MAP: self.encoder(images, sizes)}
-        return maps, found, crowded
+        return maps, found, too_many
 
     def detector_losses(self, batch: TrainingBatch) -> tuple[Losses, Maps, PaddedDetections]:
         detector, pooler = self._detector, self.region_pooler
         encoder = self.encoder if pooler.in_feature == dinov2.MAP else None
         needs = pooler.in_feature if encoder is None else "", pooler.score_thresh
-        if self.training:
+        if self.trains_detector or batch.stock is None:
             losses, maps, found = detector.losses(batch, *needs)
-        else:
+        else:  # the base class's, which only detects
             losses, maps, found = Detector.losses(detector, batch, *needs)
         if encoder is not None:
             assert batch.stock is not None
@@ -229,18 +228,12 @@ class CaptionedDetector(CaptionModel):
         self._detector.prepare()
 
     @property
-    def backbone(self) -> Any:
-        return self.detector.backbone
-
-    @property
     def encoder(self) -> nn.Module | None:
         return self._modules.get("caption_features")
 
     @property
     def _detector(self) -> Detector:
-        detector = _as_detector(self.detector, self._folded)
-        detector.frozen = self.freeze_detector
-        return detector
+        return _as_detector(self.detector, self._folded)
 
 
 def attach_caption_heads(
@@ -261,14 +254,14 @@ def attach_caption_heads(
     cfg.MODEL.WEIGHTS = weights
     cfg.INPUT.FORMAT = getattr(detector, "input_format", None) or cfg.INPUT.FORMAT
     cfg = with_head_sizes(cfg)
-    return CaptionedDetector(**_around(cfg, detector, language_for(cfg)))
+    return CaptionedDetector(**_arguments(cfg, detector, language_for(cfg)))
 
 
 def _as_detector(model: nn.Module, folded: FoldedBackbone) -> Detector:
     return model if isinstance(model, Detector) else Wrapped(model, folded)
 
 
-def _around(cfg: CfgNode, model: Any, language: Language) -> dict[str, Any]:
+def _arguments(cfg: CfgNode, model: Any, language: Language) -> dict[str, Any]:
     """`CaptionedDetector`'s arguments for a detector that is built."""
     if callable(model) and not isinstance(model, nn.Module):
         model = FunctionDetector(model, language.class_names, cfg.INPUT.FORMAT)
@@ -281,10 +274,10 @@ def _around(cfg: CfgNode, model: Any, language: Language) -> dict[str, Any]:
             raise ValueError("MODEL.CAPTION.FEATURES needs MODEL.CAPTION.FREEZE_DETECTOR True")
         encoder = dinov2.Dinov2(reference, cfg.INPUT.FORMAT)
         shapes = shapes | {dinov2.MAP: encoder.shape}
-    return {"detector": model, "encoder": encoder, **_captioning(cfg, shapes, language)}
+    return {"detector": model, "encoder": encoder, **_head_arguments(cfg, shapes, language)}
 
 
-def _captioning(cfg: CfgNode, shapes: dict[str, ShapeSpec], language: Language) -> dict[str, Any]:
+def _head_arguments(cfg: CfgNode, shapes: dict[str, ShapeSpec], language: Language) -> dict:
     """The constructor arguments that do not depend on the kind of detector."""
     branch = CaptionBranch(cfg, shapes, language)
     return {

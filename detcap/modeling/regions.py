@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
@@ -12,7 +11,9 @@ from ..config import one_of, within
 from ..layers.boxes import SAME_OBJECT, extents, nms_mask, nonempty, pairwise_iou, take
 from ..layers.masks import front
 from ..layers.roi_align import dense_roi_align
-from ..structures import PaddedDetections, Regions
+from ..structures import Maps, PaddedDetections, Regions
+
+_KEY = "MODEL.CAPTION.REGIONS"
 
 
 class OwnPooling(ShapeSpec):
@@ -33,6 +34,12 @@ class OwnPooling(ShapeSpec):
         raise NotImplementedError
 
 
+def shape_of(in_feature: str, input_shape: dict[str, ShapeSpec]) -> ShapeSpec:
+    """The shape of the map that regions are pooled from. The map "" has no channels."""
+    shapes = {**input_shape, "": ShapeSpec(channels=0, stride=1)}
+    return shapes[one_of(f"{_KEY}.IN_FEATURE", in_feature, shapes)]
+
+
 class RegionPooler(nn.Module):
     """Chooses an image's regions among its detections, and pools their features by RoIAlign.
 
@@ -40,10 +47,8 @@ class RegionPooler(nn.Module):
     regions have no features.
     """
 
-    @configurable
     def __init__(
         self,
-        *,
         in_feature: str,
         input_shape: dict[str, ShapeSpec],
         max_regions: int = 100,
@@ -54,33 +59,17 @@ class RegionPooler(nn.Module):
         grad_scale: float = 1.0,
     ) -> None:
         super().__init__()
-        shapes = {**input_shape, "": ShapeSpec(channels=0, stride=1)}
-        self.in_feature = one_of("MODEL.CAPTION.REGIONS.IN_FEATURE", in_feature, shapes)
-        self.shape = shapes[in_feature]
-        self.max_regions = max_regions
+        self.in_feature, self.shape = in_feature, shape_of(in_feature, input_shape)
+        self.max_regions = within(f"{_KEY}.MAX_PER_IMAGE", max_regions, 1)
         self.score_thresh = score_thresh
         self.test_score_thresh = max(score_thresh, test_score_thresh)
         self.nms_thresh = nms_thresh
-        self.grid_size = grid_size
+        self.grid_size = within(f"{_KEY}.GRID_SIZE", grid_size, 1)
         self.grad_scale = grad_scale
-
-    @classmethod
-    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
-        options, key = cfg.MODEL.CAPTION.REGIONS, "MODEL.CAPTION.REGIONS"
-        return {
-            "in_feature": options.IN_FEATURE,
-            "input_shape": input_shape,
-            "max_regions": within(f"{key}.MAX_PER_IMAGE", options.MAX_PER_IMAGE, 1),
-            "score_thresh": options.SCORE_THRESH,
-            "test_score_thresh": options.SCORE_THRESH_TEST,
-            "nms_thresh": options.NMS_THRESH,
-            "grid_size": within(f"{key}.GRID_SIZE", options.GRID_SIZE, 1),
-            "grad_scale": cfg.MODEL.CAPTION.GRAD_SCALE,
-        }
 
     def forward(
         self,
-        features: dict[str, Tensor],
+        features: Maps,
         found: PaddedDetections,
         sizes: Tensor,
         trim: bool = False,
@@ -121,7 +110,7 @@ class RegionPooler(nn.Module):
         )
 
     def pick(
-        self, features: dict[str, Tensor], found: PaddedDetections, sizes: Tensor, boxes: Tensor
+        self, features: Maps, found: PaddedDetections, sizes: Tensor, boxes: Tensor
     ) -> Regions:
         """Regions at a user's boxes. Their mask says which of them match a detection.
 
@@ -140,9 +129,7 @@ class RegionPooler(nn.Module):
             pooled, boxes, torch.where(mask, scores, 1), labels, mask, index, pooled[:, :0]
         )
 
-    def _pool(
-        self, features: dict[str, Tensor], boxes: Tensor, size: int, grid: bool = False
-    ) -> Tensor:
+    def _pool(self, features: Maps, boxes: Tensor, size: int, grid: bool = False) -> Tensor:
         if not self.in_feature or not features:  # layouts have no pixels
             return boxes.new_zeros(*boxes.shape[:2], size * size, self.shape.channels)
         feature = features[self.in_feature]

@@ -42,7 +42,7 @@ class Scorer:
 
     def score(self, texts: Sequence[str]) -> list[Caption]:
         """The given sentences, each with its log-probability, groundings and words."""
-        sentences = [self._read(Caption(text, 0.0, self.name), free=True) for text in texts]
+        sentences = [self._read(Caption(x, 0.0, self.name), any_region=True) for x in texts]
         return [
             with_plural_boxes(self._grounded(*found), self.scene, self.language)
             for found in self._run(sentences)
@@ -50,11 +50,11 @@ class Scorer:
 
     def explain(self, captions: Sequence[Caption]) -> list[Caption]:
         """The head's own captions, with their `words` filled in."""
-        sentences = [self._read(caption, free=False) for caption in captions]
+        sentences = [self._read(caption, any_region=False) for caption in captions]
         return [replace(x.caption, words=self._words(x, own)) for x, own in self._run(sentences)]
 
-    def _read(self, caption: Caption, free: bool) -> _Sentence:
-        """With `free`, a name may be any region of its class, and otherwise only its own."""
+    def _read(self, caption: Caption, any_region: bool) -> _Sentence:
+        """With `any_region`, a name may be any region of its class, and otherwise only its own."""
         sentence, text, done = _Sentence(caption), caption.text, 0
         replaced = sorted(
             (match.span(), read)
@@ -78,10 +78,10 @@ class Scorer:
                 r
                 for r, thing in enumerate(self.scene.regions)
                 if thing and labels[r] == mention.category
-                if (thing.label == mention.category if free else thing.box == box)
+                if (thing.label == mention.category if any_region else thing.box == box)
             ]
             # As in search, no region is named twice.
-            if fitting and (not free or seen.count(mention.category) < len(fitting)):
+            if fitting and (not any_region or seen.count(mention.category) < len(fitting)):
                 sentence.candidates[mention] = fitting
             seen.append(mention.category)
         return sentence
@@ -92,9 +92,7 @@ class Scorer:
             some = sentences[first : first + _AT_ONCE]
             texts = [" ".join(sentence.words) for sentence in some]
             targets = encode([{"image": torch.empty(0, 1, 1), "captions": texts}])
-            candidates = torch.zeros(
-                *targets.words.shape, len(self.scene.regions), dtype=torch.bool
-            )
+            candidates = targets.mask.new_zeros(*targets.words.shape, len(self.scene.regions))
             for c, sentence in enumerate(some):
                 for mention, fitting in sentence.candidates.items():
                     candidates[0, c, mention.start, fitting] = True
@@ -126,9 +124,8 @@ class Scorer:
         for t, span in enumerate(sentence.spans):
             probability = math.exp(scores.log_probs[t])
             if span in words:  # a stand-in of several words
-                words[span] = replace(
-                    words[span], probability=words[span].probability * probability
-                )
+                probability *= words[span].probability
+                words[span] = replace(words[span], probability=probability)
                 continue
             weights = [] if scores.attention is None else scores.attention[t].tolist()
             pairs = [(x.box, y) for x, y in zip(self.scene.regions, weights, strict=False) if x]

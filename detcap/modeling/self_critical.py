@@ -1,5 +1,6 @@
 """Self-critical training: a head draws captions, and learns from those that beat the rest."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -110,15 +111,13 @@ class SelfCritical:
         rows = regions.labels, regions.boxes, regions.mask, true_regions(regions, targets)
         columns = zip(targets.inputs.inputs, plain, *(x.tolist() for x in rows), strict=True)
         rewards = torch.zeros(len(usable), self.options.samples)
-        for i, ((item, request, *own), use) in enumerate(
-            zip(columns, usable.tolist(), strict=True)
-        ):
-            if use:
-                mine = tree_map_only(Tensor, itemgetter(i), on_host)
-                samples = self._samples(head, mine, item, request, *own)
-                rewards[i] = torch.tensor([float(self.reward(sample)) for sample in samples])
+        for i, (item, request, *own) in itertools.compress(enumerate(columns), usable.tolist()):
+            mine = tree_map_only(Tensor, itemgetter(i), on_host)
+            samples = self._samples(head, mine, item, request, *own)
+            rewards[i] = torch.tensor([float(self.reward(sample)) for sample in samples])
         rewards = rewards.to(usable.device)
-        _log(float(masked_mean(rewards.mean(1), usable)))
+        with suppress(AssertionError):  # outside a trainer there is no event storage
+            get_event_storage().put_scalar("reward", float(masked_mean(rewards.mean(1), usable)))
         advantages = rewards - rewards.mean(1, keepdim=True)
         log_probs = head.log_probs(regions, requests, ids)
         return masked_mean(-(advantages * log_probs).mean(1), usable)
@@ -142,12 +141,8 @@ class SelfCritical:
         true: list[bool],
     ) -> list[Sample]:
         lexicon, (height, width) = self.language.lexicon, image_sizes([item])[0]
-        located: list[Located | None] = [
-            Located(
-                c, request.label_names[c], (x0 * width, y0 * height, x1 * width, y1 * height), r
-            )
-            for r, (c, (x0, y0, x1, y1)) in enumerate(zip(labels, boxes, strict=True))
-        ]
+        pixels = [(x0 * width, y0 * height, x1 * width, y1 * height) for x0, y0, x1, y1 in boxes]
+        located = [Located(c, request.label_names[c], pixels[r], r) for r, c in enumerate(labels)]
         captions = head.decode(ids, Scene(request, None, located, []))
         references = [self._words(text) for text in item["captions"]]
         sentences = [self._words(caption.text) for caption in captions]
@@ -170,8 +165,3 @@ def _registered(name: str, sample: Sample) -> float:
     """Looked up at each use, so that a trained model loads without the module of its reward."""
     known = dict(REWARD_REGISTRY)
     return known[one_of("MODEL.CAPTION.SELF_CRITICAL.REWARD", name, ["", *known])](sample)
-
-
-def _log(reward: float) -> None:
-    with suppress(AssertionError):  # outside a trainer there is no event storage
-        get_event_storage().put_scalar("reward", reward)

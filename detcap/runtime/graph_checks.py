@@ -63,9 +63,9 @@ _PARTS = "_modules", "_forward_hooks", "_forward_pre_hooks"
 
 
 class Snapshot:
-    """What Python decides in a run, and a graph therefore holds fixed.
+    """A record of the settings that a captured graph holds fixed, to notice when they change.
 
-    That is the public numbers, flags and strings of some objects and of all modules in them, such
+    They are the public numbers, flags and strings of some objects and of all modules in them, such
     as thresholds and top-k sizes; which children and hooks they have; and where their tensors lie.
     """
 

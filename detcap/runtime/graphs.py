@@ -24,7 +24,7 @@ from .precision import compute_dtype
 logger = logging.getLogger(__name__)
 
 MAX_GRAPHS = 256
-LONG_JOB = 200  # calls of `run`, after which it has little patience
+LONG_JOB = 200  # calls of `run`, after which `patience` is at most LONG_PATIENCE
 LONG_PATIENCE = 2  # most shapes that come once or twice never come again
 
 Function = Callable[..., Any]
@@ -134,12 +134,12 @@ class GraphCache:
         Until a shape has come up often enough to repay its capture, the result comes from
         `eager()` if that is given.
         """
-        key, tensors = _describe(function, args)
+        key, tensors = _key_and_tensors(function, args)
         device = tensors[0].device
         # Buffers made in inference mode could not be refilled outside it.
         with _lock(device), torch.inference_mode(False), torch.no_grad():
             self._calls += 1
-            if self._lacks(key):
+            if self._needs_capture(key):
                 self._seen[key] += 1
                 patience = LONG_PATIENCE if self._calls > LONG_JOB else self.patience
                 if self._seen[key] > min(patience, self.patience):
@@ -153,9 +153,9 @@ class GraphCache:
                 torch.cuda.current_stream(device).synchronize()
             return outputs
 
-    def lacks(self, function: Function, *args: Any) -> bool:
+    def needs_capture(self, function: Function, *args: Any) -> bool:
         """Whether `capture` has anything to do."""
-        return self._lacks(_describe(function, args)[0])
+        return self._needs_capture(_key_and_tensors(function, args)[0])
 
     def capture(self, function: Function, *args: Any, undo: Callable[[], Any] = tuple) -> None:
         """Record the function for these arguments, or log why it must run eagerly.
@@ -164,9 +164,9 @@ class GraphCache:
             function, args: it is run a few times. The random generator is left as it was.
             undo: called after each of those runs, to reverse its side effects.
         """
-        key, tensors = _describe(function, args)
+        key, tensors = _key_and_tensors(function, args)
         with _lock(device := tensors[0].device):
-            if not self._lacks(key):
+            if not self._needs_capture(key):
                 return
             self._device = device
             self._tried.add(_identity(function))
@@ -198,7 +198,7 @@ class GraphCache:
         """`function(*args)`, through its graph if there is one. It may have side effects."""
         # The arguments of a function that is never captured need not be hashable.
         if _identity(function) in self._tried:
-            key, tensors = _describe(function, args)
+            key, tensors = _key_and_tensors(function, args)
             with _lock(tensors[0].device):
                 if (recording := self._recordings.get(key)) is not None:
                     self.replays += 1
@@ -208,14 +208,14 @@ class GraphCache:
                     _free_all(tensors[0].device)
         return function(*args)
 
-    def _lacks(self, key: tuple) -> bool:
+    def _needs_capture(self, key: tuple) -> bool:
         settled = key in self._recordings or key in self._too_large
         return not settled and self.failure is None and len(self) < MAX_GRAPHS
 
     def _capture(self, key: tuple, function: Function, args: Any, undo: Callable[[], Any]) -> None:
         positions = iter(range(len(tree_leaves(args))))
         args = tree_map_only(Tensor, lambda x: self._static(next(positions), x), args)
-        inputs = _describe(function, args)[1]
+        inputs = _key_and_tensors(function, args)[1]
         device = inputs[0].device
         trial = functools.partial(_trial, device, undo)
 
@@ -228,11 +228,11 @@ class GraphCache:
                 torch.clear_autocast_cache()
 
         if self._pool is None and device.type == "cuda":
-            with self._or_no_graphs():
+            with self._freeing_on_error():
                 self._pool = GraphPool(device)
         checked, expected = _identity(function) in self._checked, None
         if not checked or _in_this_thread(key) not in self._warm:
-            with self._warming_up():
+            with nullcontext() if self._pool is None else self._pool.warming_up():
                 with trial():  # creates lazy state, and lets an ordinary error surface as itself
                     expected = _copy(call())
                 if (kind := _without_sizes(function, args)) not in self._inspected:
@@ -243,7 +243,7 @@ class GraphCache:
                     self._inspected.add(kind)
             self._warm.add(_in_this_thread(key))
 
-        with self._or_no_graphs():
+        with self._freeing_on_error():
             with trial():
                 recording = _Recording(inputs, *self._record(call, device))
             if not checked:
@@ -256,16 +256,13 @@ class GraphCache:
         self._checked.add(_identity(function))
         self._recordings[key] = recording
 
-    def _warming_up(self) -> Any:
-        return nullcontext() if self._pool is None else self._pool.warming_up()
-
     def _record(self, call: Callable[[], Any], device: torch.device) -> tuple[Any, Any]:
         assert self._pool is not None, f"{device} has no CUDA graphs"
         return self._pool.record(call)
 
     @contextmanager
-    def _or_no_graphs(self) -> Iterator[None]:
-        """An error here spoils the pool, and so all graphs."""
+    def _freeing_on_error(self) -> Iterator[None]:
+        """An error inside spoils the pool, so all graphs are freed, and the error is classified."""
         try:
             yield
         except BaseException as error:
@@ -309,7 +306,7 @@ def _trial(device: torch.device, undo: Callable[[], Any]) -> Iterator[None]:
         undo()
 
 
-def _describe(function: Function, args: Any) -> tuple[tuple, list[Tensor]]:
+def _key_and_tensors(function: Function, args: Any) -> tuple[tuple, list[Tensor]]:
     """The key of a call's graph, and its tensors."""
     leaves = tree_leaves(args)
     tensors = [x for x in leaves if isinstance(x, Tensor)]
@@ -318,18 +315,18 @@ def _describe(function: Function, args: Any) -> tuple[tuple, list[Tensor]]:
 
 
 def _without_sizes(function: Function, args: Any) -> Hashable:
-    """What may decide which lines of a function run: all arguments but the tensors' sizes."""
+    """A key without the tensors' sizes. Calls that share it run the same lines of Python."""
     leaves = (bool(x.numel()) if isinstance(x, Tensor) else x for x in tree_leaves(args))
     return _identity(function), tuple(leaves)
 
 
 def _identity(function: Function) -> Hashable:
-    """Without a reference to a method's object, which owns the cache."""
+    """A key for a function. It holds no reference to a method's object, which owns the cache."""
     return function.__qualname__, id(getattr(function, "__self__", None))
 
 
 def _in_this_thread(key: tuple) -> Hashable:
-    """cuBLAS and cuDNN keep their handles by thread."""
+    """Each thread must warm up, since cuBLAS and cuDNN keep handles by thread."""
     return key, threading.get_ident()
 
 

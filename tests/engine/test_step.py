@@ -53,6 +53,8 @@ class Run:
         options = *SHORT, *options
         cfg, self.model = tiny_config(*options), tiny_model(*options).train()
         self.model.__class__ = kind
+        if kind is WithLayer:
+            self.model.layer = nn.Linear(1, 1).to(self.model.device)
         self.optimizer = solver.build_optimizer(cfg, self.model)
         self.scheduler = solver.build_lr_scheduler(cfg, self.optimizer)
         self.step = TrainingStep(self.model, self.optimizer, passes)
@@ -201,7 +203,7 @@ def test_too_little_memory_names_the_way_out(monkeypatch):
         raise torch.OutOfMemoryError
 
     run = Run()
-    monkeypatch.setattr(run.model, "training_regions", fail)
+    monkeypatch.setattr(run.model, "run_detector", fail)
     with pytest.raises(torch.OutOfMemoryError, match=r"128x160.*ACCUMULATION_STEPS"):
         run.loop.start((100, 150))
 
@@ -325,27 +327,30 @@ def test_a_run_in_which_no_slot_finds_a_region_warns_once(source, warnings, capl
     assert caplog.text.count("No object name found a region") == warnings
 
 
-@pytest.mark.parametrize("clipping", ["value", "norm"])
-def test_the_detector_is_frozen_in_the_middle_of_a_run(graph_device, no_chance, clipping):
-    clip = "SOLVER.CLIP_GRADIENTS"
-    options = (
-        *graph_device,
-        *no_chance,
-        *SGD,
-        f"{clip}.ENABLED",
-        True,
-        f"{clip}.CLIP_TYPE",
-        clipping,
-    )
-    run, eager = (Run(*options, *extra).train(2) for extra in ((), EAGER))
+class WithLayer(CaptionRCNN):
+    def losses(self, batch):
+        return super().losses(batch) | {"loss_layer": self.layer(self.pixel_std[0]).square().sum()}
+
+
+@pytest.mark.parametrize(
+    "clipping, kind", [("value", CaptionRCNN), ("value", WithLayer), ("norm", WithLayer)]
+)
+def test_the_detector_is_frozen_in_the_middle_of_a_run(graph_device, no_chance, clipping, kind):
+    clip = "SOLVER.CLIP_GRADIENTS.ENABLED", True, "SOLVER.CLIP_GRADIENTS.CLIP_TYPE", clipping
+    options = *graph_device, *no_chance, *SGD, *clip
+    run, eager = (Run(*options, *extra, kind=kind).train(2) for extra in ((), EAGER))
     weights, (momenta, _) = run.state()
     for each in run, eager:
         each.loop.freeze_detector()
         each.train(2)
     after, (later, _) = run.state()
     moved = {key.split(".")[0] for key in weights if not torch.equal(weights[key], after[key])}
-    assert moved == {"caption_heads"}
-    torch.testing.assert_close(later, momenta, atol=0, rtol=0)
+    own = ["layer"] if kind is WithLayer else []
+    assert moved == {"caption_heads", *own}
+    changed = [
+        i for i in later if not torch.equal(*(x[i]["momentum_buffer"] for x in (later, momenta)))
+    ]
+    assert later.keys() == momenta.keys() and len(changed) == 2 * len(own)
     assert run.loop.step.graphs.replays == 2 and "loss_cls" not in run.loop.step.loss_names
     assert_same_weights(run, eager)
 

@@ -30,6 +30,16 @@ def other_weight(model):
     layer.weight = nn.Parameter(-layer.weight)
 
 
+def other_pooler(model):
+    model.region_pooler = copy.deepcopy(model.region_pooler)
+    model.region_pooler.test_score_thresh = 1.1
+
+
+def other_heads(model):
+    model.caption_heads = copy.deepcopy(model.caption_heads)
+    model.caption_heads["NBT"].decoder.words.weight.data.neg_()
+
+
 def setting(path, name, value):
     def change(model):
         setattr(model.get_submodule(path), name, value)
@@ -50,6 +60,8 @@ CHANGES = [
     lambda model: model.roi_heads.box_head.register_forward_hook(lambda *call: -call[2]),
     other_box_head,
     other_weight,
+    other_pooler,
+    other_heads,
 ]
 
 
@@ -92,6 +104,40 @@ def test_a_model_is_copied_whole_and_freed_at_once(graph_device, options):
     finally:
         gc.enable()
     assert_same_captions(twin([picture()])[0]["captions"], expected["captions"])
+
+
+@pytest.mark.parametrize("options", [(), WRAPPED])
+@pytest.mark.parametrize("name", ["backbone", "roi_heads", "region_pooler", "caption_heads"])
+def test_a_part_is_replaced_where_it_is_used(options, name):
+    model = build_model(tiny_config(HEADS, ["NBT"], *SHORT, *options))
+    keys, old = list(model.state_dict()), getattr(model, name)
+    setattr(model, name, new := copy.deepcopy(old))
+    parts = list(model.modules())
+    assert getattr(model, name) is new and new in parts and old not in parts
+    assert list(model.state_dict()) == keys
+
+
+def test_what_cannot_be_replaced_says_so():
+    model = tiny_model(HEADS, ["NBT"])
+    with pytest.raises(AttributeError, match="branch"):
+        model.branch = copy.deepcopy(model.branch)
+
+
+def test_requests_follow_the_heads_that_a_model_has_now():
+    model, item = tiny_model(HEADS, ["NBT", "CGO"], *SHORT), picture() | {"guides": ["dog"]}
+    both = model.caption_heads
+    model.caption_heads = nn.ModuleDict({"NBT": both["NBT"]})
+    with pytest.raises(ValueError, match="needs the CGO head"):
+        model([item])
+    model.caption_heads["CGO"] = both["CGO"]
+    assert model([item])[0]["captions"][-1].guide == "dog"
+
+
+def test_a_batch_with_and_without_precomputed_is_refused():
+    model = tiny_model(HEADS, ["NBT"], *SHORT)
+    stored = picture() | {"precomputed": model.inference.detect_alone(picture())}
+    with pytest.raises(ValueError, match="all inputs of a batch"):
+        model([picture(), stored])
 
 
 class WithMore(CaptionedDetector):

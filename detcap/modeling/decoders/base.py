@@ -18,7 +18,7 @@ from ...layers.attention import pointer_scores
 from ...layers.masks import front
 from ...structures import Regions
 from ...text.vocabulary import END
-from ..search.beam import State, gather_state
+from ..search.beam import State
 
 DECODER_REGISTRY = Registry("DECODER")
 DECODER_REGISTRY.__doc__ = "Called as `obj(sizes, words, extra_tokens, label_dim)` for a `Decoder`."
@@ -118,13 +118,9 @@ class Decoder(nn.Module):
         Args:
             memory: from `encode`.
             embedded: (B, K, embed_dim).
-            state: from `start` or the last step. It must stay valid, but its unused parts may be
-                written.
+            state: from `start` or the last step. Only its parts for later steps may be written.
         """
         raise NotImplementedError
-
-    reorder = staticmethod(gather_state)
-    """`reorder(state, parents)`: the state of the (B, K) hypotheses that a search goes on with."""
 
     def logits(self, output: Tensor) -> Tensor:
         """(..., words) scores of the next word."""

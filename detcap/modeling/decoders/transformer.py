@@ -28,11 +28,11 @@ class _Prefix(NamedTuple):
     values: list[Tensor]
     mask: Tensor  # (B, P)
     scene: Tensor | None  # (B, 1, H) what the whole image's features add to each word
-    tables: dict[int, tuple[Tensor, Tensor]]  # `_tables` by the number of steps
+    tables: dict[int, tuple[Tensor, Tensor]]  # `_step_tables` by the number of steps
 
 
 class _Block(nn.Module):
-    """A pre-norm layer, in two halves, since what lies between them differs by its use."""
+    """A pre-norm layer. Its caller computes the attention between `project` and `finish`."""
 
     def __init__(self, hidden: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -107,14 +107,16 @@ class TransformerDecoder(Decoder):
         vectors = self.classes(regions.labels) + self.location(_geometry(regions))
         if labels is not None and self.labels is not None:
             vectors = vectors + self.labels(labels)
-        return vectors + self._see("region", regions.features) if self.sizes.channels else vectors
+        if self.sizes.channels:
+            vectors = vectors + self._embed_features("region", regions.features)
+        return vectors
 
     def encode(self, regions: Regions, labels: Tensor | None = None) -> Memory:
         vectors = self.region_vectors(regions, labels)
         # The scene's token also gives an image without regions something to attend to.
         first, scene = self.scene.expand(len(vectors), 1, -1), None
         if self.sizes.channels:
-            scene = self._see("scene", regions.grid.mean(1, keepdim=True))
+            scene = self._embed_features("scene", regions.grid.mean(1, keepdim=True))
             first = first + scene
         x, mask = torch.cat([first, vectors], 1), F.pad(regions.mask, (1, 0), value=True)
         prefix = _Prefix([], [], mask, scene, {})
@@ -139,12 +141,11 @@ class TransformerDecoder(Decoder):
             index = front(needed.flatten(1))[:, :width]
             x = take(x, index)
         sentence, position = index // length, index % length
-        earlier = (sentence[:, :, None] == sentence[:, None]) & (
-            index[:, :, None] >= index[:, None]
-        )
+        same_sentence = sentence[:, :, None] == sentence[:, None]
+        earlier = same_sentence & (index[:, :, None] >= index[:, None])
         mask = torch.cat([prefix.mask[:, None].expand(-1, x.shape[1], -1), earlier], 2)
 
-        x, weights = self._enter(x, position, _sinusoids(length, x), prefix), []
+        x, weights = self._inputs(x, position, _sinusoids(length, x), prefix), []
         for block, *of_prefix in zip(self._blocks, prefix.keys, prefix.values, strict=True):
             queries, *own = block.project(x)
             keys, values = (torch.cat(pair, 2) for pair in zip(of_prefix, own, strict=True))
@@ -171,11 +172,11 @@ class TransformerDecoder(Decoder):
         prefix, (position, cache) = memory.own, state
         steps = cache.shape[-2]
         if steps not in prefix.tables:
-            prefix.tables[steps] = _tables(steps, embedded, prefix.mask)
+            prefix.tables[steps] = _step_tables(steps, embedded, prefix.mask)
         sinusoids, first_seen = prefix.tables[steps]
         hidden = first_seen > position[..., None]
 
-        x, blocks = self._enter(embedded, position, sinusoids, prefix), self._blocks
+        x, blocks = self._inputs(embedded, position, sinusoids, prefix), self._blocks
         normed, next_norms = blocks[0].norm(x), [*(block.norm for block in blocks[1:]), self.norm]
         for layer, (block, norm) in enumerate(zip(blocks, next_norms, strict=True)):
             read = prefix.keys[layer], prefix.values[layer], cache[:, :, layer], position, hidden
@@ -192,12 +193,12 @@ class TransformerDecoder(Decoder):
     def _blocks(self) -> list[_Block]:
         return list(self.blocks)  # type: ignore[arg-type]
 
-    def _see(self, kind: str, features: Tensor) -> Tensor:
+    def _embed_features(self, kind: str, features: Tensor) -> Tensor:
         # Scaled to unit length, so that one learning rate suits any number of channels.
         features = read_features(features, self.sizes.feature_dropout * self.training)
         return self.features[kind](features * self.sizes.channels**-0.5)
 
-    def _enter(self, x: Tensor, position: Tensor, sinusoids: Tensor, prefix: _Prefix) -> Tensor:
+    def _inputs(self, x: Tensor, position: Tensor, sinusoids: Tensor, prefix: _Prefix) -> Tensor:
         x = x + F.embedding(position, sinusoids)
         return self.dropout(x if prefix.scene is None else x + prefix.scene)
 
@@ -209,7 +210,7 @@ def _sinusoids(steps: int, x: Tensor) -> Tensor:
     return 0.3 * torch.cat([angles.sin(), angles.cos()], 1)
 
 
-def _tables(steps: int, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def _step_tables(steps: int, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """The sinusoids, and (B, 1, P + steps) the first position that may read each token."""
     own = torch.arange(steps, device=x.device).expand(len(mask), -1)
     return _sinusoids(steps, x), torch.cat([~mask * steps, own], 1)[:, None]

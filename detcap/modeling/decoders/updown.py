@@ -35,7 +35,7 @@ class _Joined(NamedTuple):
     bias: Tensor
 
 
-class _Scene(NamedTuple):
+class _Image(NamedTuple):
     """An image as the two attentions read it: the regions' first, then the grid's."""
 
     summary: Tensor  # (B, H)
@@ -43,7 +43,7 @@ class _Scene(NamedTuple):
     values: Tensor  # (B, H, R + cells)
     query: Tensor  # (2 * attention, H)
     score: Tensor  # (2, attention)
-    lstms: tuple[_Joined, _Joined] | None  # where a search gains more by them than they cost
+    lstms: tuple[_Joined, _Joined] | None  # for a search with fused kernels, else None
 
 
 @DECODER_REGISTRY.register()
@@ -68,13 +68,9 @@ class UpDownDecoder(Decoder):
         self.grid_attention = AdditiveScore(hidden, attention)
         self.language_lstm = nn.LSTMCell(2 * hidden, hidden)
         self.words = nn.Linear(hidden, words)
-        with torch.no_grad():
-            for weight in (
-                self.attention_lstm.weight_ih,
-                self.language_lstm.weight_ih,
-                self.words.weight,
-            ):
-                weight.mul_(INIT_GAIN)
+        scaled = self.attention_lstm.weight_ih, self.language_lstm.weight_ih, self.words.weight
+        for weight in scaled:
+            weight.detach().mul_(INIT_GAIN)
 
     def region_vectors(self, regions: Regions, labels: Tensor | None = None) -> Tensor:
         place = torch.cat([regions.boxes, regions.scores[..., None]], -1)
@@ -91,7 +87,7 @@ class UpDownDecoder(Decoder):
         dtype, lstms = keys.dtype, None
         if fuses(keys) and not torch.is_grad_enabled():
             lstms = _join(self.attention_lstm, dtype), _join(self.language_lstm, dtype)
-        scene = _Scene(
+        image = _Image(
             summary,
             (_biased(keys, both[0]), _biased(self.grid_key(cells), both[1])),
             torch.cat([vectors, cells], 1).mT,
@@ -99,20 +95,20 @@ class UpDownDecoder(Decoder):
             torch.cat([x.score.weight for x in both]),
             lstms,
         )
-        return Memory(vectors, keys, regions.mask, scene)
+        return Memory(vectors, keys, regions.mask, image)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.dropout(embed_relu(tokens, self.embedding.weight))
 
     def forward(self, memory: Memory, embedded: Tensor, needed: Tensor | None = None) -> Decoded:
         """Equals `step` after `step`, but unrolls only what depends on the step before."""
-        scene: _Scene = memory.own
-        lstm, hidden, dtype = self.attention_lstm, self.sizes.hidden, scene.summary.dtype
+        image: _Image = memory.own
+        lstm, hidden, dtype = self.attention_lstm, self.sizes.hidden, image.summary.dtype
         of_output, of_summary, of_word = lstm.weight_ih.split([hidden, hidden, self.embed_dim], 1)
-        known = F.linear(scene.summary, of_summary, lstm.bias_ih + lstm.bias_hh)[:, None]
+        known = F.linear(image.summary, of_summary, lstm.bias_ih + lstm.bias_hh)[:, None]
         known = F.linear(embedded.movedim(2, 0), of_word) + known  # (T, B, K, 4 * H)
         weight, bias = _join(self.language_lstm, dtype)
-        matrices = joined([of_output, lstm.weight_hh], 1, dtype), scene.query, scene.values, weight
+        matrices = joined([of_output, lstm.weight_hh], 1, dtype), image.query, image.values, weight
         first, ask, read, second = map(SharedProduct, matrices)
 
         output, cell, query, query_cell = self.start(memory, *embedded.shape[1:3])
@@ -120,7 +116,7 @@ class UpDownDecoder(Decoder):
         # A bias for each row, so that its gradient too is summed only once.
         for gates, biases in zip(known, bias.expand_as(known).contiguous(), strict=True):
             query, query_cell = lstm_cell(first(torch.cat([output, query], -1)), gates, query_cell)
-            shares = two_attentions(ask(query), *scene.keys, scene.score, memory.mask)
+            shares = two_attentions(ask(query), *image.keys, image.score, memory.mask)
             inputs = torch.cat([read(shares), query, output], -1)
             output, cell = lstm_cell(second(inputs), biases, cell)
             steps.append((output, cell, inputs, *[shares] * (not self.training)))
@@ -133,13 +129,13 @@ class UpDownDecoder(Decoder):
         return (torch.zeros_like(memory.own.summary)[:, None].expand(-1, sentences, -1),) * 4
 
     def step(self, memory: Memory, embedded: Tensor, state: State) -> tuple[Decoded, State]:
-        scene: _Scene = memory.own
-        first, second = scene.lstms or (self.attention_lstm, self.language_lstm)
-        inputs = state[0], scene.summary[:, None].expand_as(state[0]), embedded
+        image: _Image = memory.own
+        first, second = image.lstms or (self.attention_lstm, self.language_lstm)
+        inputs = state[0], image.summary[:, None].expand_as(state[0]), embedded
         query, query_cell, _ = _advance(first, inputs, state[2:])
-        queries = F.linear(query, scene.query)
-        shares = two_attentions(queries, *scene.keys, scene.score, memory.mask)
-        output, cell, read = _advance(second, (shares @ scene.values.mT, query), state[:2])
+        queries = F.linear(query, image.query)
+        shares = two_attentions(queries, *image.keys, image.score, memory.mask)
+        output, cell, read = _advance(second, (shares @ image.values.mT, query), state[:2])
         decoded = Decoded(output, cell, read, shares[..., : memory.mask.shape[1]])
         return decoded, (output, cell, query, query_cell)
 

@@ -5,10 +5,4 @@ from .base import Detector, GivenBoxes
 from .detr import DetrOnDemand
 from .function import FunctionDetector
 
-__all__ = [
-    "DETECTOR_REGISTRY",
-    "Detector",
-    "DetrOnDemand",
-    "FunctionDetector",
-    "GivenBoxes",
-]
+__all__ = ["DETECTOR_REGISTRY", "Detector", "DetrOnDemand", "FunctionDetector", "GivenBoxes"]

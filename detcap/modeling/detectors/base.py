@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from ...batching.detections import from_instances, no_detections, stack_maps
 from ...batching.images import Input, Padding, Size, image_sizes
 from ...batching.training import TrainingBatch
-from ...data.declarations import DETECTOR_REGISTRY as DETECTOR_REGISTRY
-from ...data.declarations import Declarations
+from ...data.declarations import DETECTOR_REGISTRY, Declarations
 from ...structures import Losses, Maps, PaddedDetections
 from ..backbone.folding import BackboneRunner
 
@@ -35,8 +34,6 @@ class Detector(nn.Module, Declarations):
     """Whether `detect` passes over the inputs that bring boxes, which `detect_fixed` cannot."""
     origin = ""
     """The hub reference or folder of any weights that it loads by itself."""
-    frozen = False
-    """Set by the model: whether only the heads train."""
 
     def output_shape(self) -> dict[str, ShapeSpec]:
         """The channels and stride of each feature map, by name."""
@@ -96,9 +93,8 @@ class Detector(nn.Module, Declarations):
 class FoldedBackbone:
     """Keeps the `BackboneRunner` of a backbone, and makes another if that is replaced."""
 
-    def __init__(self) -> None:
-        self._runner: BackboneRunner | None = None
-        self._refreshed: BackboneRunner | None = None
+    _runner: BackboneRunner | None = None
+    _refreshed: BackboneRunner | None = None
 
     def runner(self, backbone: Any) -> BackboneRunner:
         """What to call in place of the backbone."""

@@ -21,7 +21,7 @@ from .rcnn.stock import no_objects
 class Wrapped(Detector):
     """Runs a model as it is, and keeps the maps of its one backbone pass.
 
-    It has no state of its own: the owner of `detector` keeps `folded`, and makes one when needed.
+    It keeps no state, so that its owner can make one for each call, around its current detector.
     """
 
     def __init__(self, detector: Any, folded: FoldedBackbone) -> None:
@@ -44,8 +44,6 @@ class Wrapped(Detector):
     def losses(
         self, batch: TrainingBatch, feature: str, min_score: float
     ) -> tuple[Losses, Maps, PaddedDetections]:
-        if self.frozen:
-            return super().losses(batch, feature, min_score)
         assert batch.stock is not None
         inputs, shared = batch.stock.inputs, _OnePass(self._folded.runner(self.detector.backbone))
         rows = [i for i, item in enumerate(inputs) if "instances" in item]

@@ -17,7 +17,7 @@ from ...text.vocabulary import END
 from ..decoders import build_decoder
 from ..decoders.base import on_rows, shift_right
 from ..search import search
-from ..search.beam import Reorder, State, Step, gather_state, reorder_part
+from ..search.beam import State, Step
 from ..search.penalties import Penalties
 from ..search.sampling import action_log_probs
 from .base import (
@@ -108,10 +108,10 @@ class SequenceHead(CaptionHead):
         return WordScores(self._score(regions, targets.words, None))
 
     def search(self, regions: Regions, requests: Requests, eager: bool = False) -> Sentences:
-        options, (step, state, reorder) = requests.options, self._begin(regions, requests)
+        options, (step, state) = requests.options, self._first_step(regions, requests)
         noise = None if requests.noise is None else requests.noise[:, :, 0]
         step, state = self.penalties(step, state, options)
-        found = search(step, state, options, noise, eager=eager, reorder=reorder)
+        found = search(step, state, options, noise, eager=eager)
         return Sentences(found.actions, self.penalties.log_probs(found, options))
 
     def decode(self, ids: Sentences, scene: Scene) -> list[Caption]:
@@ -141,14 +141,14 @@ class SequenceHead(CaptionHead):
     def _next_words(self, outputs: Tensor) -> Tensor:
         return outputs.float().log_softmax(-1)
 
-    def _begin(self, regions: Regions, requests: Requests) -> tuple[Step, State, Reorder]:
+    def _first_step(self, regions: Regions, requests: Requests) -> tuple[Step, State]:
         memory, state = self.start(regions)
 
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             logits, state = self.step(memory, last, state)
-            return logits.float().log_softmax(-1), state
+            return self._next_words(logits), state
 
-        return step, state, gather_state
+        return step, state
 
 
 @CAPTION_HEADS_REGISTRY.register()
@@ -163,9 +163,8 @@ class UpDown(SequenceHead):
         self, language: Language, channels: int, *, decoder: str = "UpDownDecoder", **sizes: Any
     ) -> None:
         super().__init__(language=language)
-        self.decoder = build_decoder(
-            decoder, decoder_sizes(language, channels, sizes), self.num_words
-        )
+        size = decoder_sizes(language, channels, sizes)
+        self.decoder = build_decoder(decoder, size, self.num_words)
 
     @classmethod
     def from_config(
@@ -184,7 +183,7 @@ class UpDown(SequenceHead):
     def _next_words(self, outputs: Tensor) -> Tensor:
         return self.decoder.word_log_probs(outputs)
 
-    def _begin(self, regions: Regions, requests: Requests) -> tuple[Step, State, Reorder]:
+    def _first_step(self, regions: Regions, requests: Requests) -> tuple[Step, State]:
         decoder = self.decoder
         memory = decoder.encode(as_read(regions, requests))
 
@@ -192,5 +191,4 @@ class UpDown(SequenceHead):
             decoded, state = decoder.step(memory, decoder.embed(last), state)
             return decoder.word_log_probs(decoded.output), state
 
-        state = decoder.start(memory, 1, requests.options.max_length + 1)
-        return step, state, reorder_part(decoder.reorder, 0, len(state))
+        return step, decoder.start(memory, 1, requests.options.max_length + 1)

@@ -70,8 +70,7 @@ def build_template(regions: Regions, targets: CaptionTargets, largest: bool = Fa
         largest: give a slot one region, by `by_size`, and not all of its class.
     """
     positives = word_regions(regions, targets)
-    positives = by_size(positives, regions, targets) if largest else positives
-    return as_template(targets, positives)
+    return as_template(targets, by_size(positives, regions, targets) if largest else positives)
 
 
 def as_template(targets: CaptionTargets, positives: Tensor) -> Template:
@@ -81,13 +80,8 @@ def as_template(targets: CaptionTargets, positives: Tensor) -> Template:
     absorbed = visual.gather(-1, targets.first) & (targets.first != position)
     keep = targets.mask & ~absorbed
     order = front(keep)
-    columns = (
-        targets.words,
-        keep,
-        targets.categories.masked_fill(~visual, -1),
-        targets.names,
-        targets.plural,
-    )
+    categories = targets.categories.masked_fill(~visual, -1)
+    columns = targets.words, keep, categories, targets.names, targets.plural
     words, mask, categories, names, plural = (x.gather(-1, order) for x in columns)
     positives = positives.gather(2, order[..., None].expand_as(positives))
     return Template(words, mask, categories, names, plural, positives, order)

@@ -24,7 +24,7 @@ def search(
         options: the search.
         noise: (N, K, T + 1) uniform numbers for K samples; None for the beam search.
         rules: which actions are allowed. Default: all, up to `options.max_length`.
-        rest: `start`, `eager`, `keep_outputs` and `reorder`, as in `beam_search`.
+        rest: `start`, `eager` and `keep_outputs`, as in `beam_search`.
     """
     rules = rules or Rules(options.max_length)
     if noise is not None:

@@ -24,30 +24,15 @@ Step = Callable[[Tensor, State, int], tuple[Tensor, State]]
 Select = Callable[[Tensor], tuple[Tensor, Tensor]]
 """(N, K, A) scores of all extensions -> (N, K) scores and flat indices of those that go on."""
 
-Reorder = Callable[[State, Tensor], State]
-"""State, (N, K') parents -> the state of those hypotheses."""
 
-
-def gather_state(state: State, parents: Tensor) -> State:
-    """The usual `Reorder`: each hypothesis gets a copy of its parent's rows."""
+def reorder(state: State, parents: Tensor) -> State:
+    """The state of the (N, K) hypotheses that go on: a copy of each one's parent's rows."""
     return take_each(parents, *state) if state else ()
-
-
-def reorder_part(own: Reorder, start: int, count: int) -> Reorder:
-    """A `Reorder` that leaves `count` tensors from `start` on to a decoder's own."""
-    if own is gather_state:
-        return own
-
-    def reorder(state: State, parents: Tensor) -> State:
-        before, middle, after = state[:start], state[start : start + count], state[start + count :]
-        return *gather_state(before, parents), *own(middle, parents), *gather_state(after, parents)
-
-    return reorder
 
 
 @dataclass(frozen=True)
 class Rules:
-    """Which actions a sentence may take at each step."""
+    """Which actions a sentence may take at each step. `beam_search` describes the fields."""
 
     max_length: int
     allow_empty: bool = False
@@ -89,7 +74,6 @@ def beam_search(
     start: Tensor | None = None,
     eager: bool = False,
     keep_outputs: bool = False,
-    reorder: Reorder = gather_state,
     select: Select | None = None,
     first_scores: Tensor | None = None,
 ) -> Hypotheses:
@@ -104,7 +88,6 @@ def beam_search(
         start: (N,) first input, if not END.
         eager: leave the loop once all have ended. Same result, but reads from the device.
         keep_outputs: return the first tensor of each step's state.
-        reorder: takes the state to the hypotheses that go on.
         select, first_scores: replace the choice of the best K, and the (N, K) starting scores.
     """
     rows, device = len(state[0]), state[0].device

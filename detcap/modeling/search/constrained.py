@@ -1,11 +1,13 @@
 """Constrained beam search: one beam for each subset of Q required phrases."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ...layers.boxes import take
 from ...text.vocabulary import END
-from .beam import Hypotheses, Reorder, State, Step, beam_search, gather_state
+from .beam import Hypotheses, State, Step, beam_search
 
 
 def constrained_search(
@@ -15,14 +17,13 @@ def constrained_search(
     *,
     beam_size: int,
     max_length: int,
-    eager: bool = False,
-    keep_outputs: bool = False,
-    reorder: Reorder = gather_state,
     n_best: int = 1,
+    **rest: Any,
 ) -> tuple[Hypotheses, Tensor]:
-    """Find the likeliest sentence that holds every phrase, or else the shortest that fit.
+    """Find the likeliest sentence that holds every phrase. If not all fit, the longest go.
 
     Args:
+        step, state, beam_size, max_length, rest: as in `beam_search`.
         phrases: (N, Q, P) actions, padded with -1. A phrase of nothing but padding is unused.
             Phrases never overlap in a sentence, and the model must allow them at any step.
 
@@ -61,11 +62,9 @@ def constrained_search(
         left = owed.sum(-1, keepdim=True)
         dead = uncounted | ((left > 0) & ((action == END) | (t + left >= max_length)))
         banned = torch.where(due >= 0, action != due, dead)
-        choices = (
-            log_probs.masked_fill(banned, -torch.inf),
-            starts.masked_fill(due >= 0, -torch.inf),
-        )
-        return torch.cat(choices, -1), (*next_state, cursor)
+        log_probs = log_probs.masked_fill(banned, -torch.inf)
+        starts = starts.masked_fill(due >= 0, -torch.inf)
+        return torch.cat([log_probs, starts], -1), (*next_state, cursor)
 
     def select(extended: Tensor) -> tuple[Tensor, Tensor]:
         total = extended.shape[-1]
@@ -74,9 +73,8 @@ def constrained_search(
         stay_scores, stay_index = stay.topk(beam_size)
         slot = stay_index // own_actions + subsets[:, None] * beam_size
         stay_index = slot * total + stay_index % own_actions
-        source = (subsets[:, None] & ~bits)[..., None] * beam_size + torch.arange(
-            beam_size, device=extended.device
-        )  # (subsets, Q, beam)
+        ranks = torch.arange(beam_size, device=extended.device)
+        source = (subsets[:, None] & ~bits)[..., None] * beam_size + ranks  # (subsets, Q, beam)
         phrase = torch.arange(count, device=extended.device)[:, None]
         move_index = (source * total + own_actions + phrase).flatten().expand(rows, -1)
         move_scores = extended.flatten(1).gather(1, move_index).view(rows, -1, count, beam_size)
@@ -92,11 +90,9 @@ def constrained_search(
         (*state, torch.full_like(phrases[:, :1, 0], width)),
         beam_size=len(slots),
         max_length=max_length,
-        eager=eager,
-        keep_outputs=keep_outputs,
-        reorder=reorder,
         select=select,
         first_scores=torch.where(slots == unused[:, None] * beam_size, 0.0, -torch.inf),
+        **rest,
     )
 
     best = slots[-beam_size:][:n_best].expand(rows, -1)  # the last subset holds all

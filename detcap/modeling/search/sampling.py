@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...structures import SearchOptions
 from ...text.vocabulary import END, UNK
-from .beam import Hypotheses, Reorder, Rules, State, Step, gather_state
+from .beam import Hypotheses, Rules, State, Step, reorder
 
 # Finite, so that padding gives no NaN.
 _NEVER = -1e4
@@ -62,7 +62,6 @@ def sample(
     start: Tensor | None = None,
     eager: bool = False,
     keep_outputs: bool = False,
-    reorder: Reorder = gather_state,
 ) -> Hypotheses:
     """Draw K independent sentences from (N, K, T + 1) noise. The rest is as in `beam_search`."""
     last = torch.full(noise.shape[:2], END, device=noise.device)

@@ -6,6 +6,7 @@ import torch
 from detcap import Decoded, Guide, Regions, SearchOptions
 from detcap.layers.masks import one_hot
 from detcap.modeling.decoders import DecoderSizes, TransformerDecoder
+from detcap.modeling.search.beam import reorder
 from tests.helpers import (
     FIXED,
     TRANSFORMER,
@@ -49,7 +50,7 @@ def test_steps_equal_teacher_forcing_also_after_reordering(decoder):
     for t in range(5):
         decoded, state = decoder.step(memory, decoder.embed(tokens[..., t]), state)
         outputs[:, :, t], parents = decoded.output, torch.randint(4, (3, 4))
-        state = decoder.reorder(state, parents)
+        state = reorder(state, parents)
         for history in tokens, outputs:
             history[:, :, : t + 1] = history[torch.arange(3)[:, None], parents, : t + 1]
     forced = decoder(memory, decoder.embed(tokens)).output

@@ -71,7 +71,8 @@ def test_heads_train_on_dinov2s_map_of_each_image_alone(tmp_path):
     model = build_model(seeing_config(tmp_path, *options)).train()
     boxes = [{"label": "dog", "box": (5, 5, 40, 40)}]
     inputs = [picture(i, size, detections=boxes) for i, size in enumerate([(45, 70), (96, 50)])]
-    losses, regions = model.training_regions(model.make_batch(inputs, use_fixed=False))
+    losses, *found = model.run_detector(batch := model.make_batch(inputs, use_fixed=False))
+    regions = model.pool_regions(*found, batch)
     for item, features in zip(inputs, regions.features, strict=True):
         seen = model.inference.detect_alone(item).feature[None]
         box = torch.tensor([[0, 5.0, 5, 40, 40]])

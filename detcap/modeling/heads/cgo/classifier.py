@@ -105,7 +105,7 @@ class ObjectChooser(nn.Module):
         return scores * requests.allowed
 
     def choose(self, scores: Tensor, options: SearchOptions) -> Tensor:
-        """(B, max(top_k, 1)) labels, or -1."""
+        """(B, G) the labels to guide by, or -1: the top k, or else a novel class before others."""
         if count := options.each_object or self.top_k:
             return top_labels(scores, count)
         spare = (0, scores.shape[1] - len(self.is_novel))
@@ -113,9 +113,8 @@ class ObjectChooser(nn.Module):
         # The thresholds were fitted to the classifier; other sources have applied their own.
         thresholds = F.pad(self.thresholds, spare) * (self.source == "classifier")
         first = top_labels(scores * (novel & (scores > thresholds)), 1)
-        return torch.where(
-            first >= 0, first, top_labels(scores * (~novel & (scores > self.p_o)), 1)
-        )
+        second = top_labels(scores * (~novel & (scores > self.p_o)), 1)
+        return torch.where(first >= 0, first, second)
 
     def likely(self, scores: Tensor, options: SearchOptions) -> Tensor:
         """The scores of the objects that are taken to be there; zero for the rest."""

@@ -68,6 +68,7 @@ class CGO(CaptionHead):
     ) -> None:
         """
         Args:
+            language: the classes and words.
             channels: of the feature map that regions are pooled from; 0 without pixels.
             decoder: a name in DECODER_REGISTRY; each direction gets one.
             guide_source, top_k, p_o, variants, classifier_labels, threshold_dataset: see
@@ -112,12 +113,8 @@ class CGO(CaptionHead):
         return decoder_arguments(cfg, input_shape, language) | own
 
     def default_options(self, usual: SearchOptions) -> SearchOptions:
-        name = self._longest_name
-        within(
-            f"MODEL.CAPTION.MAX_LENGTH, which must hold {name!r},",
-            usual.max_length,
-            len(name.split()),
-        )
+        key = f"MODEL.CAPTION.MAX_LENGTH, which must hold {self._longest_name!r},"
+        within(key, usual.max_length, len(self._longest_name.split()))
         return usual
 
     def forward(self, regions: Regions, targets: CaptionTargets) -> dict[str, Tensor]:
@@ -243,16 +240,12 @@ class CGO(CaptionHead):
         words = torch.where(plural[..., None], _words_of(plural_words, labels), words)
         guided = words[..., 0] >= 0
 
-        others = self.classifier.likely(scores, requests.options)[:, None] * ~one_hot(
-            labels, scores.shape[1]
-        )
-        others = top_labels(others, self.variants - 1)
-        others = others.masked_fill(
-            torch.arange(self.variants - 1, device=rank.device) >= variant[..., None], -1
-        )
-        added = _words_of(label_words, others.flatten(1)).view(
-            *rank.shape, (self.variants - 1) * words.shape[2]
-        )
+        # Variant v has the v likeliest other objects in its sequence S.
+        likely, most = self.classifier.likely(scores, requests.options), self.variants - 1
+        others = top_labels(likely[:, None] * ~one_hot(labels, scores.shape[1]), most)
+        unused = torch.arange(most, device=rank.device) >= variant[..., None]
+        others = others.masked_fill(unused, -1)
+        added = _words_of(label_words, others.flatten(1)).view(*rank.shape, most * words.shape[2])
         plain = not requests.options.each_object  # no objects, so no caption of one
         exists = torch.where(by_user, mine, guided | ((rank == 0) & plain))
         exists = exists & ((others >= 0).sum(-1) == variant) & (guided | (variant == 0))

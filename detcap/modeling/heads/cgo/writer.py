@@ -11,7 +11,7 @@ from ....structures import SearchOptions
 from ....text.vocabulary import END
 from ...decoders import Decoder, Memory
 from ...search import search
-from ...search.beam import Hypotheses, Rules, State, reorder_part
+from ...search.beam import Hypotheses, Rules, State
 from ...search.penalties import Penalties
 
 
@@ -55,13 +55,9 @@ class Writer:
 
         widths = (words >= 0).sum(1)
         limits = (options.max_length - widths) * (widths > 0)
-        return search(
-            *(step, state, options, None if noise is None else noise[:, :, 1]),
-            Rules(options.max_length - 1, allow_empty=True, limits=limits),
-            start=prompt[:, -1].clamp(min=0),
-            eager=self.eager,
-            reorder=self.decoder.reorder,
-        )
+        rules = Rules(options.max_length - 1, allow_empty=True, limits=limits)
+        noise, first = None if noise is None else noise[:, :, 1], prompt[:, -1].clamp(min=0)
+        return search(step, state, options, noise, rules, start=first, eager=self.eager)
 
     def rightwards(
         self,
@@ -88,14 +84,10 @@ class Writer:
             output, state = self._advance(self.decoder.embed(last) + hints[t], state)
             return self.decoder.word_log_probs(output), state
 
-        state = self._start(options.max_length + 1)
-        penalised, first = penalties(step, state, options)
-        found = search(
-            *(penalised, first, options, None if noise is None else noise[:, :, 0]),
-            Rules(options.max_length, prefix=prefix),
-            eager=self.eager,
-            reorder=reorder_part(self.decoder.reorder, 0, len(state)),
-        )
+        penalised, state = penalties(step, self._start(options.max_length + 1), options)
+        noise = None if noise is None else noise[:, :, 0]
+        rules = Rules(options.max_length, prefix=prefix)
+        found = search(penalised, state, options, noise, rules, eager=self.eager)
         return found._replace(scores=penalties.log_probs(found, options))
 
     def _start(self, steps: int) -> State:

@@ -23,7 +23,7 @@ from ....text.language import Language
 from ...decoders import Decoded, Memory, build_decoder
 from ...decoders.base import AdditiveScore, on_rows, shift_right
 from ...search import search
-from ...search.beam import State, Step, reorder_part
+from ...search.beam import State, Step
 from ...search.constrained import constrained_search
 from ...search.penalties import Penalties
 from ...search.sampling import action_log_probs, draw_index
@@ -68,6 +68,7 @@ class NBT(CaptionHead):
     ) -> None:
         """
         Args:
+            language: the classes and words.
             channels: of the feature map that regions are pooled from; 0 without pixels.
             decoder: a name in DECODER_REGISTRY.
             word_dim: the width of the vectors of the classes' names.
@@ -109,15 +110,10 @@ class NBT(CaptionHead):
     def from_config(
         cls, cfg: CfgNode, input_shape: ShapeSpec, language: Language
     ) -> dict[str, Any]:
-        options = cfg.MODEL.CAPTION.NBT
-        return {
-            **decoder_arguments(cfg, input_shape, language),
-            "word_dim": cfg.MODEL.CAPTION.WORD_DIM,
-            "targets": options.TARGETS,
-            "constraints": options.CONSTRAINTS,
-            "constraint_mode": options.CONSTRAINT_MODE,
-            "constraint_thresh": options.CONSTRAINT_THRESH,
-        }
+        keys = "TARGETS", "CONSTRAINTS", "CONSTRAINT_MODE", "CONSTRAINT_THRESH"
+        own = {key.lower(): cfg.MODEL.CAPTION.NBT[key] for key in keys}
+        own["word_dim"] = cfg.MODEL.CAPTION.WORD_DIM
+        return decoder_arguments(cfg, input_shape, language) | own
 
     def forward(self, regions: Regions, targets: CaptionTargets) -> dict[str, Tensor]:
         """The three terms of Eq. 13."""
@@ -193,7 +189,6 @@ class NBT(CaptionHead):
         step = self._step(memory, read.labels, words, requests.banned)
         step, state = self.penalties(step, state, options, nouns)
         rest: dict[str, Any] = {"eager": eager, "keep_outputs": True}
-        rest["reorder"] = reorder_part(self.decoder.reorder, 2, len(own))
         if self.constraints or requests.required.mask.shape[1]:
             if noise is not None:
                 raise ValueError("required words and constraints need the beam search, not samples")
@@ -250,19 +245,14 @@ class NBT(CaptionHead):
         return self.pointer(query, self.sentinel_key(sentinel), memory.keys)
 
     def _step(
-        self,
-        memory: Memory,
-        classes: Tensor,
-        nouns: Tensor | None = None,
-        banned: Tensor | None = None,
+        self, memory: Memory, classes: Tensor, nouns: Tensor | None, banned: Tensor | None
     ) -> Step:
-        """Its state is the last output, the regions that are used up, and the decoder's own.
+        """The search's step. Its state is the last output, the used regions, and the decoder's.
 
         A region that has one of the (B, R) `nouns` takes that word's place: its slot gains the
         word's probability, and the decoder then reads the word. The (B, V) `banned` words
         are never written.
         """
-
         read = self.num_words + classes
         if nouns is not None:
             read = torch.where(nouns >= 0, nouns, read)
@@ -275,10 +265,8 @@ class NBT(CaptionHead):
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             embedded = self.decoder.embed(tokens.gather(1, last))
             decoded, after = self.decoder.step(memory, embedded, state[2:])
-            words, scores = (
-                self.decoder.word_log_probs(decoded.output),
-                self._point(memory, decoded),
-            )
+            words = self.decoder.word_log_probs(decoded.output)
+            scores = self._point(memory, decoded)
             log_probs, used = words_or_slots(words, scores, memory.mask, state[1], last)
             if banned is not None:
                 words, slots = log_probs.split([self.num_words, read.shape[1]], -1)
@@ -300,9 +288,8 @@ class NBT(CaptionHead):
             eligible = eligible & (regions.scores > self.constraint_thresh)
         if self.constraint_mode == "novel":
             unknown_labels = requests.read_as.shape[1] - len(self.is_novel)
-            eligible = (
-                eligible & F.pad(self.is_novel, (0, unknown_labels), value=True)[regions.labels]
-            )
+            is_novel = F.pad(self.is_novel, (0, unknown_labels), value=True)
+            eligible = eligible & is_novel[regions.labels]
         wanted = best_regions(regions, self.constraints, eligible, self.constraint_mode != "all")
         wanted = F.pad(wanted, (0, count - self.constraints), value=-1)
         phrases = wanted.new_full((*wanted.shape, required.words.shape[2]), -1)

@@ -22,16 +22,13 @@ class SlotFiller(nn.Module):
         if any(len(vector) != word_dim for vector in known.values()):
             raise ValueError(f"MODEL.CAPTION.WORD_DIM is {word_dim}, unlike the stored vectors'")
         rows = [known.get(name.singular) for name in lexicon.names]
-        # The language stores these, so the state dict need not.
-        tables = {
-            "pretrained": torch.stack(
-                [torch.zeros(word_dim) if row is None else torch.tensor(row) for row in rows]
-            ),
+        vectors = [torch.zeros(word_dim) if row is None else torch.tensor(row) for row in rows]
+        own_names = [names[0] for _, names in sorted(lexicon.by_category.items())]
+        tables = {  # the language stores these, so the state dict need not
+            "pretrained": torch.stack(vectors),
             "is_pretrained": torch.tensor([row is not None for row in rows]),
             "name_category": torch.tensor([name.category for name in lexicon.names]),
-            "own_name": torch.tensor(
-                [names[0] for _, names in sorted(lexicon.by_category.items())]
-            ),
+            "own_name": torch.tensor(own_names),
         }
         for key, table in tables.items():
             self.register_buffer(key, table, persistent=False)
