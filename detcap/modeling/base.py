@@ -158,10 +158,6 @@ class CaptionModel(StoredNames):
         maps, found, _ = batch.precomputed
         return {}, {} if maps is None else {self.region_pooler.in_feature: maps.float()}, found
 
-    def training_regions(self, batch: TrainingBatch) -> tuple[Losses, Regions]:
-        losses, features, found = self.run_detector(batch)
-        return losses, self.pool_regions(features, found, batch)
-
     def pool_regions(
         self, features: Maps, found: PaddedDetections, batch: TrainingBatch
     ) -> Regions:

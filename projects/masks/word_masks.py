@@ -8,8 +8,7 @@ from detectron2.data.detection_utils import read_image
 from detectron2.engine import DefaultPredictor
 from PIL import Image
 
-from detcap import add_detcap_config
-from detcap.config import merge_file
+from detcap import add_detcap_config, merge_file
 
 
 def main(run: str, photo: str, folder: str) -> None:

@@ -8,8 +8,7 @@ from detectron2.config import get_cfg
 from detectron2.engine import default_setup
 from detectron2.utils.logger import setup_logger
 
-from detcap import CaptionTrainer, add_detcap_config
-from detcap.config import merge_file
+from detcap import CaptionTrainer, add_detcap_config, merge_file
 
 
 def main(config_file: str, *overrides: str) -> None:

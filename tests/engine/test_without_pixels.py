@@ -112,7 +112,7 @@ def test_a_layout_head_starts_one_that_sees(make_cfg, layout_weights, tmp_path, 
         trainer.train()
     assert [item["precomputed"].feature is None for item in spy.call_args.args[0]] == [False, True]
     batch = trainer.model.make_batch(*spy.call_args.args)
-    regions = trainer.model.training_regions(batch)[1]
+    regions = trainer.model.pool_regions(*trainer.model.run_detector(batch)[1:], batch)
     simulated = spy.call_args.args[0][1]["precomputed"].image_features
     assert simulated.any() and (regions.grid[1] == simulated).all()
     assert not regions.features[1].any()
@@ -128,7 +128,8 @@ def test_a_results_file_gives_the_training_boxes(make_cfg, tmp_path):
     files = (str(write_json(tmp_path / "found.json", found)),)
     trainer = start(make_cfg(*LAYOUTS, "DATASETS.DETECTION_FILES_TRAIN", files))
     model, batch = trainer.model, next(iter(trainer._trainer.data_loader))
-    regions = model.training_regions(model.make_batch(batch, use_fixed=False))[1]
+    tensors = model.make_batch(batch, use_fixed=False)
+    regions = model.pool_regions(*model.run_detector(tensors)[1:], tensors)
     assert regions.labels[regions.mask].tolist() == [1, 1]
     for item, box in zip(batch, (regions.boxes[:, 0] * 96).round().tolist(), strict=True):
         assert box == [item["image_id"], 5, item["image_id"] + 20, 25]
