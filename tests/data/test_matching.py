@@ -259,6 +259,7 @@ def result_of(tmp_path):
     [
         '{"0007": "a dog"}',
         '{"7": ["a dog"]}',
+        '{"test": [{"image_id": 7, "caption": "a dog", "time": "Mon Jan 1 10:00 2024"}]}',
         '{"7": {"caption": "a dog", "score": 1}}',
         '{"annotations": [{"image_id": 7, "caption": "a dog"}], "images": [{"id": 7}]}',
         '[{"image_id": 7, "name": "ours", "file_name": null, "caption": "a dog"}]',

@@ -112,11 +112,10 @@ def _read(path: str, keys: Keys) -> _Content:
         document = parse_json(text, path)
         del text
         return _from_json(document, path, keys)
-    has_choice = bool(keys.caption or keys.photo)  # which lines, having no keys, cannot follow
-    rows = None if has_choice else lines.from_tokens(text, path)
+    rows = None if keys.are_chosen else lines.from_tokens(text, path)
     if rows is None:
         rows = tables.from_delimited(text, path, keys)
-    if rows is None and not has_choice:
+    if rows is None and not keys.are_chosen:
         rows = lines.from_lines(text, path)
     if rows is None:
         raise tables.no_columns(text, path)
@@ -142,7 +141,7 @@ def _is_workbook(path: str) -> bool:
 
 def _from_json(document: Any, path: str, keys: Keys) -> _Content:
     if coco.is_karpathy(document) and not keys.of_results:
-        if keys.caption or keys.photo:
+        if keys.are_chosen:
             raise UnknownColumns(f"{path} is in Karpathy's format, whose keys cannot be chosen")
         return _Content([], coco.read_karpathy(path, document), coco.has_coco_ids(document))
     is_coco = isinstance(document, dict) and {"images", "annotations"} <= document.keys()
@@ -159,7 +158,7 @@ def _from_json(document: Any, path: str, keys: Keys) -> _Content:
 def _from_folder(folder: str, keys: Keys) -> list[Row]:
     """A text file for each photo, or else the metadata files of a Hugging Face imagefolder."""
     files = [os.path.relpath(path, folder) for path in walk(folder)]
-    if not (keys.caption or keys.photo) and (rows := lines.from_sidecars(folder, files)):
+    if not keys.are_chosen and (rows := lines.from_sidecars(folder, files)):
         return rows
     rows = []
     for file in (x for x in files if os.path.basename(x) in _METADATA):

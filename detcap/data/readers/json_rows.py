@@ -50,12 +50,16 @@ def from_document(document: Any, path: str, keys: Keys) -> list[Row] | None:
         raise ValueError(f'{path} has no list of "annotations"; give {quoted([*tables])} that name')
     if len(tables) == 1 or (any(map(part_of, tables)) and not is_coco):
         entries = (
-            (f'{path}: entry {i} of "{key}"', {"split": key, **x} if isinstance(x, dict) else x)
+            (f'{path}: entry {i} of "{key}"', _in_part(x, key) if len(tables) > 1 else x)
             for key, table in tables.items()
             for i, x in enumerate(table)
         )
         return from_entries(entries, keys)
     return None if is_coco else _from_map(document, path, keys)
+
+
+def _in_part(entry: Any, part: str) -> Any:
+    return {"split": part, **entry} if isinstance(entry, dict) else entry
 
 
 def _from_map(document: dict[str, Any], path: str, keys: Keys) -> list[Row]:

@@ -60,6 +60,11 @@ class Keys(NamedTuple):
     of_results: bool = False
     """Set by the reader of results, which have one caption a row."""
 
+    @property
+    def are_chosen(self) -> bool:
+        """Whether the user named a key, which rules out the formats that have none."""
+        return bool(self.caption or self.photo)
+
 
 USUAL_KEYS = Keys()
 
@@ -200,7 +205,8 @@ def _kind(value: Any) -> int | None:
     if isinstance(value, list) and value:
         value = value[0]
     if isinstance(value, str) and value:
-        return _IS_PHOTO if is_photo(value.rstrip()) else len(value.split(maxsplit=3))
+        words = sum(not word[0].isdigit() for word in value[:200].split())
+        return _IS_PHOTO if is_photo(value.rstrip()) else min(words, 4)
     return None if value is None or value == "" else 0
 
 
@@ -225,7 +231,8 @@ def _columns(header: tuple[str, ...], sample: tuple[int | None, ...], keys: Keys
     elif not any(ranks):
         ranks = [[i for i in range(len(names)) if kinds[i] == _IS_PHOTO and i not in captions]]
     elif keys.of_results and ids:  # there "name" may be a class's, and a file name may be null
-        ranks = [[i for i in rank if kinds[i] and names[i] != "name"] for rank in ranks] + [ids]
+        given = {i for i, name in enumerate(names) if kinds[i] is not None and name != "name"}
+        ranks = [sorted(given.intersection(rank)) for rank in ranks] + [ids]
     files = [[i for i in rank if kinds[i] == _IS_PHOTO] for rank in ranks]
     photos = next(filter(None, files), None) or next(filter(None, ranks), [])[:1]
     photo, split, image_id, row_id = (
@@ -249,7 +256,8 @@ def _caption_columns(
     named = [*found, *(i for i in allowed if re.fullmatch(_OUTPUT_COLUMN, names[i]))]
     # Any other sentence may be the system's, with the reference under "caption".
     hinted = [re.search(rf"\b({_OUTPUT}|caption|answer)", name) for name in names]
-    others = [i for i in allowed if (kinds[i] or 0) >= (2 if hinted[i] else 4) and i not in named]
+    rest = (i for i in allowed if i not in named and not re.fullmatch(_PHOTO_COLUMNS[0], names[i]))
+    others = [i for i in rest if (kinds[i] or 0) >= (2 if hinted[i] else 4)]
     return named[:1], named[1:] + others
 
 

@@ -154,7 +154,7 @@ def _layout(lines: Sequence[_Line], keys: Keys) -> tuple[int, _Layout] | None:
             # Without a header, a third column could be anything.
             is_pair = len(line.cells) == 2 or _as_pair(line) is not None
             earlier = any(re.match(PHOTO, x) for above in lines[:index] for x in above.cells)
-            if earlier or not is_pair or keys.caption or keys.photo:
+            if earlier or not is_pair or keys.are_chosen:
                 return None
             return index, _Layout(None, Columns(0, [1]), 2)
     return None
