@@ -29,6 +29,8 @@ from .files import locked
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 4 * 10**9
+# Annotations pack about tenfold. Only a file that unpacks to little may pack more than this.
+MAX_PACKING, SMALL_BYTES = 100, 10**8
 MAX_CAPTION_CHARACTERS = 10_000
 _DOWNLOAD_SECONDS = 3600  # to wait for another process that fetches the same file
 
@@ -95,6 +97,11 @@ def read_bytes(path: str, count: int | None = None) -> bytes:
                 # Measured first, so that a file past the limit is never held in memory.
                 while count is None and (chunk := packed.read(2**20)):
                     check_bytes(path, size := size + len(chunk))
+                    if size > max(SMALL_BYTES, MAX_PACKING * os.fstat(file.fileno()).st_size):
+                        raise ValueError(
+                            f"{path} is too large: it unpacks to over {MAX_PACKING} times its "
+                            "size, which is the limit; if it is sound, unpack it yourself"
+                        )
                 packed.rewind()
                 return packed.read(size if count is None else count)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:

@@ -394,6 +394,9 @@ def test_formatting_and_packing_take_no_memory(load, monkeypatch):
         monkeypatch.setattr(reading, "MAX_FILE_BYTES", 19_000_000)
         with pytest.raises(ValueError, match="too large"):
             load("x.gz", packed)
+        monkeypatch.setattr(reading, "SMALL_BYTES", 1000)
+        with pytest.raises(ValueError, match="over 100 times its size"):
+            load("x.gz", packed)
         assert tracemalloc.get_traced_memory()[1] < 8_000_000
     finally:
         tracemalloc.stop()
