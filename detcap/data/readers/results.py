@@ -153,7 +153,7 @@ def _match_boxes(
     """`match_photos`, but detcap's own records are known by their photos' content first."""
     hashes = {reference: x[0].sha256 for reference, x in listed.items() if x[0].sha256}
     digests = [file_digest(x["file_name"]) for x in records] if hashes else []
-    of_photos, of_entries = Counter(digests), Counter(hashes.values())
+    of_photos, of_entries = Counter(digests), Counter[str | None](hashes.values())
     unique = {x: i for i, x in enumerate(digests) if of_photos[x] == of_entries[x] == 1}
     found = {reference: unique[x] for reference, x in hashes.items() if x in unique}
     free = sorted(set(range(len(records))) - set(found.values()))

@@ -1,3 +1,0 @@
-"""Moved to training.py."""
-
-from .training import TargetEncoder as TargetEncoder
