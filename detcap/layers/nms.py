@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .boxes import nms_mask  # noqa: F401
