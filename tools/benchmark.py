@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from benchmarks.compare import compare, describe
 
-from detcap.engine.setup import keep_freed_memory, load_config, silence_known_noise
+from detcap.engine.setup import load_config, silence_known_noise
+from detcap.runtime.memory import keep_freed_memory
 
 CONFIG = Path(__file__).resolve().parents[1] / "configs" / "nbt_R101.yaml"
 

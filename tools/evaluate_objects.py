@@ -14,7 +14,7 @@ from typing import Any
 
 from detcap import Captioner
 from detcap.data.readers.coco import read_captions
-from detcap.data.readers.results import category_names, detections_for
+from detcap.data.readers.detections import category_names, detections_for
 from detcap.structures import Record
 from detcap.text.cider import CiderD
 from detcap.text.inflection import both_numbers

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save
 
 from detcap.checkpoint.origin import with_seen
-from detcap.cli.outputs import check_outputs
+from detcap.cli.outputs import check_arguments
 from detcap.data.catalog import records_of
 from detcap.data.seen import seen_in
 from detcap.engine.setup import load_config
@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
     args = parser.parse_args()
     source = weights_file(args.weights)
-    check_outputs([("OUT", args.out)], [source, args.config_file], args.overwrite)
+    check_arguments(args, "out", inputs=[source])
     stored, cfg = read_stored(source), load_config(args.config_file, args.opts)
     if "detcap" not in stored:
         parser.error(f"{args.weights} was not saved by detcap")

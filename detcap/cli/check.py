@@ -16,7 +16,7 @@ from ..engine.setup import load_config
 from ..structures import Record
 from ..text.lexicon import build_lexicon
 from ..utils.files import write_json
-from .outputs import check_arguments
+from .outputs import check_arguments, printable
 
 _SHOWN = 10
 
@@ -61,17 +61,12 @@ def _datasets(
 
 
 def _print(name: str, audit: Audit) -> None:
-    print(_escaped(name))
+    print(printable(name))
     for label, count in audit.counts.items():
         print(f"  {label:<34}{count:>10,}")
     for label, entries in (audit.notes | audit.faults).items():
         print(f"  {label:<34}{len(entries):>10,}")
         for entry in entries[:_SHOWN]:
-            print(f"      {_escaped(entry)}")
+            print(f"      {printable(entry)}")
         if len(entries) > _SHOWN:
             print(f"      and {len(entries) - _SHOWN:,} more, which --json lists")
-
-
-def _escaped(text: str) -> str:
-    """Names come from the user's files, and a terminal would obey escape codes in them."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)

@@ -2,11 +2,8 @@
 
 import argparse
 import contextlib
-import ctypes
-import gc
 import logging
 import os
-import platform
 import random
 import sys
 import warnings
@@ -21,6 +18,7 @@ from detectron2.utils.logger import setup_logger
 
 from ..config import add_detcap_config, find_config, merge_file, overridden
 from ..data.catalog import register_declared
+from ..runtime.memory import keep_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -114,18 +112,3 @@ def silence_known_noise() -> None:
     """Hide the warnings that Detectron2 causes and that a user can do nothing about."""
     for message in "torch.meshgrid", "pkg_resources is deprecated":
         warnings.filterwarnings("ignore", message)
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from unmapping large tensors, whose pages each step would fault in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-
-
-def return_freed_memory() -> None:
-    """Hand back what small objects have left in the heap, where no large tensor would fit."""
-    gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -36,6 +36,7 @@ from ..data.vocabulary import extended_language, new_language
 from ..evaluation.leaks import find_leaks
 from ..modeling.base import CaptionModel
 from ..modeling.stored_language import stored_language, with_head_sizes
+from ..runtime.memory import return_freed_memory
 from ..structures import Record
 from ..text.language import Language
 from . import solver
@@ -49,7 +50,7 @@ from .folder import hold_folder
 from .hooks import LATEST, ClearFolder, KeepBest, KeepLatest, SaveOnSigterm, StopEarly
 from .loop import LOG_PERIOD, TrainingLoop, share, usual_sizes
 from .monitor import LogRates, ShowTrainingBatch, SignalPrinter, show_validation
-from .setup import reseed, return_freed_memory
+from .setup import reseed
 from .step import TrainingStep
 from .testing import Tester, box_evaluator, fit_thresholds, history_of
 

@@ -1,5 +1,8 @@
-"""What to tell someone whose GPU has run out of memory."""
+"""Explaining a lack of GPU memory, and tuning the host's allocator."""
 
+import ctypes
+import gc
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,3 +27,18 @@ def explain_out_of_memory(work: str, advice: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise torch.OutOfMemoryError(f"out of GPU memory for {work}; {advice}") from error
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from unmapping large tensors, whose pages each step would fault in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """Hand back what small objects have left in the heap, where no large tensor would fit."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from detcap.engine.setup import return_freed_memory
+from detcap.runtime.memory import return_freed_memory
 
 
 def times_ms(

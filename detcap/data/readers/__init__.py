@@ -1,7 +1,7 @@
 """Readers of annotation and result files."""
 
 from .captions import match_results
-from .results import category_names, detections_for, detections_key, load_detections
+from .detections import category_names, detections_for, detections_key, load_detections
 from .rows import Keys
 from .sources import load_dataset
 
