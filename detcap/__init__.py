@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from .engine.trainer import CaptionTrainer
     from .evaluation.captions import CaptionEvaluator
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CAPTION_HEADS_REGISTRY",
