@@ -65,7 +65,7 @@ def no_downloaded_stand_ins(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_survey(monkeypatch):
     """Detectron2 describes the machine at the start of each run, which takes a while."""
-    monkeypatch.setattr("detcap.engine.setup.collect_env_info", str)
+    monkeypatch.setattr("detcap.engine.setup.collect_env_info", lambda: "the machine")
 
 
 @pytest.fixture

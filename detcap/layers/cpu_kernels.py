@@ -86,7 +86,12 @@ def _has_kernels_for(x: Tensor) -> bool:
     if torch.is_grad_enabled() or x.dtype not in (torch.float32, torch.bfloat16):
         return False
     dtype = product_dtype(x)
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and _has("avx512_bf16"))
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and has_fast_bf16())
+
+
+def has_fast_bf16() -> bool:
+    """Whether the processor has bf16 instructions, and `ONEDNN_MAX_CPU_ISA` leaves them on."""
+    return _has("avx512_bf16") and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import torch
 from detectron2.config import CfgNode
 
 from ..config import one_of, within
-from ..layers.cpu_kernels import CpuKernels
+from ..layers.cpu_kernels import CpuKernels, has_fast_bf16
 from .int8.calibration import Calibration
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -82,7 +82,7 @@ class Execution:
         if device.type == "cuda":
             has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
             return (torch.bfloat16 if has_bf16 else torch.float32) if training else torch.float16
-        has_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        has_bf16 = device.type == "cpu" and has_fast_bf16()
         return torch.bfloat16 if has_bf16 and not training else torch.float32
 
     def inference_type(self, device: torch.device) -> str:

@@ -17,6 +17,7 @@ from detcap.utils.stored import read_pickle, read_stored
 from tests.helpers import HEADS, NARROW, TOY_MODEL, config, picture, start, tiny_config, tiny_model
 
 START = "MODEL.CAPTION.WEIGHTS"
+SMALL_HEAD = "MODEL.FPN.OUT_CHANNELS", 8, "MODEL.ROI_BOX_HEAD.FC_DIM", 8
 QUICK = "DATASETS.TEST", (), "SOLVER.MAX_ITER", 1
 
 
@@ -54,7 +55,7 @@ def test_shipped_heads_are_refused_as_a_detectors_weights(name):
 
 def test_a_shallower_resnet_is_refused():
     def keys(depth):
-        cfg = config("nbt_R101.yaml", *NARROW, "MODEL.RESNETS.DEPTH", depth)
+        cfg = config("nbt_R101.yaml", *NARROW, "MODEL.RESNETS.DEPTH", depth, *SMALL_HEAD)
         return set(GeneralizedRCNN(cfg).state_dict())
 
     deep, shallow = keys(101), keys(50)
@@ -132,7 +133,7 @@ def test_a_pickle_of_arrays_reads_as_pickle_reads_it(tmp_path, protocol):
 
 
 def test_the_zoos_two_layouts_load_as_in_detectron2(tmp_path):
-    cfg = config("nbt_R101.yaml", *NARROW, "MODEL.RESNETS.NORM", "FrozenBN")
+    cfg = config("nbt_R101.yaml", *NARROW, "MODEL.RESNETS.NORM", "FrozenBN", *SMALL_HEAD)
     state = {k: x.numpy() for k, x in GeneralizedRCNN(cfg).state_dict().items()}
     stem = state["backbone.bottom_up.stem.conv1.weight"]
     caffe2 = {"conv1_w": stem, "conv1_w_momentum": stem}

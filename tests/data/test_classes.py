@@ -49,12 +49,15 @@ def test_boxes_of_a_class_that_the_detector_lacks_are_refused(files):
         load_dataset(*files, ["cat", "cow"])
 
 
-def test_a_detectors_spare_classes_come_last(files):
+def test_a_detectors_spare_classes_come_last(files, tmp_path):
     detector = get_cfg()
     detector.MODEL.ROI_HEADS.NUM_CLASSES = 6
-    dataset = load_dataset(*files, _class_names(detector, files[2], None))
+    with pytest.raises(ValueError, match=r"has 6 classes.*pass --classes"):
+        _class_names(detector, files[2], None)
+    (listed := tmp_path / "classes.txt").write_text("ant\ncat\ndog\ncow\n")
+    dataset = load_dataset(*files, _class_names(detector, files[2], str(listed)))
     names = [category["name"] for category in dataset.categories]
-    assert names == ["unused 0", "cat", "dog", "cow", "unused 4", "unused 5"]
+    assert names == ["ant", "cat", "dog", "cow", "unused 4", "unused 5"]
     detector.MODEL.ROI_HEADS.NUM_CLASSES, detector.DATASETS.TRAIN = 80, ("coco_2017_train",)
     with pytest.raises(ValueError, match="pass --classes"):  # its class 1 may well be "bicycle"
         _class_names(detector, files[2], None)

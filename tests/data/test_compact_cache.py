@@ -27,7 +27,8 @@ def test_values_are_within_half_a_step_in_an_eighth_of_the_space(tmp_path, shape
 def test_format_2_opens_and_is_never_taken_for_format_1(tmp_path):
     """Never regenerate this fixture: it stands for what users have stored."""
     folder = shutil.copytree(FIXTURES / "cache_v2", tmp_path / "cache")
-    (feature, found), original = FeatureCache(str(folder), {}, True).read(str(folder / "photo.png"))
+    entry, original = FeatureCache(str(folder), {}, True).read(str(folder / "photo.png"))
+    feature, found = entry.feature, entry.instances
     assert feature.tolist() == [[[0, 1, 2], [3, 3, 0]], [[-4, 2, 0], [-2, -4, 2]]]
     assert (original, found.scores.tolist()) == ((4, 6), [0.75])
     with pytest.raises(ValueError, match="COMPACT_CACHE"):

@@ -35,7 +35,7 @@ def test_a_run_shows_its_captions_rates_and_losses(cli, make_cfg, tmp_path):
     (tmp_path / "mine.yaml").write_text(cfg.dump())
     shown = cli("train", "--config-file", tmp_path / "mine.yaml").out
     log = (tmp_path / "log.txt").read_text()
-    assert all(x in log and x not in shown for x in ("PIXEL_MEAN", "sys.platform"))
+    assert all(x in log and x not in shown for x in ("PIXEL_MEAN", "the machine"))
 
     written = read_json(tmp_path / "inference" / cfg.DATASETS.TEST[0] / "caption_results.json")
     examples = shown.split("Captions of validation images")[1]
