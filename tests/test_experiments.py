@@ -124,7 +124,7 @@ def test_a_sample_config_over_detr(cli, perfect, name):
     # Each row loads DETR again, so only the last one runs.
     row = config(f"sample/{name}.yaml", *data).TEST.ROWS[-1]
     cli("train", "--config-file", f"sample/{name}.yaml", *HEAD_SIZES, *data, "TEST.ROWS", [row])
-    found = read_json(f"output/sample_{name}/table.json")["rows"][row["NAME"]]
+    found = read_json(f"output/sample_{name}/table.json")["rows"][row["NAME"] + ", unseen"]
     assert found["caption"]["BLEU-4"] == pytest.approx(100, abs=1e-3)
 
 
