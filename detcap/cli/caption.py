@@ -16,9 +16,9 @@ from ..config.files import config_files
 from ..data.folders import find_photos
 from ..data.readers import category_names, detections_for
 from ..data.readers.ultralytics import name_files
-from ..engine.setup import keep_freed_memory
 from ..predict.captioner import Captioner
 from ..predict.result import Result
+from ..runtime.memory import keep_freed_memory
 from ..text.names import Names, read_names
 from ..utils import hub
 from ..utils.files import file_digest, writing
