@@ -81,6 +81,8 @@ def test_a_head_finds_the_same_with_kernels(triton_device, use_kernels, name, de
         use_kernels(on)
         found.append(model.caption_heads[name].search(regions, requests._replace(options=options)))
     assert regions.mask.any() and found[0].scores.isfinite().any()
+    if name == "CGO":  # the words of an absent hypothesis depend on the order of ties
+        found = [x._replace(words=x.words * x.mask[..., None]) for x in found]
     assert first_difference(*found, 1e-4, 1e-4) is None
 
 
