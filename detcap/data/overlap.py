@@ -4,7 +4,8 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
@@ -13,6 +14,7 @@ from ..structures import Record
 from ..utils.reading import id_key
 from ..utils.store import cached
 from .catalog import Records, records_of
+from .seen import content_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ def _test_sets(cfg: CfgNode) -> list[Records]:
 def shared_images(records: Records, others: Sequence[Records]) -> list[bool]:
     """For each record, whether one of `others` has the same image.
 
-    Two images are the same if their files are, or if their ids and their captions are.
+    Two images are the same if their files are or are copies, or if their ids and captions are.
     """
     if not others:
         return [False] * len(records)
@@ -84,11 +86,28 @@ def shared_images(records: Records, others: Sequence[Records]) -> list[bool]:
         # Outlines have no captions, and whole records are slow to read.
         same_id = other.where(id_key(x.get("image_id")) in wanted for x in outlines)
         texts.update(filter(None, map(_id_and_captions, same_id)))
-    ids = {image for image, _ in texts}
+    ids, is_copy = {image for image, _ in texts}, _copy_test(others)
     return [
-        file_of(outline) in files or (image in ids and _id_and_captions(records[i]) in texts)
+        file_of(outline) in files
+        or is_copy(outline)
+        or (image in ids and _id_and_captions(records[i]) in texts)
         for i, (outline, image) in enumerate(zip(ours, our_ids, strict=True))
     ]
+
+
+def _copy_test(sets: Sequence[Records]) -> Callable[[Record], bool]:
+    """Tells whether an outline's file is a copy of one of theirs. Its size rules out most."""
+    paths = {os.path.realpath(x.get("file_name", "")) for part in sets for x in part.outlines()}
+    paths = set(filter(os.path.isfile, paths))
+    sizes, counts = set(map(os.path.getsize, paths)), Counter(map(content_fingerprint, paths))
+
+    def is_copy(outline: Record) -> bool:
+        path = outline.get("file_name", "")
+        fits = os.path.isfile(path) and os.path.getsize(path) in sizes
+        # A picture that stands for several test images is a placeholder, and none of them.
+        return fits and counts[content_fingerprint(path)] == 1
+
+    return is_copy
 
 
 def _id_and_captions(record: Record) -> tuple[object, frozenset[str]] | None:

@@ -80,11 +80,18 @@ def _fingerprints(record: Record) -> Iterator[int]:
         captions = sorted({re.sub(r"\W+", "", text.lower()) for text in record["captions"]})
         text = " ".join([str(record["image_id"]).lstrip("0"), *captions])
         yield _hash(text.encode(errors="surrogatepass"))
-    if os.path.isfile(path := record.get("file_name", "")) and os.access(path, os.R_OK):
-        with open(path, "rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(0, size - _SAMPLE_BYTES) // 2)
-            yield _hash(b"%d " % size + file.read(_SAMPLE_BYTES))
+    if (content := content_fingerprint(record.get("file_name", ""))) is not None:
+        yield content
+
+
+def content_fingerprint(path: str) -> int | None:
+    """A hash of a file's size and middle, or None if it cannot be read."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return None
+    with open(path, "rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _SAMPLE_BYTES) // 2)
+        return _hash(b"%d " % size + file.read(_SAMPLE_BYTES))
 
 
 def _hash(data: bytes) -> int:

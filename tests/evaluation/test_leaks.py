@@ -10,6 +10,7 @@ from detectron2.data import DatasetCatalog
 from detcap import CaptionTrainer, register_coco_captions
 from detcap.checkpoint.export import export
 from detcap.checkpoint.origin import provenance
+from detcap.data.build import training_records
 from detcap.data.seen import SeenImages
 from detcap.engine.testing import history_of
 from detcap.evaluation.leaks import TRAIN2017, TRAINED, find_leaks
@@ -96,3 +97,10 @@ def test_detrs_training_set_is_found_under_other_file_names(shared, tmp_path):
     register_coco_captions("toy_other", shared / "coco-sample/annotations/captions_test.json")
     assert find_leaks(cfg, "toy_small", history).counts[TRAIN2017] == 6385
     assert find_leaks(cfg, "toy_other", history) == ({TRAINED: 0, TRAIN2017: 0}, None)
+
+
+def test_a_renamed_copy_of_a_test_photo_is_left_out_of_training(make_cfg, scenes, tmp_path):
+    root = shutil.copytree(scenes, tmp_path / "data")
+    shutil.copy(root / "images/val_00002.png", root / "images/train_00005.png")
+    (records,) = training_records(make_cfg("DATASETS.ROOT", root))
+    assert len(records) == 11 and not [x for x in records if "00005" in x["file_name"]]

@@ -1,8 +1,8 @@
 """The time and memory that COCO-sized annotations take, with generated files. Linux only."""
 
+import io
 import json
 import multiprocessing
-import os
 import random
 import resource
 import time
@@ -20,16 +20,14 @@ _POLYGON_POINTS, _CAPTION_WORDS = 28, 11
 
 
 def write_annotations(folder: Path, share: float) -> None:
-    """Captions, instances and linked photos, for this share of COCO's size."""
+    """Captions, instances and tiny photos, for this share of COCO's size."""
     rng, count = random.Random(0), round(IMAGES * share)
     (folder / "images").mkdir()
-    images = []
+    images, photo = [], io.BytesIO()
+    Image.new("RGB", (64, 48)).save(photo, "JPEG")
     for i in range(count):
         path = folder / "images" / f"{i:012}.jpg"
-        if i % 50_000 == 0:  # a file can have only so many links
-            Image.new("RGB", (64, 48)).save(original := path)
-        else:
-            os.link(original, path)
+        path.write_bytes(photo.getvalue() + b"%06d" % i)  # copies would count as leaks
         images.append({"id": i, "file_name": path.name, "height": 48, "width": 64})
     words = [f"w{i}" for i in range(10_000)]
 
