@@ -10,10 +10,11 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ..structures import Box, Caption, Grounding
+from ..text.editing import close_up
 from ..text.inflection import is_plural
 from ..text.language import Language
 from ..text.lexicon import singular_of
-from ..text.tokenizer import article, detokenize
+from ..text.tokenizer import DEFAULT_TOKENIZER, article, detokenize
 from .requests import Request
 
 QUANTITIES = "couple", "few", "dozen", "hundred"
@@ -61,6 +62,20 @@ class Scene:
         }
         of_regions, of_guides = ([located.get(i) for i in x.tolist()] for x in (regions, picked))
         return cls(request, instances, of_regions, of_guides)
+
+    def finish(self, caption: Caption, language: Language) -> Caption:
+        """A head's caption as users get it."""
+        caption = self.complete(caption, language)
+        return caption if language.lexicon.tokenizer == DEFAULT_TOKENIZER else close_up(caption)
+
+    def complete(self, caption: Caption, language: Language) -> Caption:
+        """Add the boxes of plural words, the boxes' scores, and whether it is `supported`."""
+        caption, scores = with_plural_boxes(caption, self, language), self.instances.scores.tolist()
+        groundings = [
+            x if x.instance is None else replace(x, score=scores[x.instance])
+            for x in caption.groundings
+        ]
+        return replace(caption, groundings=groundings, supported=self.supports(caption, language))
 
     def supports(self, caption: Caption, language: Language) -> bool:
         """Whether a caption has a grounded word, or names the class of some region."""

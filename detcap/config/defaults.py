@@ -130,6 +130,18 @@ def _defaults() -> CN:
     # On the backbone's channels. It keeps a head from learning a few thousand photos by heart.
     decoder.FEATURE_DROPOUT = 0.0
 
+    tagger = caption.TAGGER = CN()
+    # How many of the vocabulary's first words a frozen tagger predicts from the whole image's
+    # features. 0: there is none. projects/starter fits one, and these sizes go with its weights.
+    tagger.WORDS = 0
+    tagger.HIDDEN_DIM = 384
+    # How many of its best words the decoders attend to.
+    tagger.PROMPTS = 16
+    # In search, the factor on a word's cost for being unlikely in the photo.
+    tagger.DOUBT_COST = 0.0
+    # The log-odds that the tagger must give a gender before a search may use its words.
+    tagger.GENDER_MARGIN = 2.0
+
     critic = caption.SELF_CRITICAL = CN()
     # The heads that learn from rewards for their own samples. Any others then stay as they are.
     critic.HEADS = []

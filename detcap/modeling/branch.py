@@ -16,13 +16,14 @@ from torch.utils._pytree import tree_map_only
 from ..batching.detections import as_detected, from_instances
 from ..batching.images import Input, image_sizes
 from ..batching.requests import Request, RequestEncoder
-from ..batching.scene import Scene, with_plural_boxes
+from ..batching.scene import Scene
 from ..batching.searches import Searches, with_searches
 from ..batching.training import StockInputs, TargetEncoder
 from ..config import add_detcap_config, one_of, within
 from ..layers.copies import cast_together
 from ..runtime.graphs import to_device
 from ..structures import (
+    Caption,
     CaptionTargets,
     Losses,
     Maps,
@@ -31,16 +32,15 @@ from ..structures import (
     Requests,
     SearchOptions,
 )
-from ..text.editing import close_up
 from ..text.language import Language
 from ..text.substitutes import Substitutes
-from ..text.tokenizer import DEFAULT_TOKENIZER
 from .decoders import Decoder
 from .heads import CaptionHead, build_caption_heads
 from .heads.base import search_options
 from .regions import RegionPooler, shape_of
 from .self_critical import SelfCritical
 from .stored_language import StoredLanguage, has_heads
+from .tagger import WordTagger
 
 _KEY = "MODEL.CAPTION"
 _USUAL_STEPS = 21  # 20 words and an end
@@ -53,6 +53,7 @@ class CaptionIds(NamedTuple):
     regions: Tensor  # (B, R) each region's detection, or -1
     picked: Tensor  # (B, G) likewise for the guides' boxes
     heads: dict[str, Any]  # what each head's search returns
+    tags: Tensor | None = None  # (B, V) the tagger's log-odds
 
 
 class CaptionBranch(nn.Module):
@@ -79,6 +80,7 @@ class CaptionBranch(nn.Module):
         substitutes: Sequence[Sequence[str]] = (),
         word_vectors: str = "",
         self_critical: SelfCritical | None = None,
+        tagger: WordTagger | None = None,
         **regions: Any,
     ) -> None:
         """
@@ -90,6 +92,7 @@ class CaptionBranch(nn.Module):
             options: the search of calls that give none. Captions are cut to its `max_length`.
             top_beams, captions_per_image, source, classes, held_out, substitutes, word_vectors:
                 as the config keys of these names.
+            tagger: for heads that were built to read its tags.
             regions: `max_regions`, `score_thresh`, `test_score_thresh`, `nms_thresh`,
                 `grid_size`, and `grad_scale`, the factor on gradients that enter the maps.
         """
@@ -101,7 +104,7 @@ class CaptionBranch(nn.Module):
         self.caption_language = StoredLanguage(language)
         self.region_pooler = RegionPooler(in_feature, input_shape, **regions)
         self.caption_heads: Any = nn.ModuleDict(self._heads_by_name(heads))
-        self.self_critical = self_critical
+        self.caption_tagger, self.self_critical = tagger, self_critical
         for name, head in self.caption_heads.items():
             if self_critical is not None:
                 if name in self_critical.heads and not head.self_critical:
@@ -139,6 +142,7 @@ class CaptionBranch(nn.Module):
             "heads": build_caption_heads(cfg, shape, language, options.HEADS),
             "options": search_options(cfg),
             "self_critical": SelfCritical.from_config(cfg, language),
+            "tagger": WordTagger.from_config(cfg, language, shape.channels or 0),
         }
 
     @property
@@ -203,6 +207,7 @@ class CaptionBranch(nn.Module):
     def losses(self, regions: Regions, targets: CaptionTargets) -> Losses:
         """Every head's losses. Only self-critical ones read from the device."""
         losses: Losses = {}
+        regions = self._with_tags(regions, searching=False)
         for name, head in self.caption_heads.items():
             if self.self_critical is None or not self.training:
                 own = head(regions, targets)
@@ -270,7 +275,7 @@ class CaptionBranch(nn.Module):
         picked = self.region_pooler.pick(features, found, sizes, requests.guides.boxes)
         found = found._replace(mask=found.mask & requests.allowed.gather(1, found.labels))
         regions = self.region_pooler(features, found, sizes, eager, requests.min_scores)
-        return regions, requests._replace(picked=picked)
+        return self._with_tags(regions, searching=True), requests._replace(picked=picked)
 
     def run_heads(self, regions: Regions, requests: Requests, eager: bool = False) -> CaptionIds:
         """The second half of `search`, whose shapes do not depend on the images'."""
@@ -285,6 +290,7 @@ class CaptionBranch(nn.Module):
             regions.detection.masked_fill(~regions.mask, -1),
             requests.picked.detection.masked_fill(~requests.picked.mask, -1),
             found,
+            None if regions.tags is None else regions.tags.logits,
         )
 
     def decode(
@@ -308,15 +314,24 @@ class CaptionBranch(nn.Module):
             for name, own in mine.heads.items():
                 head = self.caption_heads[name]
                 for caption in head.decode(own, scene):
-                    caption = with_plural_boxes(caption, scene, self.language)
-                    supported = scene.supports(caption, self.language)
-                    output["captions"].append(replace(caption, head=name, supported=supported))
+                    caption = scene.finish(replace(caption, head=name), self.language)
+                    output["captions"].append(self.rate(caption, mine.tags))
                 for key, value in head.extras(own).items():
                     output[f"{name}.{key}" if key in output else key] = value
-            if self.language.lexicon.tokenizer != DEFAULT_TOKENIZER:
-                output["captions"] = list(map(close_up, output["captions"]))
+            if self.caption_tagger is not None:
+                output["keywords"] = self.caption_tagger.keywords(mine.tags)
             outputs.append(output)
         return outputs
+
+    def rate(self, caption: Caption, tags: Tensor | None) -> Caption:
+        """The caption with its `confidence`, given an image's row of `CaptionIds.tags`."""
+        tagger = self.caption_tagger
+        return caption if tagger is None or tags is None else tagger.rate(caption, tags)
+
+    def _with_tags(self, regions: Regions, searching: bool) -> Regions:
+        if self.caption_tagger is None:
+            return regions
+        return regions._replace(tags=self.caption_tagger(regions.grid.mean(1), searching))
 
     def _usual_search(self, head: CaptionHead) -> SearchOptions:
         usual = head.default_options(self.options)

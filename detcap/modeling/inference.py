@@ -145,8 +145,11 @@ class Inference:
                     head, read = branch.caption_heads[name], as_read(regions, requests)
                     scorer = Scorer(name, head, branch.language, read, scene)
                     own = [caption for caption in written if caption.head == name]
-                    scored = scorer.explain(own) if texts is None else scorer.score(texts)
-                    output["captions"] += scored
+                    if texts is None:
+                        output["captions"] += scorer.explain(own)
+                    else:
+                        tags = None if ids.tags is None else ids.tags[0]
+                        output["captions"] += [branch.rate(x, tags) for x in scorer.score(texts)]
                 return output
 
         return self._in_precision(work, 1, shape)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..batching.scene import Located, Scene, with_plural_boxes
+from ..batching.scene import Located, Scene
 from ..batching.training import TargetEncoder
 from ..runtime.graphs import to_device
 from ..structures import Caption, Grounding, Regions, Word
@@ -43,10 +43,8 @@ class Scorer:
     def score(self, texts: Sequence[str]) -> list[Caption]:
         """The given sentences, each with its log-probability, groundings and words."""
         sentences = [self._read(Caption(x, 0.0, self.name), any_region=True) for x in texts]
-        return [
-            with_plural_boxes(self._grounded(*found), self.scene, self.language)
-            for found in self._run(sentences)
-        ]
+        scored = (self._grounded(*found) for found in self._run(sentences))
+        return [self.scene.complete(caption, self.language) for caption in scored]
 
     def explain(self, captions: Sequence[Caption]) -> list[Caption]:
         """The head's own captions, with their `words` filled in."""

@@ -96,6 +96,7 @@ def with_head_sizes(cfg: CfgNode, weights: str | None = None) -> CfgNode:
     decoder = {"NAME": "UpDownDecoder", **theirs.DECODER}
     sized.MODEL.CAPTION.DECODER.update({x: decoder[x] for x in _DECODER_SIZES if x in decoder})
     sized.MODEL.CAPTION.WORD_DIM = theirs.WORD_DIM
+    sized.MODEL.CAPTION.TAGGER.update(theirs.get("TAGGER", {}))
     if cfg.is_frozen():
         sized.freeze()
     return sized

@@ -10,6 +10,7 @@ from .tensors import (
     Precomputed,
     Regions,
     Requests,
+    Tags,
 )
 
 __all__ = [
@@ -27,5 +28,6 @@ __all__ = [
     "Regions",
     "Requests",
     "SearchOptions",
+    "Tags",
     "Word",
 ]

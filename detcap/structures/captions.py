@@ -24,6 +24,8 @@ class Grounding:
     """Index into the output's "instances"; None for a guide's box that matches none of them."""
     boxes: tuple[Box, ...] = ()
     """`box`, and for a plural word the other boxes that it covers."""
+    score: float | None = None
+    """The detector's score of `box`; None where `instance` is."""
 
     def __post_init__(self) -> None:
         if self.box not in self.boxes[:1]:
@@ -60,7 +62,10 @@ class Caption:
     words: list[Word] = field(default_factory=list)
     """Each word's probability and attention, where they were asked for."""
     supported: bool = True
-    """False if it names nothing that was detected, and so is a guess."""
+    """False for a guess: its `confidence` is under a half or, without one, it names nothing that
+    was detected."""
+    confidence: float | None = None
+    """From 0 to 1, how well the photo bears the sentence out. None: the model cannot tell."""
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,16 @@ class Precomputed:
     """(channels,) features of the whole image, which training adds to each cell of its grid."""
 
 
+class Tags(NamedTuple):
+    """What a `WordTagger` reads in each photo, for the V words of the vocabulary."""
+
+    logits: Tensor  # (B, V) log-odds that a caption of the photo has the word
+    gains: Tensor  # (B, V) those, less its log-odds in any photo; 0 for a word that it lacks
+    best: Tensor  # (B, prompts) the words that say most about the photo; -1 without a photo
+    classes: Tensor  # (B, classes) the gain of each class's names together
+    bonuses: Tensor | None = None  # (B, V) what a search adds to each word's log-probability
+
+
 class Regions(NamedTuple):
     """The boxes and features that a head sees. Real regions come first, best score first."""
 
@@ -51,6 +61,7 @@ class Regions(NamedTuple):
     mask: Tensor  # (B, R) False at padding
     detection: Tensor  # (B, R) index into the detections
     grid: Tensor  # (B, cells, channels) pooled over the unpadded image
+    tags: Tags | None = None  # where the branch has a tagger
 
 
 class CaptionTargets(NamedTuple):

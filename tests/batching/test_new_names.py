@@ -62,7 +62,7 @@ def test_a_new_label_is_made_plural():
 def without_articles(model):
     usual = model.caption_heads["NBT"].decoder.word_log_probs
     articles = torch.tensor(model.language.vocabulary.encode(["a", "an"]))
-    return lambda output: usual(output).index_fill(-1, articles, -torch.inf)
+    return lambda *arguments: usual(*arguments).index_fill(-1, articles, -torch.inf)
 
 
 @pytest.mark.parametrize(

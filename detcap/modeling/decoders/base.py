@@ -37,6 +37,7 @@ class DecoderSizes(NamedTuple):
     feature_dropout: float = 0.0
     layers: int = 3
     attention_heads: int = 4
+    tagged: bool = False  # whether its regions come with `tags`
 
 
 class Memory(NamedTuple):
@@ -46,6 +47,7 @@ class Memory(NamedTuple):
     keys: Tensor  # (B, R, sizes.attention) what NBT's pointer compares its query with
     mask: Tensor  # (B, R)
     own: Any = None  # whatever else the decoder needs
+    gains: Tensor | None = None  # (B, words) the tagger's, for a decoder that has `trust`
 
 
 class Decoded(NamedTuple):
@@ -68,6 +70,8 @@ class Decoder(nn.Module):
     """The width of `Decoded.gate_inputs`, for a decoder that has a cell."""
     reads_layout = False
     """Whether it reads the regions' classes, and so can work without their features."""
+    trust: nn.Module
+    """From an output to the weight of `Memory.gains` in the next word, for one that reads tags."""
 
     def __init__(
         self, sizes: DecoderSizes, words: int, extra_tokens: int = 0, label_dim: int = 0
@@ -130,23 +134,56 @@ class Decoder(nn.Module):
         """`Memory.regions` alone. Override it if that is much less work than `encode`."""
         return self.encode(regions).regions
 
-    def word_log_probs(self, output: Tensor) -> Tensor:
-        """(..., words) log-probabilities of the next word, in fp32."""
-        return self.logits(output).log_softmax(-1, dtype=torch.float32)
-
-    def log_prob_of(self, output: Tensor, words: Tensor, needed: Tensor | None = None) -> Tensor:
-        """(...) log-probability of the given next words.
+    def word_log_probs(self, output: Tensor, gains: Tensor | None = None) -> Tensor:
+        """(..., words) log-probabilities of the next word, in fp32.
 
         Args:
             output: (..., H) of the decoder.
-            words: (...) ids.
+            gains: `Memory.gains`, broadcast to (..., words).
+        """
+        logits = self.logits(output)
+        if gains is not None:
+            logits = logits.addcmul(self.trust(output), gains.to(logits.dtype))
+        return logits.log_softmax(-1, dtype=torch.float32)
+
+    def on_words(
+        self,
+        function: Callable[..., Tensor],
+        memory: Memory,
+        needed: Tensor | None,
+        output: Tensor,
+        *others: Tensor,
+    ) -> Tensor:
+        """`on_rows` of a function that takes the `word_log_probs` of (B, K, T, H) outputs first."""
+        images = torch.arange(len(output), device=output.device)[:, None, None]
+
+        def row(output: Tensor, image: Tensor, *others: Tensor) -> Tensor:
+            gains = None if memory.gains is None else F.embedding(image, memory.gains)
+            return function(self.word_log_probs(output, gains), *others)
+
+        images = images if needed is None else images.expand_as(needed)
+        return on_rows(row, needed, output, images, *others)
+
+    def log_prob_of(
+        self, memory: Memory, output: Tensor, words: Tensor, needed: Tensor | None = None
+    ) -> Tensor:
+        """(B, K, T) log-probability of the given next words.
+
+        Args:
+            memory: from `encode`.
+            output: (B, K, T, H) of the decoder.
+            words: (B, K, T) ids.
             needed: as in `on_rows`.
         """
 
-        def pick(output: Tensor, words: Tensor) -> Tensor:
-            return self.word_log_probs(output).gather(-1, words[..., None])[..., 0]
+        def pick(log_probs: Tensor, words: Tensor) -> Tensor:
+            return log_probs.gather(-1, words[..., None])[..., 0]
 
-        return on_rows(pick, needed, output, words)
+        return self.on_words(pick, memory, needed, output, words)
+
+    def next_words(self, memory: Memory, output: Tensor) -> Tensor:
+        """(B, K, words) `word_log_probs` of a step's (B, K, H) outputs."""
+        return self.word_log_probs(output, None if memory.gains is None else memory.gains[:, None])
 
     def score(
         self,
@@ -165,7 +202,7 @@ class Decoder(nn.Module):
         """
         embedded = self.embed(shift_right(words))
         output = self(memory, embedded if hints is None else embedded + hints, needed).output
-        return self.log_prob_of(self.dropout(output), words, needed)
+        return self.log_prob_of(memory, self.dropout(output), words, needed)
 
 
 def build_decoder(

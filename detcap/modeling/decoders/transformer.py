@@ -1,6 +1,7 @@
 """A Transformer decoder that reads an image's regions as a prefix of each of its sentences.
 
-Shapes, beside those in `base`: P = R + 1 prefix tokens, N attention heads of D units.
+Shapes, beside those in `base`: P prefix tokens (the scene's, the R regions' and the tagger's best
+words), N attention heads of D units.
 """
 
 import math
@@ -15,7 +16,7 @@ from ...layers.attention import cached_attention
 from ...layers.boxes import take
 from ...layers.masks import front
 from ...layers.steps import add_norm
-from ...structures import Regions
+from ...structures import Regions, Tags
 from ..search.beam import State
 from .base import DECODER_REGISTRY, Decoded, Decoder, DecoderSizes, Memory, read_features
 
@@ -67,6 +68,8 @@ class TransformerDecoder(Decoder):
     words before them. A region is its class, box and score. Features enter as residuals that
     start at zero and vanish for zero features, so weights trained without pixels load into a
     decoder that sees, and mean the same there.
+
+    With a tagger, words attend to its best words too, and its gains join the next word's scores.
     """
 
     reads_layout = True
@@ -102,6 +105,13 @@ class TransformerDecoder(Decoder):
             )
             for weight in self.features.parameters():
                 nn.init.zeros_(weight)
+        if sizes.tagged:
+            self.prompt = nn.Linear(3, hidden)
+            self.class_gain = nn.Linear(2, hidden, bias=False)
+            self.trust = nn.Linear(hidden, 1)
+            for weight in self.class_gain.weight, self.trust.weight:
+                nn.init.zeros_(weight)
+            nn.init.constant_(self.trust.bias, 0.5)
 
     def region_vectors(self, regions: Regions, labels: Tensor | None = None) -> Tensor:
         vectors = self.classes(regions.labels) + self.location(_geometry(regions))
@@ -109,6 +119,9 @@ class TransformerDecoder(Decoder):
             vectors = vectors + self.labels(labels)
         if self.sizes.channels:
             vectors = vectors + self._embed_features("region", regions.features)
+        if regions.tags is not None:
+            gains = regions.tags.classes.gather(1, regions.labels)[..., None] / 4
+            vectors = vectors + self.class_gain(torch.cat([gains, gains.relu()], -1))
         return vectors
 
     def encode(self, regions: Regions, labels: Tensor | None = None) -> Memory:
@@ -119,14 +132,22 @@ class TransformerDecoder(Decoder):
             scene = self._embed_features("scene", regions.grid.mean(1, keepdim=True))
             first = first + scene
         x, mask = torch.cat([first, vectors], 1), F.pad(regions.mask, (1, 0), value=True)
+        count, prompts, gains = x.shape[1], None, None
+        if (tags := regions.tags) is not None:
+            prompts, mask = self._prompts(tags), torch.cat([mask, tags.best >= 0], 1)
         prefix = _Prefix([], [], mask, scene, {})
         for block in self._blocks:
-            queries, keys, values = block.project(x)
+            # Prompts are read by every layer and changed by none, which is a quarter of the work.
+            tokens = x if prompts is None else torch.cat([x, prompts], 1)
+            queries, keys, values = block.project(tokens)
             prefix.keys.append(keys.contiguous())
             prefix.values.append(values.contiguous())
             if block is not self.blocks[-1]:  # nothing reads the last layer's output
+                queries = queries if prompts is None else queries[:, :, :count]
                 x = block.finish(x, _attention(queries, keys, mask[:, None]) @ values)
-        return Memory(vectors, self.region_key(x[:, 1:]), regions.mask, prefix)
+        if tags is not None:
+            gains = tags.gains.to(keys.dtype)
+        return Memory(vectors, self.region_key(x[:, 1:]), regions.mask, prefix, gains)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding(tokens) * 4
@@ -157,7 +178,7 @@ class TransformerDecoder(Decoder):
             x = blank.scatter(1, index[..., None].expand_as(x), x)
         attention = None
         if needed is None and not self.training:  # the mean over layers and heads
-            on_regions = torch.cat(weights, 1)[..., 1 : prefix.mask.shape[1]].float().mean(1)
+            on_regions = torch.cat(weights, 1)[..., 1 : 1 + memory.mask.shape[1]].float().mean(1)
             attention = on_regions.unflatten(1, (count, length))
         return Decoded(x.unflatten(1, (count, length)), attention=attention)
 
@@ -192,6 +213,13 @@ class TransformerDecoder(Decoder):
     @property
     def _blocks(self) -> list[_Block]:
         return list(self.blocks)  # type: ignore[arg-type]
+
+    def _prompts(self, tags: Tags) -> Tensor:
+        """(B, prompts, H) the tagger's best words, each with how sure it is of them."""
+        words = tags.best.clamp(min=0)
+        logits, gains = tags.logits.gather(1, words), tags.gains.gather(1, words)
+        sureness = torch.stack([logits / 2 + 1, gains / 3 - 1, 2 * logits.sigmoid()], -1)
+        return self.embed(words) + self.prompt(sureness)
 
     def _embed_features(self, kind: str, features: Tensor) -> Tensor:
         # Scaled to unit length, so that one learning rate suits any number of channels.

@@ -129,6 +129,7 @@ def decoder_arguments(cfg: CfgNode, input_shape: ShapeSpec, language: Language) 
         "feature_dropout": decoder.FEATURE_DROPOUT,
         "layers": decoder.LAYERS,
         "attention_heads": decoder.ATTENTION_HEADS,
+        "tagged": bool(cfg.MODEL.CAPTION.TAGGER.WORDS),
     }
 
 
@@ -141,8 +142,14 @@ def decoder_sizes(language: Language, channels: int, sizes: dict[str, Any]) -> D
 
 def score_words(decoder: Decoder, regions: Regions, words: Tensor) -> WordScores:
     """`CaptionHead.score` for a decoder that writes all words from left to right."""
-    decoded = decoder(decoder.encode(regions), decoder.embed(shift_right(words)))
-    return WordScores(decoder.log_prob_of(decoded.output, words), decoded.attention)
+    memory = decoder.encode(regions)
+    decoded = decoder(memory, decoder.embed(shift_right(words)))
+    return WordScores(decoder.log_prob_of(memory, decoded.output, words), decoded.attention)
+
+
+def word_bonuses(regions: Regions) -> Tensor | None:
+    """(B, words) what the tagger adds to each word in a search, if there is one."""
+    return None if regions.tags is None else regions.tags.bonuses
 
 
 def as_read(regions: Regions, requests: Requests) -> Regions:

@@ -1,5 +1,6 @@
 """Heads that write from left to right: a base for your own, and the plain baseline."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,10 @@ from .base import (
     decoder_arguments,
     decoder_sizes,
     score_words,
+    word_bonuses,
 )
+
+_OfWords = Callable[..., Tensor]
 
 
 class Sentences(NamedTuple):
@@ -97,11 +101,11 @@ class SequenceHead(CaptionHead):
     def log_probs(self, regions: Regions, requests: Requests, ids: Sentences) -> Tensor:
         chosen = chosen_steps(ids.words, requests.options.max_length)
 
-        def drawn(outputs: Tensor, words: Tensor, is_first: Tensor) -> Tensor:
-            return action_log_probs(self._next_words(outputs), words, is_first, requests.options)
+        def drawn(log_probs: Tensor, words: Tensor, is_first: Tensor) -> Tensor:
+            return action_log_probs(log_probs, words, is_first, requests.options)
 
-        outputs = self._outputs(as_read(regions, requests), ids.words, chosen)
-        steps = on_rows(drawn, chosen, outputs, ids.words, first_steps(ids.words))
+        read = as_read(regions, requests)
+        steps = self._on_words(drawn, read, chosen, ids.words, first_steps(ids.words))
         return steps.masked_fill(~chosen, 0).sum(-1)
 
     def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
@@ -110,9 +114,10 @@ class SequenceHead(CaptionHead):
     def search(self, regions: Regions, requests: Requests, eager: bool = False) -> Sentences:
         options, (step, state) = requests.options, self._first_step(regions, requests)
         noise = None if requests.noise is None else requests.noise[:, :, 0]
-        step, state = self.penalties(step, state, options)
+        bonuses = word_bonuses(regions)
+        step, state = self.penalties(step, state, options, bonuses=bonuses)
         found = search(step, state, options, noise, eager=eager)
-        return Sentences(found.actions, self.penalties.log_probs(found, options))
+        return Sentences(found.actions, self.penalties.log_probs(found, options, bonuses=bonuses))
 
     def decode(self, ids: Sentences, scene: Scene) -> list[Caption]:
         words, rows, scores = self.language.vocabulary.words, *(x.tolist() for x in ids)
@@ -123,30 +128,33 @@ class SequenceHead(CaptionHead):
     def _score(self, regions: Regions, words: Tensor, needed: Tensor | None) -> Tensor:
         """(B, K, T) log-probability of each word, by teacher forcing."""
 
-        def pick(outputs: Tensor, words: Tensor) -> Tensor:
-            return self._next_words(outputs).gather(-1, words[..., None])[..., 0]
+        def pick(log_probs: Tensor, words: Tensor) -> Tensor:
+            return log_probs.gather(-1, words[..., None])[..., 0]
 
-        return on_rows(pick, needed, self._outputs(regions, words, needed), words)
+        return self._on_words(pick, regions, needed, words)
 
-    def _outputs(self, regions: Regions, words: Tensor, needed: Tensor | None) -> Tensor:
-        """(B, K, T, ...) what `_next_words` reads, for each step of the sentences."""
+    def _on_words(
+        self, function: _OfWords, regions: Regions, needed: Tensor | None, words: Tensor, *rest: Any
+    ) -> Tensor:
+        """(B, K, T) `function(log_probs, words, *rest)` at each step of the sentences."""
         memory, state = self.start(regions)
         state = tuple(x.expand(-1, words.shape[1], *x.shape[2:]) for x in state)
         steps = []
         for last in shift_right(words).unbind(2):
             logits, state = self.step(memory, last, state)
             steps.append(logits)
-        return torch.stack(steps, 2)
 
-    def _next_words(self, outputs: Tensor) -> Tensor:
-        return outputs.float().log_softmax(-1)
+        def row(logits: Tensor, *others: Tensor) -> Tensor:
+            return function(logits.float().log_softmax(-1), *others)
+
+        return on_rows(row, needed, torch.stack(steps, 2), words, *rest)
 
     def _first_step(self, regions: Regions, requests: Requests) -> tuple[Step, State]:
         memory, state = self.start(regions)
 
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             logits, state = self.step(memory, last, state)
-            return self._next_words(logits), state
+            return logits.float().log_softmax(-1), state
 
         return step, state
 
@@ -175,13 +183,12 @@ class UpDown(SequenceHead):
     def score(self, regions: Regions, targets: CaptionTargets, candidates: Tensor) -> WordScores:
         return score_words(self.decoder, regions, targets.words)
 
-    def _outputs(self, regions: Regions, words: Tensor, needed: Tensor | None) -> Tensor:
-        decoder = self.decoder
-        decoded = decoder(decoder.encode(regions), decoder.embed(shift_right(words)), needed)
-        return decoder.dropout(decoded.output)
-
-    def _next_words(self, outputs: Tensor) -> Tensor:
-        return self.decoder.word_log_probs(outputs)
+    def _on_words(
+        self, function: _OfWords, regions: Regions, needed: Tensor | None, words: Tensor, *rest: Any
+    ) -> Tensor:
+        decoder, memory = self.decoder, self.decoder.encode(regions)
+        output = decoder.dropout(decoder(memory, decoder.embed(shift_right(words)), needed).output)
+        return decoder.on_words(function, memory, needed, output, words, *rest)
 
     def _first_step(self, regions: Regions, requests: Requests) -> tuple[Step, State]:
         decoder = self.decoder
@@ -189,6 +196,6 @@ class UpDown(SequenceHead):
 
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             decoded, state = decoder.step(memory, decoder.embed(last), state)
-            return decoder.word_log_probs(decoded.output), state
+            return decoder.next_words(memory, decoded.output), state
 
         return step, decoder.start(memory, 1, requests.options.max_length + 1)

@@ -1,4 +1,4 @@
-"""The repetition penalty and the length bonus."""
+"""What a search adds to the words' log-probabilities."""
 
 import torch
 from torch import Tensor, nn
@@ -8,21 +8,26 @@ from ...text.vocabulary import END, Vocabulary
 from .beam import Hypotheses, State, Step
 
 # Sound sentences repeat these. The list is model-labelled.
-_FUNCTION_WORDS = "<end> a an the and of on in with to at is are his her their its it 's two person"
+FUNCTION_WORDS = "<end> a an the and of on in with to at is are his her their its it 's two person"
 
 
 class Penalties(nn.Module):
-    """The repetition penalty and the length bonus. They change the sentence, not its score."""
+    """The repetition penalty, and bonuses for words. They change the sentence, not its score."""
 
     counts: Tensor
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
-        counts = torch.tensor([word not in _FUNCTION_WORDS.split() for word in vocabulary.words])
+        counts = torch.tensor([word not in FUNCTION_WORDS.split() for word in vocabulary.words])
         self.register_buffer("counts", counts, persistent=False)
 
     def forward(
-        self, step: Step, state: State, options: SearchOptions, aliases: Tensor | None = None
+        self,
+        step: Step,
+        state: State,
+        options: SearchOptions,
+        aliases: Tensor | None = None,
+        bonuses: Tensor | None = None,
     ) -> tuple[Step, State]:
         """Wrap a step and its first state so that they include the penalties.
 
@@ -30,32 +35,41 @@ class Penalties(nn.Module):
             step, state: as in `beam_search`.
             options: has the penalties.
             aliases: (N, extra) the word that each action past the vocabulary counts as.
+            bonuses: (N, V) for each word, beside the length bonus.
         """
-        if not (options.repetition_penalty or options.length_bonus):
+        if not (options.repetition_penalty or options.length_bonus or bonuses is not None):
             return step, state
         words = self._words(len(state[0]), aliases)
         costs = (self.counts[words] * options.repetition_penalty)[:, None]
-        bonuses = options.length_bonus * (torch.arange(words.shape[1], device=words.device) != END)
+        added = options.length_bonus * (torch.arange(words.shape[1], device=words.device) != END)
+        if bonuses is not None:
+            added = added + bonuses.gather(1, words)[:, None]
 
         def penalised(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             log_probs, after = step(last, state[:-1], t)
             seen = state[-1]
             if t:
                 seen = seen | (words.gather(1, last)[..., None] == words[:, None])
-            return log_probs + bonuses - seen * costs, (*after, seen)
+            return log_probs + added - seen * costs, (*after, seen)
 
         return penalised, (*state, torch.zeros_like(words[:, None], dtype=torch.bool))
 
     def log_probs(
-        self, found: Hypotheses, options: SearchOptions, aliases: Tensor | None = None
+        self,
+        found: Hypotheses,
+        options: SearchOptions,
+        aliases: Tensor | None = None,
+        bonuses: Tensor | None = None,
     ) -> Tensor:
         """(N, K) the scores of what a search has found, with the penalties taken out again."""
-        if not (options.repetition_penalty or options.length_bonus):
+        if not (options.repetition_penalty or options.length_bonus or bonuses is not None):
             return found.scores
         actions = found.actions
         words = self._words(len(actions), aliases).gather(1, actions.flatten(1)).view_as(actions)
         repeated = (words[..., :, None] == words[..., None, :]).tril(-1).any(-1)
         costs = (repeated & self.counts[words]) * options.repetition_penalty
+        if bonuses is not None:
+            costs = costs - bonuses.gather(1, words.flatten(1)).view_as(words)
         return found.scores + (costs - options.length_bonus * (actions != END)).sum(-1)
 
     def _words(self, rows: int, aliases: Tensor | None) -> Tensor:

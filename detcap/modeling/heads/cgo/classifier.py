@@ -58,6 +58,8 @@ class ObjectChooser(nn.Module):
         nn.init.constant_(self.logits.bias, -3.0)  # most classes are absent from most images
         # The detector's own verdict counts too; relearning it from pooled features is slow.
         self.trust = nn.Parameter(torch.full((len(is_novel),), 4.0))
+        if sizes.tagged:
+            self.tag_trust = nn.Parameter(torch.full((len(is_novel),), 0.5))
         self.register_buffer("thresholds", torch.full((len(is_novel),), 0.5))
         self.register_buffer("is_novel", torch.tensor(is_novel), persistent=False)
 
@@ -65,7 +67,8 @@ class ObjectChooser(nn.Module):
         """(B, classes) logits."""
         scores = _best_scores(regions, len(self.trust))
         hidden = self._of_layout(regions, scores) if self.reads_layout else self._of_pixels(regions)
-        return self.logits(hidden).float() + self.trust * scores
+        logits = self.logits(hidden).float() + self.trust * scores
+        return logits if regions.tags is None else logits + self.tag_trust * regions.tags.classes
 
     def _of_pixels(self, regions: Regions) -> Tensor:
         """Regions are max-pooled, so that a small object is not diluted."""

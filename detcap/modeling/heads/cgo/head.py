@@ -32,6 +32,7 @@ from ..base import (
     decoder_arguments,
     decoder_sizes,
     score_words,
+    word_bonuses,
 )
 from ..visual_words import word_regions
 from .classifier import SOURCES, ObjectChooser, best_thresholds, top_labels
@@ -157,13 +158,16 @@ class CGO(CaptionHead):
         of_label = (guides.labels[..., None] == regions.labels[:, None]) & regions.mask[:, None]
         region = torch.where(of_label.any(-1), of_label.to(torch.uint8).argmax(-1), -1)
         read, picked = as_read(regions, requests), as_read(requests.picked, requests)
+        picked = picked._replace(grid=regions.grid, tags=regions.tags)
+        if (bonuses := word_bonuses(regions)) is not None:
+            bonuses = _repeat(bonuses[:, None], slot.shape[1]).flatten(0, 1)
 
         def writer(decoder: Any) -> Writer:
             memory = decoder.encode(read)
             detected = take(memory.regions, region.clamp(min=0)) * (region >= 0)[..., None]
-            chosen = take(decoder.region_vectors(picked._replace(grid=regions.grid)), slot)
+            chosen = take(decoder.region_vectors(picked), slot)
             hints = decoder.hint(torch.where(guides.has_box[..., None], chosen, detected))
-            return Writer(decoder, memory, hints.flatten(0, 1)[:, None], eager)
+            return Writer(decoder, memory, hints.flatten(0, 1)[:, None], bonuses, eager)
 
         words = guides.words.flatten(0, 1)
         widths = (words >= 0).sum(1)

@@ -17,11 +17,12 @@ from ...search.penalties import Penalties
 
 @dataclass
 class Writer:
-    """One of CGO's decoders, with the images that it has encoded and (N, 1, embed) hints."""
+    """One of CGO's decoders, with the images that it has encoded."""
 
     decoder: Decoder
     memory: Memory
-    hints: Tensor
+    hints: Tensor  # (N, 1, embed)
+    bonuses: Tensor | None  # (N, words) the tagger's
     eager: bool
 
     def leftwards(
@@ -51,7 +52,8 @@ class Writer:
 
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             output, state = self._advance(self.decoder.embed(last) + self.hints, state)
-            return self.decoder.word_log_probs(output), state
+            log_probs = self._next_words(output)
+            return log_probs if self.bonuses is None else log_probs + self.bonuses[:, None], state
 
         widths = (words >= 0).sum(1)
         limits = (options.max_length - widths) * (widths > 0)
@@ -82,13 +84,18 @@ class Writer:
 
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             output, state = self._advance(self.decoder.embed(last) + hints[t], state)
-            return self.decoder.word_log_probs(output), state
+            return self._next_words(output), state
 
-        penalised, state = penalties(step, self._start(options.max_length + 1), options)
+        state = self._start(options.max_length + 1)
+        penalised, state = penalties(step, state, options, bonuses=self.bonuses)
         noise = None if noise is None else noise[:, :, 0]
         rules = Rules(options.max_length, prefix=prefix)
         found = search(penalised, state, options, noise, rules, eager=self.eager)
-        return found._replace(scores=penalties.log_probs(found, options))
+        return found._replace(scores=penalties.log_probs(found, options, bonuses=self.bonuses))
+
+    def _next_words(self, output: Tensor) -> Tensor:
+        by_image = output.reshape(len(self.memory.mask), -1, output.shape[2])
+        return self.decoder.next_words(self.memory, by_image).view(*output.shape[:2], -1)
 
     def _start(self, steps: int) -> State:
         state = self.decoder.start(self.memory, len(self.hints) // len(self.memory.mask), steps)

@@ -21,7 +21,7 @@ from ....layers.steps import gated_tanh
 from ....structures import Caption, CaptionTargets, Regions, Requests, SearchOptions
 from ....text.language import Language
 from ...decoders import Decoded, Memory, build_decoder
-from ...decoders.base import AdditiveScore, on_rows, shift_right
+from ...decoders.base import AdditiveScore, shift_right
 from ...search import search
 from ...search.beam import State, Step
 from ...search.constrained import constrained_search
@@ -34,6 +34,7 @@ from ..base import (
     as_read,
     decoder_arguments,
     decoder_sizes,
+    word_bonuses,
 )
 from ..sequence import chosen_steps, first_steps, found_rows
 from ..visual_words import as_template, build_template
@@ -104,7 +105,7 @@ class NBT(CaptionHead):
             nn.Linear(size.hidden, size.attention),
         )
         self.pointer = AdditiveScore(size.hidden, size.attention)
-        self.slots = SlotFiller(language, size.hidden, word_dim, size.dropout)
+        self.slots = SlotFiller(language, size.hidden, word_dim, size.dropout, size.tagged)
 
     @classmethod
     def from_config(
@@ -123,11 +124,12 @@ class NBT(CaptionHead):
         memory = self._encode(regions)
         decoded, pointer = self._teacher_force(memory, template.words, template.categories, needed)
         outputs, needed = decoded.output, None if needed is None else needed & ~visual
-        textual = pointer[..., 0] + self.decoder.log_prob_of(outputs, template.words, needed)
+        words = self.decoder.log_prob_of(memory, outputs, template.words, needed)
+        textual = pointer[..., 0] + words
         steps = torch.where(visual, (pointer[..., 1:] * share).sum(-1), textual)
         filling = self.slots.log_probs(
             *(outputs, share @ memory.regions[:, None], template.categories),
-            *(template.plural, template.names, visual if targets.eager else None),
+            *(template.plural, template.names, visual if targets.eager else None, regions.tags),
         )
         return {
             "template": masked_mean(-steps, template.mask),
@@ -144,14 +146,15 @@ class NBT(CaptionHead):
         (outputs, *_), pointer = self._teacher_force(memory, words, categories, chosen)
         pointer = pointer.masked_fill(F.pad(share.cumsum(2) > share, (1, 0)), MASKED)
 
-        def drawn(output: Tensor, pointer: Tensor, action: Tensor, is_first: Tensor) -> Tensor:
-            textual = pointer[..., :1] + self.decoder.word_log_probs(output)
-            log_probs = torch.cat([textual, pointer[..., 1:]], -1)
+        def drawn(words: Tensor, pointer: Tensor, action: Tensor, is_first: Tensor) -> Tensor:
+            log_probs = torch.cat([pointer[..., :1] + words, pointer[..., 1:]], -1)
             return action_log_probs(log_probs, action, is_first, requests.options)
 
-        steps = on_rows(drawn, chosen, outputs, pointer, ids.actions, first_steps(words))
+        rows = outputs, pointer, ids.actions, first_steps(words)
+        steps = self.decoder.on_words(drawn, memory, chosen, *rows)
         filling = self.slots.log_probs(
             *(outputs, _at(memory.regions, slots), categories, ids.plural, ids.names, visual),
+            tags=regions.tags,
             temperature=requests.options.temperature,
         )
         return (steps.masked_fill(~chosen, 0) + filling.sum(-1).masked_fill(~visual, 0)).sum(-1)
@@ -165,9 +168,9 @@ class NBT(CaptionHead):
         pointer = pointer.masked_fill(~template.positives, MASKED)
         filling = self.slots.log_probs(
             *(decoded.output, _at(memory.regions, pointer.argmax(-1)), template.categories),
-            *(template.plural, template.names, None),
+            *(template.plural, template.names, None, regions.tags),
         )
-        textual = sentinel[..., 0] + decoder.log_prob_of(decoded.output, template.words)
+        textual = sentinel[..., 0] + decoder.log_prob_of(memory, decoded.output, template.words)
         steps = torch.where(visual, pointer.logsumexp(-1) + filling.sum(-1), textual)
         back = template.origin.argsort(-1)
         by_word = back[..., None].expand_as(pointer)
@@ -187,7 +190,7 @@ class NBT(CaptionHead):
         own = self.decoder.start(memory, 1, options.max_length + 1)
         state = (memory.regions[:, :1], ~regions.mask[:, None], *own)
         step = self._step(memory, read.labels, words, requests.banned)
-        step, state = self.penalties(step, state, options, nouns)
+        step, state = self.penalties(step, state, options, nouns, word_bonuses(regions))
         rest: dict[str, Any] = {"eager": eager, "keep_outputs": True}
         if self.constraints or requests.required.mask.shape[1]:
             if noise is not None:
@@ -201,14 +204,15 @@ class NBT(CaptionHead):
 
         assert found.outputs is not None
         slots = found.actions - self.num_words
-        choices = self.slots(found.outputs, _at(memory.regions, slots), _at(read.labels, slots))
+        pointed = _at(memory.regions, slots), _at(read.labels, slots)
+        choices = self.slots(found.outputs, *pointed, self.slots.evidence(regions.tags, True))
         plural, names = (
             x.argmax(-1)
             if noise is None
             else draw_index(x, noise[:, :, row, : slots.shape[2]], options)
             for row, x in enumerate(choices, 1)
         )
-        scores = self.penalties.log_probs(found, options, nouns)
+        scores = self.penalties.log_probs(found, options, nouns, word_bonuses(regions))
         return FilledTemplates(found.actions, scores, plural, names, wanted, positions)
 
     def hypotheses(self, request: Request, options: SearchOptions) -> int:
@@ -265,7 +269,7 @@ class NBT(CaptionHead):
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             embedded = self.decoder.embed(tokens.gather(1, last))
             decoded, after = self.decoder.step(memory, embedded, state[2:])
-            words = self.decoder.word_log_probs(decoded.output)
+            words = self.decoder.next_words(memory, decoded.output)
             scores = self._point(memory, decoded)
             log_probs, used = words_or_slots(words, scores, memory.mask, state[1], last)
             if banned is not None:

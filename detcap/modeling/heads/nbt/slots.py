@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ....layers.attention import MASKED
+from ....structures import Tags
 from ....text.language import Language
 from ...decoders.base import on_rows, projection
 
@@ -15,8 +16,11 @@ class SlotFiller(nn.Module):
     is_pretrained: Tensor
     name_category: Tensor
     own_name: Tensor
+    words: Tensor
 
-    def __init__(self, language: Language, hidden: int, word_dim: int, dropout: float) -> None:
+    def __init__(
+        self, language: Language, hidden: int, word_dim: int, dropout: float, tagged: bool = False
+    ) -> None:
         super().__init__()
         lexicon, known = language.lexicon, language.name_vectors
         if any(len(vector) != word_dim for vector in known.values()):
@@ -24,11 +28,14 @@ class SlotFiller(nn.Module):
         rows = [known.get(name.singular) for name in lexicon.names]
         vectors = [torch.zeros(word_dim) if row is None else torch.tensor(row) for row in rows]
         own_names = [names[0] for _, names in sorted(lexicon.by_category.items())]
+        firsts = ([form.split()[0] for form in name[1:]] for name in lexicon.names)
         tables = {  # the language stores these, so the state dict need not
             "pretrained": torch.stack(vectors),
             "is_pretrained": torch.tensor([row is not None for row in rows]),
             "name_category": torch.tensor([name.category for name in lexicon.names]),
             "own_name": torch.tensor(own_names),
+            # The first word tells a "fire truck" from a "truck".
+            "words": torch.tensor(list(map(language.vocabulary.encode, firsts))),
         }
         for key, table in tables.items():
             self.register_buffer(key, table, persistent=False)
@@ -37,6 +44,8 @@ class SlotFiller(nn.Module):
         self.name = nn.Sequential(
             projection(2 * hidden, hidden, dropout), nn.Linear(hidden, word_dim)
         )
+        if tagged:
+            self.trust = nn.Parameter(torch.full((2,), 0.4))
 
     def vectors(self) -> Tensor:
         """(names, word_dim) pretrained vectors where there are any, and else learned ones."""
@@ -46,16 +55,29 @@ class SlotFiller(nn.Module):
         """(..., word_dim) the vector of each class's own name."""
         return nn.functional.embedding(self.own_name[categories], self.vectors())
 
-    def forward(self, output: Tensor, region: Tensor, category: Tensor) -> tuple[Tensor, Tensor]:
+    def evidence(self, tags: Tags | None, searching: bool = False) -> Tensor | None:
+        """(B, 1, 1, names) what the tagger adds to each name's score; in search, its bonus too."""
+        if tags is None:
+            return None
+        scores = (tags.gains[:, self.words] * self.trust).sum(-1)
+        if searching and tags.bonuses is not None:
+            scores = scores + tags.bonuses[:, self.words[:, 0]]
+        return scores[:, None, None]
+
+    def forward(
+        self, output: Tensor, region: Tensor, category: Tensor, evidence: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Log-probabilities: (..., 2) of singular and plural, and (..., names) of the names.
 
         Args:
             output: (..., H) of the decoder at the slot.
             region: (..., H) the vector of the region that it points at.
             category: (...) that region's class. Only its names are possible.
+            evidence: (..., names) from the method of that name.
         """
         both = torch.cat([region, output], -1)
         names = (self.name(both) @ self.vectors().T).float()
+        names = names if evidence is None else names + evidence
         names = names.masked_fill(self.name_category != category[..., None], MASKED)
         return self.plural(both).float().log_softmax(-1), names.log_softmax(-1)
 
@@ -67,6 +89,7 @@ class SlotFiller(nn.Module):
         plural: Tensor,
         name: Tensor,
         needed: Tensor | None,
+        tags: Tags | None = None,
         temperature: float = 1.0,
     ) -> Tensor:
         """(..., 2) log-probabilities of a given number and name.
@@ -75,14 +98,18 @@ class SlotFiller(nn.Module):
             output, region, category: as in `forward`.
             plural, name: (...) the choices.
             needed: as in `on_rows`.
+            tags: the images', whose slots are then (B, K, T).
             temperature: that at which they were drawn.
         """
 
-        def pick(output: Tensor, region: Tensor, category: Tensor, *choices: Tensor) -> Tensor:
-            both = self(output, region, category)
+        def pick(plural: Tensor, name: Tensor, *slot: Tensor) -> Tensor:
+            both = self(*slot)
             if temperature != 1:
                 both = [(x / temperature).log_softmax(-1) for x in both]
-            pairs = zip(both, choices, strict=True)
+            pairs = zip(both, (plural, name), strict=True)
             return torch.cat([x.gather(-1, choice[..., None]) for x, choice in pairs], -1)
 
-        return on_rows(pick, needed, output, region, category, plural.long(), name)
+        slot = [output, region, category]
+        if (evidence := self.evidence(tags)) is not None:
+            slot.append(evidence.expand(*category.shape, -1))
+        return on_rows(pick, needed, plural.long(), name, *slot)

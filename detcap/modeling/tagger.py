@@ -1,0 +1,138 @@
+"""Reading a caption's likely words off the features of a whole photo (Fang et al., 2015)."""
+
+from dataclasses import replace
+
+import torch
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..config import within
+from ..structures import Caption, Tags
+from ..text.language import Language
+from ..text.vocabulary import END, UNK
+from .search.penalties import FUNCTION_WORDS
+
+_KEY = "MODEL.CAPTION.TAGGER"
+# Both lists are model-labelled.
+GENDERED = (
+    "man men boy boys guy guys male males gentleman gentlemen he his him himself father dad son "
+    "brother husband groom businessman businessmen cowboy cowboys policeman fireman dude mans mens",
+    "woman women girl girls lady ladies female females she her hers herself mother mom daughter "
+    "sister wife bride womans",
+)
+# No search overcomes this, and a word that the user asks for still has a finite score.
+_FORBIDDEN = -30.0
+_KEYWORDS = 8
+
+
+class WordTagger(nn.Module):
+    """Gives each word the chance that a caption of the photo has it. Training leaves it as it is.
+
+    Args:
+        language: the model's.
+        channels: of the photo's features.
+        words, hidden_dim, prompts, doubt_cost, gender_margin: see MODEL.CAPTION.TAGGER.
+    """
+
+    mean: Tensor
+    prior: Tensor
+    calibration: Tensor
+    is_content: Tensor
+    class_words: Tensor
+    genders: Tensor
+
+    def __init__(
+        self,
+        language: Language,
+        channels: int,
+        words: int,
+        hidden_dim: int = 384,
+        prompts: int = 16,
+        doubt_cost: float = 0.0,
+        gender_margin: float = 2.0,
+    ) -> None:
+        super().__init__()
+        if not channels:
+            raise ValueError(f"{_KEY}.WORDS needs features; set MODEL.CAPTION.REGIONS.IN_FEATURE")
+        vocabulary = language.vocabulary
+        self.language, self.doubt_cost, self.gender_margin = language, doubt_cost, gender_margin
+        self.prompts = within(f"{_KEY}.PROMPTS", prompts, 1, words)
+        self.embed = nn.Linear(channels, hidden_dim)
+        self.refine = nn.Sequential(
+            nn.Linear(hidden_dim, hidden_dim), nn.ReLU(), nn.Linear(hidden_dim, hidden_dim)
+        )
+        self.words = nn.Linear(hidden_dim, within(f"{_KEY}.WORDS", words, 3, len(vocabulary)))
+        self.requires_grad_(False)
+        self.register_buffer("mean", torch.zeros(channels))  # of photos' unit vectors
+        self.register_buffer("prior", torch.zeros(words))  # log-odds in any photo's caption
+        self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
+
+        known, function = vocabulary.words[:words], FUNCTION_WORDS.split()
+        is_content = torch.tensor([x not in function and x[0].isalnum() for x in known])
+        is_content[[END, UNK]] = False
+        lexicon, class_words = language.lexicon, torch.zeros(words, len(language.class_names))
+        for name in lexicon.names:
+            # A name's rarest word, so that "hot dog" does not count as "dog" does.
+            for word in (max(vocabulary.encode(form.split())) for form in name[1:]):
+                class_words[word if UNK < word < words else END, name.category] = 1
+        class_words[END] = 0
+        genders = torch.tensor([[x in each.split() for x in known] for each in GENDERED]).float()
+        tables = {"is_content": is_content, "class_words": class_words, "genders": genders}
+        for key, table in tables.items():
+            self.register_buffer(key, table, persistent=False)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, language: Language, channels: int) -> "WordTagger | None":
+        """None unless the config gives it words."""
+        options = {key.lower(): value for key, value in cfg.MODEL.CAPTION.TAGGER.items()}
+        return cls(language, channels, **options) if options["words"] else None
+
+    def logits(self, features: Tensor) -> Tensor:
+        """(B, words) log-odds, from (B, channels) features."""
+        centred = (F.normalize(features, dim=-1) - self.mean) * features.shape[-1] ** 0.5
+        hidden = self.embed(centred)
+        return self.words(hidden + self.refine(hidden)) + self.prior
+
+    def forward(self, features: Tensor, searching: bool = False) -> Tags:
+        """The tags of (B, channels) features. Zeros, as a layout has, favour no word."""
+        with torch.autocast(features.device.type, enabled=False):
+            features = features.detach().float()
+            seen = features.abs().amax(1, keepdim=True) > 0
+            logits = torch.where(seen, self.logits(features), self.prior)
+            gains, chances = logits - self.prior, logits.sigmoid()
+            telling = (chances * gains).masked_fill(~self.is_content, -torch.inf)
+            best = telling.topk(self.prompts).indices.masked_fill(~seen, -1)
+            now, usual = (x @ self.class_words + 1e-6 for x in (chances, self.prior.sigmoid()))
+            bonuses = self._widen(self._bonuses(logits) * seen) if searching else None
+            return Tags(self._widen(logits), self._widen(gains), best, (now / usual).log(), bonuses)
+
+    def rate(self, caption: Caption, logits: Tensor) -> Caption:
+        """The caption with its `confidence`, given its photo's (V,) `Tags.logits`."""
+        slope, offset = self.calibration.tolist()
+        confidence = float((slope * self.support(caption.text, logits) + offset).sigmoid())
+        return replace(caption, confidence=confidence, supported=confidence >= 0.5)
+
+    def support(self, text: str, logits: Tensor) -> Tensor:
+        """The mean gain of a text's content words, given a photo's (V,) log-odds."""
+        ids = torch.tensor(self.language.vocabulary.encode(self.language.tokenize(text))).long()
+        ids = ids[ids < len(self.prior)]
+        ids = ids[self.is_content.cpu()[ids]]
+        return (logits[ids] - self.prior.cpu()[ids]).sum() / max(len(ids), 1)
+
+    def keywords(self, logits: Tensor) -> list[str]:
+        """The words that say most about a photo, best first."""
+        logits = logits[: len(self.prior)].to(self.prior.device)
+        allowed = self.is_content & (self._bonuses(logits[None])[0] > _FORBIDDEN)
+        telling = (logits.sigmoid() * (logits - self.prior)).masked_fill(~allowed, -torch.inf)
+        best = telling.topk(min(_KEYWORDS, int(allowed.sum()))).indices.tolist()
+        return [self.language.vocabulary.words[i] for i in best]
+
+    def _bonuses(self, logits: Tensor) -> Tensor:
+        shares = (logits.sigmoid() @ self.genders.T + 1e-6).log()
+        unclear = (shares - shares.flip(1) < self.gender_margin).float() @ self.genders
+        doubt = F.logsigmoid(logits + 3) * self.is_content
+        return self.doubt_cost * doubt + _FORBIDDEN * unclear
+
+    def _widen(self, values: Tensor) -> Tensor:
+        return F.pad(values, (0, len(self.language.vocabulary) - values.shape[1]))
