@@ -61,7 +61,7 @@ def test_a_word_sees_only_its_own_images_regions_and_its_own_past(decoder):
     seen, tokens = regions(), torch.randint(9, (3, 2, 5))
     together = decoder(decoder.encode(seen), decoder.embed(tokens)).output
     for i, count in enumerate(seen.mask.sum(1)):
-        own = Regions(*(x[i : i + 1, :count] for x in seen[:-1]), seen.grid[i : i + 1])
+        own = Regions(*(x[i : i + 1, :count] for x in seen[:6]), seen.grid[i : i + 1])
         alone = decoder(decoder.encode(own), decoder.embed(tokens[i : i + 1, 1:, :3])).output
         torch.testing.assert_close(alone[0, 0], together[i, 1, :3], atol=1e-5, rtol=0)
     for field in "features", "boxes", "scores", "labels", "grid":
