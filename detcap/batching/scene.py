@@ -10,11 +10,11 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ..structures import Box, Caption, Grounding
-from ..text.editing import close_up
+from ..text.editing import close_up, spell
 from ..text.inflection import is_plural
 from ..text.language import Language
 from ..text.lexicon import singular_of
-from ..text.tokenizer import DEFAULT_TOKENIZER, article, detokenize
+from ..text.tokenizer import WORDS, article, detokenize
 from .requests import Request
 
 QUANTITIES = "couple", "few", "dozen", "hundred"
@@ -66,7 +66,9 @@ class Scene:
     def finish(self, caption: Caption, language: Language) -> Caption:
         """A head's caption as users get it."""
         caption = self.complete(caption, language)
-        return caption if language.lexicon.tokenizer == DEFAULT_TOKENIZER else close_up(caption)
+        if language.spelling:
+            return spell(caption, language.spelling)
+        return caption if language.lexicon.tokenizer == WORDS else close_up(caption)
 
     def complete(self, caption: Caption, language: Language) -> Caption:
         """Add the boxes of plural words, the boxes' scores, and whether it is `supported`."""

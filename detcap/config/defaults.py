@@ -67,8 +67,9 @@ def _defaults() -> CN:
     # Captions per image from UpDown, or from any other SequenceHead: the best of its beams.
     caption.TOP_BEAMS = 1
 
-    # A name in TOKENIZER_REGISTRY: "words", or "characters" for Chinese and Japanese.
-    caption.TOKENIZER = "words"
+    # A name in TOKENIZER_REGISTRY. "written": a new model writes as its training captions do.
+    # "words": in lower case and without punctuation, as in the papers.
+    caption.TOKENIZER = "written"
     # A word enters the vocabulary when the training captions use it this often.
     caption.MIN_WORD_COUNT = 6
     # File of fine-grained names, one category a line. Empty: derive it from the class names.

@@ -15,7 +15,6 @@ from ..text.language import Language
 from ..text.lexicon import Lexicon, Name, build_lexicon
 from ..text.tokenizer import UNSPACED
 from ..text.vectors import read_phrase_vectors
-from ..text.vocabulary import Vocabulary
 from ..utils.store import cached, content_of
 from .build import input_source
 from .catalog import Records, lexicon_key, records_of, register_declared, tokenizer_key
@@ -135,12 +134,10 @@ def _count(cfg: CfgNode, sets: list[Records], classes: list[str], lexicon: Lexic
     check_spacing(itertools.chain.from_iterable(_captions(sets)), lexicon.tokenize, way_out)
     held_out = [classes.index(name) for name in options.HELD_OUT]
 
-    def count() -> tuple[list[str], dict[str, int]]:
-        found = Language.from_captions(
+    def count() -> str:
+        return Language.from_captions(
             _captions(sets), classes, lexicon, min_count=least, held_out=held_out
-        )
-        return found.vocabulary.words, found.trained_names
+        ).to_json()
 
-    key = ["words", lexicon_key(lexicon), least, held_out, *(x.digest for x in sets)]
-    words, names = cached(lambda: key, count)
-    return Language(list(classes), Vocabulary(words), lexicon, names)
+    key = ["language", classes, lexicon_key(lexicon), least, held_out, *(x.digest for x in sets)]
+    return Language.from_json(cached(lambda: key, count))

@@ -16,7 +16,7 @@ from ..config import one_of
 from ..layers import roi_align
 from ..layers.boxes import extents, take
 from ..modeling.base import CaptionModel
-from ..text.tokenizer import DEFAULT_TOKENIZER, POSSESSIVE, UNSPACED
+from ..text.tokenizer import POSSESSIVE, UNSPACED, WORDS
 from ..utils.stored import GRAPH_VERSION
 from .spelling import Speller
 
@@ -94,7 +94,7 @@ class CaptionGraph(nn.Module):
         """The content of `vocabulary.json`: how to prepare a photo, and the words."""
         language, padding = self.model.language, self.model.padding
         gaps = [f" (?={POSSESSIVE}(?: |$))"]
-        if language.lexicon.tokenizer != DEFAULT_TOKENIZER:
+        if language.lexicon.tokenizer != WORDS:
             gaps.append(f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])")
         return {
             "version": GRAPH_VERSION,

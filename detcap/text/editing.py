@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from ..structures import Caption
+from .spelling import Spelling
 from .tokenizer import UNSPACED, article
 
 Edit = tuple[int, int, str]
@@ -38,6 +39,25 @@ _ANIMALS = (
 )
 _OTHER_NOUNS = "carrot doll toy"
 _AFTER_OBJECT = "and as at by down for from in of off on out over to up while with"
+
+
+def spell(caption: Caption, spelling: Spelling) -> Caption:
+    """Write a head's text, which is tokens with spaces between them, as captions are written."""
+    found = list(re.finditer(r"\S+?(?='s(?!\S))|\S+", caption.text))
+    while found and found[-1][0] in (",", "."):  # where the length limit cut a sentence
+        found.pop()
+    spaces, forms, closing = spelling.write([match[0] for match in found])
+    text, starts, ends = "", {}, {}
+    for match, space, form in zip(found, spaces, forms, strict=True):
+        starts[match.start()] = len(text + space)
+        text += space + form
+        ends[match.end()] = len(text)
+
+    def moved(start: int, end: int) -> tuple[int, int]:
+        first = max((new for old, new in starts.items() if old <= start), default=0)
+        return first, min((new for old, new in ends.items() if old >= end), default=len(text))
+
+    return _with_text(caption, text + closing, [moved(*x.span) for x in caption.groundings])
 
 
 def close_up(caption: Caption) -> Caption:
@@ -105,6 +125,10 @@ def _apply(caption: Caption, edits: Sequence[Edit]) -> Caption:
         return position + shift - inside
 
     spans = [(moved(g.span[0]), moved(g.span[1])) for g in caption.groundings]
+    return _with_text(caption, text, spans)
+
+
+def _with_text(caption: Caption, text: str, spans: Sequence[tuple[int, int]]) -> Caption:
     groundings = [
         dataclasses.replace(grounding, word=text[start:end], span=(start, end))
         for grounding, (start, end) in zip(caption.groundings, spans, strict=True)

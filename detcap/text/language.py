@@ -6,17 +6,18 @@ import json
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from .lexicon import Lexicon, Name, build_lexicon
-from .tokenizer import DEFAULT_TOKENIZER
+from .spelling import Spelling
+from .tokenizer import WORDS, WRITTEN
 from .vocabulary import Vocabulary
 
-# Format 2 adds the tokenizer's name, and is written only for another than the default.
-FORMAT_VERSION = 2
+# Format 2 adds the tokenizer's name, and 3 the spelling. The oldest that will do is written.
+FORMAT_VERSION = 3
 STATE_KEY = "caption_language._extra_state"
 
 
@@ -38,6 +39,8 @@ class Language:
     """Pretrained vectors of the singular names that have one."""
     category_ids: list[int | None] = field(default_factory=list)
     """Each class's id in the instances file, or empty."""
+    spelling: Spelling | None = None
+    """How the training captions wrote their tokens. Only the tokenizer "written" has one."""
     base: "Language | None" = None
     """In fine-tuning, the stored language that this one extends. It is not stored itself."""
 
@@ -67,14 +70,19 @@ class Language:
             lexicon = build_lexicon(class_names, os.fspath(lexicon))
         words: Counter[str] = Counter()
         names: Counter[str] = Counter()
+        texts: list[str] = []
         for image in sentences:
-            captions = list(map(lexicon.tokenize, [image] if isinstance(image, str) else image))
+            own = [image] if isinstance(image, str) else list(image)
+            captions = list(map(lexicon.tokenize, own))
             mentions = [(s, m) for s in captions for m in lexicon.mentions(s)]
             if not any(m.category in held_out for _, m in mentions):
+                texts += own
                 words.update(itertools.chain.from_iterable(captions))
                 names.update(" ".join(s[m.start : m.end]) for s, m in mentions)
         trained = {name: count for name, count in sorted(names.items()) if count >= min_count}
-        return cls(list(class_names), Vocabulary.from_counts(words, min_count), lexicon, trained)
+        vocabulary = Vocabulary.from_counts(words, min_count)
+        spelling = Spelling.learn(texts, vocabulary) if lexicon.tokenizer == WRITTEN else None
+        return cls(list(class_names), vocabulary, lexicon, trained, spelling=spelling)
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> "Language":
@@ -150,8 +158,10 @@ class Language:
         }
         if self.category_ids:
             record["category_ids"] = self.category_ids
-        if self.lexicon.tokenizer != DEFAULT_TOKENIZER:
+        if self.lexicon.tokenizer != WORDS:
             record |= {"version": 2, "tokenizer": self.lexicon.tokenizer}
+        if self.spelling:
+            record |= {"version": 3, "spelling": asdict(self.spelling)}
         return json.dumps(record, sort_keys=True)
 
     @classmethod
@@ -168,7 +178,7 @@ class Language:
             Vocabulary(record["vocabulary"]),
             Lexicon(
                 [Name(*name) for name in record["lexicon"]],
-                record.get("tokenizer", DEFAULT_TOKENIZER),
+                record.get("tokenizer", WORDS),
             ),
             record["trained_names"],
             record["supercategories"],
@@ -177,4 +187,5 @@ class Language:
                 for name, data in record["name_vectors"].items()
             },
             record.get("category_ids", []),
+            Spelling(**record["spelling"]) if "spelling" in record else None,
         )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..utils.reading import read_text
 from .inflection import both_numbers
-from .tokenizer import DEFAULT_TOKENIZER, get_tokenizer
+from .tokenizer import DEFAULT_TOKENIZER, WRITTEN, get_tokenizer, is_mark
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ class Lexicon:
 
     def lookup(self, phrase: str) -> Mention | None:
         """The entry for a phrase that is a name as a whole."""
-        words = self.tokenize(phrase)
+        words = _name_words(phrase, self.tokenizer)
         found = self.mentions(words)
         return found[0] if found and found[0].end - found[0].start == len(words) else None
 
@@ -110,10 +110,9 @@ def build_lexicon(
             overrides the plural. Default: the usual names of COCO's classes.
         tokenizer: its name in TOKENIZER_REGISTRY.
     """
-    tokenize = get_tokenizer(tokenizer)
 
     def normalise(phrase: str) -> str:
-        return " ".join(tokenize(phrase.replace("_", " ")))
+        return " ".join(_name_words(phrase.replace("_", " "), tokenizer))
 
     lines = _read_lines(path, normalise)
     own = [normalise(name) for name in class_names]
@@ -146,6 +145,11 @@ def build_lexicon(
             names.append(Name(category, *forms))
             taken.update(forms)
     return Lexicon(names, tokenizer)
+
+
+def _name_words(phrase: str, tokenizer: str) -> list[str]:
+    """Captions call the class "bat_(animal)" by its words alone."""
+    return [x for x in get_tokenizer(tokenizer)(phrase) if tokenizer != WRITTEN or not is_mark(x)]
 
 
 def singular_of(word: str) -> str:

@@ -1,5 +1,6 @@
 """From captions to words and back."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -8,7 +9,8 @@ from detectron2.utils.registry import Registry
 
 TOKENIZER_REGISTRY = Registry("TOKENIZER")
 TOKENIZER_REGISTRY.__doc__ = "Functions from a caption to a list of its words, without spaces."
-DEFAULT_TOKENIZER = "words"
+DEFAULT_TOKENIZER = WRITTEN = "written"
+WORDS = "words"
 POSSESSIVE = "'s"
 # Kana and Han characters.
 UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
@@ -26,6 +28,9 @@ class _WordCharacters(dict[int, str]):
 _TABLE = _WordCharacters({ord("'"): "'", 0x2019: "'", ord("-"): "-"})
 _WORD = re.compile(r"(?<=[^ '-])'s(?![^ '-])|[^ '-]+(?:(?:-|'(?!s(?![^ '-])))[^ '-]+)*")
 
+_CLOSING = ".,。\uff0e। \t\r\n"
+_OPENING_QUOTE = re.compile(r"""(?<![^\s(\[])["'](?=\S)""")
+
 _VOWEL_SOUND = re.compile(
     r"[aeiou]|hour|heir|honest|hono|ytt|8|1[18](?!\d)|[fhlmnrsx](?![a-z])"
     r"|(?:suv|rv|lcd|hdtv|mp3|rfid)\b"
@@ -42,9 +47,51 @@ def tokenize(text: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFC", text).lower().translate(_TABLE))
 
 
+@functools.cache
+def _written_token(is_ascii: bool, with_space: bool = False) -> re.Pattern[str]:
+    letter, sign = "[a-zA-Z0-9]", r"\S"
+    if not is_ascii:
+        marks = "".join(x for x in map(chr, range(0x10000)) if unicodedata.category(x)[0] == "M")
+        letter = rf"(?:[^\W_{UNSPACED}]|[{marks}])"
+        sign = rf"\S(?:[{marks}\U0001f3fb-\U0001f3ff]|\u200d\S)*"  # an emoji can be several
+    possessive = f"['\u2019][sS](?!{letter})"
+    # Within "t-shirt", "o'clock", "19.99", "f/1.8" and "h&m".
+    joint = rf"-|(?!{possessive})['\u2019]|(?<=\d)[.,:](?=\d)|/(?=\d)|&(?=\w\w?\b)"
+    token = f"[#@]?{letter}+(?:(?:{joint}){letter}+)*|(?<={letter}){possessive}|{sign}"
+    return re.compile(rf"(\s*)({token})" if with_space else token)
+
+
+@TOKENIZER_REGISTRY.register()
+def written(text: str) -> list[str]:
+    """Lower-case words and marks, less the final full stop. A `Spelling` restores the text.
+
+    Chinese and Japanese characters are a token each. Opening and closing quotes are told apart.
+    """
+    text = unicodedata.normalize("NFC", text).rstrip(_CLOSING)
+    if '"' in text or "'" in text:
+        text = _OPENING_QUOTE.sub(lambda quote: "“" if quote[0] == '"' else "\u2018", text)
+        text = text.replace('"', "”")
+    if text.isascii():
+        return _written_token(True).findall(text.lower())
+    return [x.lower().replace("\u2019", "'") for x in _written_token(False).findall(text)]
+
+
+def split_written(text: str) -> tuple[list[str], list[str], str]:
+    """The space before each token of `written`, its form in the text, and the closing."""
+    text = unicodedata.normalize("NFC", text).rstrip()
+    body = text.rstrip(_CLOSING)
+    found = _written_token(body.isascii(), True).findall(body)
+    return [x[0][:1] for x in found], [x[1] for x in found], text[len(body) :]
+
+
+def is_mark(token: str) -> bool:
+    """Whether a token is punctuation or a sign."""
+    return not token.isalnum() and not any(map(str.isalnum, token))
+
+
 @TOKENIZER_REGISTRY.register()
 def words(text: str) -> list[str]:
-    """The default tokenizer, for scripts that put spaces between words."""
+    """The papers' tokenizer: models write in lower case, without punctuation."""
     return tokenize(text)
 
 
