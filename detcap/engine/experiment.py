@@ -26,10 +26,10 @@ from .trainer import CaptionTrainer, with_last_checkpoint
 logger = logging.getLogger(__name__)
 
 
-def main(args: argparse.Namespace) -> Any:
+def main(args: argparse.Namespace, trainer: type[CaptionTrainer] = CaptionTrainer) -> Any:
     """Run what Detectron2's usual arguments describe."""
     cfg = load_config(args.config_file, args.opts)
-    return run_experiment(cfg, resume=args.resume, eval_only=args.eval_only)
+    return run_experiment(cfg, resume=args.resume, eval_only=args.eval_only, trainer=trainer)
 
 
 def run_experiment(
@@ -39,6 +39,7 @@ def run_experiment(
     eval_only: bool = False,
     quiet: bool = False,
     hooks: Sequence[HookBase] = (),
+    trainer: type[CaptionTrainer] = CaptionTrainer,
 ) -> Any:
     """Train or evaluate, with OUTPUT_DIR locked from before the first line of the log.
 
@@ -47,6 +48,7 @@ def run_experiment(
         eval_only: score MODEL.WEIGHTS, and train nothing.
         quiet: show a progress bar, and send the log to `log.txt` alone.
         hooks: more hooks for the trainer.
+        trainer: its class.
     """
     rows = row_configs(cfg)
     fresh = not (resume and has_checkpoint(cfg.OUTPUT_DIR))
@@ -57,7 +59,8 @@ def run_experiment(
         start_process(cfg, training=not eval_only, quiet=quiet)
         best = os.path.join(cfg.OUTPUT_DIR, "model_best.pth")
         if not eval_only:
-            return _train(cfg, rows, resume, best, [*hooks, ProgressBar()] if quiet else hooks)
+            hooks = [*hooks, ProgressBar()] if quiet else hooks
+            return _train(trainer, cfg, rows, resume, best, hooks)
         saved = os.path.exists(os.path.join(cfg.OUTPUT_DIR, CONFIG))
         if comm.is_main_process() and cfg.OUTPUT_DIR and not saved:
             save_config(cfg)
@@ -67,12 +70,17 @@ def run_experiment(
 
 
 def _train(
-    cfg: CfgNode, rows: dict[str, CfgNode], resume: bool, best: str, hooks: Sequence[HookBase]
+    kind: type[CaptionTrainer],
+    cfg: CfgNode,
+    rows: dict[str, CfgNode],
+    resume: bool,
+    best: str,
+    hooks: Sequence[HookBase],
 ) -> Any:
     for row in rows.values():  # their data and files too are checked before the first step
         load_records(row, row.DATASETS.TEST[0])
         CaptionTrainer.build_evaluator(row, row.DATASETS.TEST[0])
-    trainer = CaptionTrainer(cfg, resume=resume)
+    trainer = kind(cfg, resume=resume)
     trainer.register_hooks(hooks)
     trainer.resume_or_load(resume=resume)
     results = trainer.train()

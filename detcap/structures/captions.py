@@ -66,6 +66,8 @@ class Caption:
     was detected."""
     confidence: float | None = None
     """From 0 to 1, how well the photo bears the sentence out. None: the model cannot tell."""
+    region: Box | None = None
+    """The part of the photo that it describes, where one was asked for."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,45 @@
-"""The `detcap` command with `FeatureSimulator` registered: main.py train ..."""
+"""Train a stage of the shipped models. It takes the arguments of tools/train_net.py."""
 
-import sys
+import functools
+from typing import Any
 
 import simulated_features  # noqa: F401
+import torch
+from detectron2.config import CfgNode
+from detectron2.engine import default_argument_parser
 
-import detcap_cli
+from detcap import CaptionTrainer
+from detcap.engine import experiment
+from detcap.engine.launch import launch
+from detcap.engine.solver import JointOptimizer
+
+
+class Muon(torch.optim.Muon):
+    """Skips a step whose gradients are not finite, as fused optimisers do."""
+
+    found_inf: torch.Tensor | None = None
+
+    def step(self, closure: Any = None) -> None:
+        if not self.found_inf:
+            super().step(closure)
+
+
+class StarterTrainer(CaptionTrainer):
+    """Trains the Transformers' matrices with Muon, which no CUDA graph can hold."""
+
+    @classmethod
+    def build_optimizer(cls, cfg: CfgNode, model: Any) -> JointOptimizer:
+        named = model.caption_heads.named_parameters()
+        matrices = {x for name, x in named if ".blocks." in name and x.ndim == 2}
+        adam, groups = super().build_optimizer(cfg, model).optimizers["heads"], []
+        for group in adam.param_groups:
+            own = {key: group[key] for key in ("part", "lr", "weight_decay", "clip_norm")}
+            groups.append(own | {"params": [x for x in group["params"] if x in matrices]})
+            group["params"] = [x for x in group["params"] if x not in matrices]
+        muon = Muon([x for x in groups if x["params"]], adjust_lr_fn="match_rms_adamw")
+        return JointOptimizer({"heads": adam, "matrices": muon})
+
 
 if __name__ == "__main__":
-    sys.exit(detcap_cli.main())
+    main = functools.partial(experiment.main, trainer=StarterTrainer)
+    launch(main, default_argument_parser().parse_args())

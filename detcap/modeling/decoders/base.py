@@ -270,6 +270,9 @@ def on_rows(function: Callable[..., Tensor], needed: Tensor | None, *inputs: Ten
         return function(*inputs)
     # Rounded, since a CPU prepares a kernel for each new shape.
     rows = front(needed.flatten())[: round_up(int(needed.sum()) + 1, 64)]
-    values = function(*(x.flatten(0, needed.ndim - 1).index_select(0, rows) for x in inputs))
+    chosen = (x.flatten(0, needed.ndim - 1).index_select(0, rows) for x in inputs)
+    # In pieces on a CPU, so that the scores of a whole vocabulary stay in its cache.
+    pieces = zip(*(x.split(256 if needed.is_cpu else len(rows)) for x in chosen), strict=True)
+    values = torch.cat([function(*piece) for piece in pieces])
     blank = values.new_zeros(needed.numel(), *values.shape[1:])
     return blank.index_copy(0, rows, values).unflatten(0, needed.shape)
