@@ -5,6 +5,8 @@ import string
 
 import torch
 
+from tests.helpers import HEADS, SHORT, TRANSFORMER, tiny_config
+
 LAYERS = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 LAYERS |= {"num_hidden_layers": 1}
 VISION = LAYERS | {"image_size": 48, "patch_size": 8}
@@ -40,7 +42,20 @@ def save_siglip(folder):
     text |= {"bos_token_id": None, "eos_token_id": 1}
     torch.manual_seed(0)
     config = transformers.SiglipConfig(text_config=text, vision_config=VISION)
-    transformers.SiglipModel(config).save_pretrained(folder)
+    model = transformers.SiglipModel(config)
+    for parameter in model.parameters():  # or biases would be 0, and norms 1
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
     letters = tokenizers.models.BPE({x: i for i, x in enumerate(tokens)}, [], unk_token="?")
     tokenizers.Tokenizer(letters).save(str(folder / "tokenizer.json"))
     return folder
+
+
+def seeing_config(siglip, *options):
+    """The starter's kind of heads, tiny, over a tiny Faster R-CNN and the SigLIP in that folder."""
+    return tiny_config(
+        *(HEADS, ["NBT"], *SHORT, *TRANSFORMER, "MODEL.CAPTION.FREEZE_DETECTOR", True),
+        *("MODEL.CAPTION.FEATURES", siglip, "MODEL.CAPTION.REGIONS.IN_FEATURE", "siglip"),
+        *("MODEL.CAPTION.REGIONS.GRID_SIZE", 1, "MODEL.CAPTION.TAGGER.WORDS", 12),
+        *("MODEL.CAPTION.TAGGER.PROMPTS", 3, "MODEL.CAPTION.TAGGER.HIDDEN_DIM", 8, *options),
+    )

@@ -57,14 +57,8 @@ def around_detector(detector: CfgNode) -> CfgNode:
     return cfg
 
 
-def put_under_heads(cfg: CfgNode, detector: CfgNode, classes: int) -> None:
-    """Replace the detector and the preprocessing of a trained model's config.
-
-    Args:
-        cfg: changed in place. Its weights and its heads stay.
-        detector: a detector's own config.
-        classes: how many the heads know.
-    """
+def put_under_heads(cfg: CfgNode, detector: CfgNode) -> None:
+    """Give a trained model's config a detector's model and preprocessing, but keep its heads."""
     theirs, options = around_detector(detector), cfg.MODEL.CAPTION
     options.DETECTOR = theirs.MODEL.pop("CAPTION").DETECTOR
     del theirs.MODEL["WEIGHTS"]
@@ -73,9 +67,6 @@ def put_under_heads(cfg: CfgNode, detector: CfgNode, classes: int) -> None:
     cfg.TEST.DETECTIONS_PER_IMAGE = theirs.TEST.DETECTIONS_PER_IMAGE
     if cfg.MODEL.META_ARCHITECTURE == "CaptionRCNN":
         cfg.MODEL.MASK_ON = cfg.MODEL.KEYPOINT_ON = False  # captions need neither
-        if options.FEATURES:  # only `CaptionedDetector` adds an encoder's features
-            cfg.MODEL.META_ARCHITECTURE, options.DETECTOR = "CaptionedDetector", "GeneralizedRCNN"
-            cfg.MODEL.ROI_HEADS.NUM_CLASSES = classes
 
 
 def class_count(detector: CfgNode) -> int:

@@ -23,6 +23,7 @@ from ..data.mapper import CaptionMapper, resized_size
 from ..data.photos import UnreadablePhoto
 from ..modeling.base import CaptionModel
 from ..modeling.detectors import DETECTOR_REGISTRY
+from ..modeling.regions import OwnPooling
 from ..structures import Record
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,11 @@ def cache_photos(
     folder = cfg.MODEL.CAPTION.FEATURE_CACHE
     if not model.freeze_detector:
         raise ValueError("MODEL.CAPTION.FEATURE_CACHE needs MODEL.CAPTION.FREEZE_DETECTOR True")
+    if cfg.MODEL.CAPTION.COMPACT_CACHE and not _is_averaged(model):
+        raise ValueError(
+            f"two bits a value would spoil the map {model.region_pooler.in_feature!r}; set "
+            "MODEL.CAPTION.COMPACT_CACHE False"
+        )
     settings = _settings(cfg, model) | {"source of boxes": "given" if given else "detector"}
     cache = FeatureCache(folder, settings, cfg.MODEL.CAPTION.COMPACT_CACHE)
     photos = {record["file_name"]: record for record in records}
@@ -55,6 +61,11 @@ def cache_photos(
         comm.synchronize()
     cache.reload()
     return cache
+
+
+def _is_averaged(model: CaptionModel) -> bool:
+    """Whether regions are means of the map's cells, in which rounding errors cancel."""
+    return not isinstance(model.region_pooler.shape, OwnPooling)
 
 
 def _settings(cfg: CfgNode, model: CaptionModel) -> dict[str, Any]:
@@ -98,7 +109,9 @@ def _check_room(
     for record in records:
         size = record.get("height", limits[0]), record.get("width", limits[1])
         size = resized_size(size, *limits)
-        cells = [math.ceil(side / shape.stride) for side in model.padding.shape(size)]
+        cells = [shape.height, shape.width]
+        if shape.stride:
+            cells = [math.ceil(side / shape.stride) for side in model.padding.shape(size)]
         needed += cache.entry_bytes(
             np.array([*cells, shape.channels]), cfg.TEST.DETECTIONS_PER_IMAGE
         )
@@ -109,7 +122,7 @@ def _check_room(
             f"{plan}, and {folder} has {free / 1e9:.2f} GB free; set MODEL.CAPTION.FEATURE_CACHE "
             'to a folder on a larger disk, or to "" to train without one'
             + ". MODEL.CAPTION.COMPACT_CACHE True takes an eighth of that"
-            * (not cache.compact)
+            * (not cache.compact and _is_averaged(model))
         )
     logger.info("%s of the %.0f GB free in %s", plan, free / 1e9, folder)
 

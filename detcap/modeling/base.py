@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from detectron2.structures import Instances
@@ -26,11 +26,14 @@ from ..structures import Losses, Maps, PaddedDetections, Regions, Requests, Sear
 from ..text.language import Language
 from .branch import CaptionBranch, CaptionIds
 from .detectors.base import evaluating
+from .encoders.base import Encoder
 from .heads.visual_words import count_regions
 from .inference import Inference, InferenceState
 from .regions import RegionPooler
 from .stored_language import has_heads
 from .stored_names import StoredNames
+
+_ENCODER = "caption_features"
 
 
 class CaptionModel(StoredNames):
@@ -55,6 +58,7 @@ class CaptionModel(StoredNames):
         detector: Mapping[str, nn.Module],
         *,
         branch: CaptionBranch,
+        encoder: Encoder | None = None,
         execution: Execution | None = None,
         input_format: str = "BGR",
         freeze_detector: bool = False,
@@ -66,6 +70,7 @@ class CaptionModel(StoredNames):
             detector: the detector's modules by name. They come first among the children, which
                 is the order that stored optimiser states have.
             branch: the heads.
+            encoder: gives one more map beside those of a frozen detector.
             execution: the detector's path, the precision, and whether to use CUDA graphs.
             input_format: the order of the images' channels.
             freeze_detector: train the heads alone.
@@ -73,6 +78,7 @@ class CaptionModel(StoredNames):
             trained_heads: the branch has its weights already, so a checkpoint need not bring any.
         """
         super().__init__()
+        detector = {**detector, **({_ENCODER: encoder} if encoder else {})}
         for name, module in detector.items():
             self.add_module(name, module)
         self.caption_branch = branch
@@ -127,6 +133,7 @@ class CaptionModel(StoredNames):
         """
         with watching(images.device) as watch:
             features, found, too_many = self.detect_fixed(images, sizes)
+            features = features | self.encoder_maps(images, sizes)
         found = found._replace(scores=watch.mark(found.scores))
         found = detections.choose(requests.use_detector, found, requests.given)
         ids = self.branch.search(features, found, sizes, requests, eager)
@@ -151,12 +158,24 @@ class CaptionModel(StoredNames):
     def prepare(self) -> None:
         """Download and build now whatever the detector would load for its first photo."""
 
+    def encoder_maps(self, images: Tensor, sizes: Tensor) -> Maps:
+        """The encoder's map of a padded batch, if the heads read it."""
+        if self.encoder is None or self.detector_feature == self.region_pooler.in_feature:
+            return {}
+        return {self.encoder.map_name: self.encoder(images, sizes)}
+
     def run_detector(self, batch: TrainingBatch) -> tuple[Losses, Maps, PaddedDetections]:
-        """`detector_losses`, unless the batch brings the maps and detections."""
-        if batch.precomputed is None:
-            return self.detector_losses(batch)
-        maps, found, _ = batch.precomputed
-        return {}, {} if maps is None else {self.region_pooler.in_feature: maps.float()}, found
+        """`detector_losses` and the encoder, unless the batch brings the maps and detections."""
+        level = self.region_pooler.in_feature
+        if batch.precomputed is not None:
+            stored, found, _ = batch.precomputed
+            return {}, {} if stored is None else {level: stored.float()}, found
+        losses, maps, found = self.detector_losses(batch)
+        if level != self.detector_feature:
+            assert batch.stock is not None
+            alone = [pad_images([x], image_sizes([x])[0], self.device) for x in batch.stock.inputs]
+            maps = {level: detections.stack_maps([self.encoder_maps(*x)[level][0] for x in alone])}
+        return losses, maps, found
 
     def pool_regions(
         self, features: Maps, found: PaddedDetections, batch: TrainingBatch
@@ -249,6 +268,8 @@ class CaptionModel(StoredNames):
     def choose_path(self, *, training: bool, graphs: bool) -> tuple[bool, str]:
         """Whether the detector takes the fixed-shape path, and why."""
         reason = self.needs_stock(training, self.region_pooler.score_thresh)
+        if training and self.encoder is not None:
+            reason = "MODEL.CAPTION.FEATURES is frozen, and in training sees each image alone"
         return self.execution.path(reason, graphs, training)
 
     def refresh_for_training(self) -> None:
@@ -280,6 +301,17 @@ class CaptionModel(StoredNames):
     @property
     def branch(self) -> CaptionBranch:
         return self.caption_branch
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """The model of MODEL.CAPTION.FEATURES."""
+        return cast(Encoder | None, self._modules.get(_ENCODER))
+
+    @property
+    def detector_feature(self) -> str:
+        """The detector's map that the heads read, or ""."""
+        level = self.region_pooler.in_feature
+        return "" if self.encoder is not None and level == self.encoder.map_name else level
 
     @property
     def language(self) -> Language:

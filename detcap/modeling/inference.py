@@ -270,7 +270,10 @@ class Inference:
     def _detect_stock(self, inputs: list[Input], shape: Size) -> tuple[Maps, list[Instances]]:
         with watching(self.device) as watch:
             try:
-                return self.model.detect(inputs, shape)
+                maps, instances = self.model.detect(inputs, shape)
+                if self.model.encoder is not None:
+                    maps = maps | self.model.encoder_maps(*pad_images(inputs, shape, self.device))
+                return maps, instances
             finally:  # in place of whatever error the infinities may have caused
                 refuse_nan(watch.mark(torch.zeros(())), self.device)
 

@@ -11,7 +11,7 @@ from detectron2.modeling import META_ARCH_REGISTRY, Backbone, GeneralizedRCNN
 from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
 
-from ..batching.detections import from_instances, stack_maps
+from ..batching.detections import from_instances
 from ..batching.images import Input, Padding, Size, image_sizes, normalise, pad_images, round_up
 from ..batching.training import TrainingBatch
 from ..config import add_detcap_config, merge_options, one_of, overridden
@@ -27,7 +27,7 @@ from .detectors.base import FoldedBackbone
 from .detectors.detr import Detr, names_detr
 from .detectors.rcnn import fixed, fixed_losses, stock
 from .detectors.wrapped import Wrapped
-from .encoders import dinov2
+from .encoders.build import build_encoder
 from .stored_language import check_class_count, language_for, load_heads, with_head_sizes
 
 
@@ -71,8 +71,6 @@ class CaptionRCNN(CaptionModel):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        if cfg.MODEL.CAPTION.FEATURES:
-            raise ValueError("MODEL.CAPTION.FEATURES needs the meta-architecture CaptionedDetector")
         cfg = with_head_sizes(cfg)
         language = language_for(cfg)
         if cfg.MODEL.ROI_HEADS.NUM_CLASSES == 0:
@@ -161,19 +159,15 @@ class CaptionedDetector(CaptionModel):
     origin: Any = property(attrgetter("_detector.origin"))
 
     @configurable
-    def __init__(
-        self, *, detector: nn.Module, encoder: dinov2.Dinov2 | None = None, **captioning: Any
-    ) -> None:
+    def __init__(self, *, detector: nn.Module, **captioning: Any) -> None:
         """
         Args:
             detector: a `Detector`, or a Detectron2 model with a `backbone` that returns
                 "instances". The second runs as it is, and regions come from its backbone's pass.
-            encoder: gives the map "dinov2" beside those of a frozen detector.
             captioning: `branch`, and the other arguments of `CaptionModel`.
         """
         self._folded = FoldedBackbone()
-        parts = {"detector": detector} | ({"caption_features": encoder} if encoder else {})
-        super().__init__(parts, **captioning)
+        super().__init__({"detector": detector}, **captioning)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -189,36 +183,20 @@ class CaptionedDetector(CaptionModel):
         return _arguments(cfg, META_ARCH_REGISTRY.get(name)(cfg), language)
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
-        maps, instances = self._detector.detect(inputs, shape)
-        if self.encoder is not None:
-            maps = maps | {dinov2.MAP: self.encoder(*pad_images(inputs, shape, self.device))}
-        return maps, instances
+        return self._detector.detect(inputs, shape)
 
     def detect_fixed(self, images: Tensor, sizes: Tensor) -> tuple[Maps, PaddedDetections, Tensor]:
-        candidates = self.execution.nms_candidates
-        maps, found, too_many = self._detector.detect_fixed(images, sizes, candidates)
-        if self.encoder is not None:
-            maps = maps | {dinov2.MAP: self.encoder(images, sizes)}
-        return maps, found, too_many
+        return self._detector.detect_fixed(images, sizes, self.execution.nms_candidates)
 
     def detector_losses(self, batch: TrainingBatch) -> tuple[Losses, Maps, PaddedDetections]:
-        detector, pooler = self._detector, self.region_pooler
-        encoder = self.encoder if pooler.in_feature == dinov2.MAP else None
-        needs = pooler.in_feature if encoder is None else "", pooler.score_thresh
+        detector, needs = self._detector, (self.detector_feature, self.region_pooler.score_thresh)
         if self.trains_detector or batch.stock is None:
             losses, maps, found = detector.losses(batch, *needs)
         else:  # the base class's, which only detects
             losses, maps, found = Detector.losses(detector, batch, *needs)
-        if encoder is not None:
-            assert batch.stock is not None
-            inputs = batch.stock.inputs
-            alone = [pad_images([x], image_sizes([x])[0], self.device) for x in inputs]
-            maps = {dinov2.MAP: stack_maps([encoder(*x)[0] for x in alone])}
         return losses if self.trains_detector else {}, maps, found
 
     def needs_stock(self, training: bool, min_score: float) -> str | None:
-        if training and self.encoder is not None:
-            return "MODEL.CAPTION.FEATURES is frozen, and in training sees each image alone"
         return self._detector.needs_stock(training, min_score)
 
     def refresh(self, device: torch.device) -> bool:
@@ -226,10 +204,6 @@ class CaptionedDetector(CaptionModel):
 
     def prepare(self) -> None:
         self._detector.prepare()
-
-    @property
-    def encoder(self) -> nn.Module | None:
-        return self._modules.get("caption_features")
 
     @property
     def _detector(self) -> Detector:
@@ -265,22 +239,20 @@ def _arguments(cfg: CfgNode, model: Any, language: Language) -> dict[str, Any]:
     """`CaptionedDetector`'s arguments for a detector that is built."""
     if callable(model) and not isinstance(model, nn.Module):
         model = FunctionDetector(model, language.class_names, cfg.INPUT.FORMAT)
-    shapes, encoder = _as_detector(model, FoldedBackbone()).output_shape(), None
+    shapes = _as_detector(model, FoldedBackbone()).output_shape()
     count = getattr(getattr(model, "roi_heads", model), "num_classes", None)
     if count is not None:
         check_class_count(language, count, f"{type(model).__name__}'s number of classes")
-    if reference := cfg.MODEL.CAPTION.FEATURES:
-        if not cfg.MODEL.CAPTION.FREEZE_DETECTOR:
-            raise ValueError("MODEL.CAPTION.FEATURES needs MODEL.CAPTION.FREEZE_DETECTOR True")
-        encoder = dinov2.Dinov2(reference, cfg.INPUT.FORMAT)
-        shapes = shapes | {dinov2.MAP: encoder.shape}
-    return {"detector": model, "encoder": encoder, **_head_arguments(cfg, shapes, language)}
+    return {"detector": model, **_head_arguments(cfg, shapes, language)}
 
 
 def _head_arguments(cfg: CfgNode, shapes: dict[str, ShapeSpec], language: Language) -> dict:
     """The constructor arguments that do not depend on the kind of detector."""
+    if encoder := build_encoder(cfg):
+        shapes = shapes | {encoder.map_name: encoder.shape}
     branch = CaptionBranch(cfg, shapes, language)
     return {
+        "encoder": encoder,
         "branch": branch,
         "trained_heads": load_heads(branch, cfg),
         "execution": Execution.from_config(cfg),

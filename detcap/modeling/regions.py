@@ -17,14 +17,15 @@ _KEY = "MODEL.CAPTION.REGIONS"
 
 
 class OwnPooling(ShapeSpec):
-    """The shape of a feature map that is no grid of cells, and so says how it is pooled."""
+    """The shape of a feature map that has no stride, and so says how it is pooled."""
 
-    def pool(self, feature: Tensor, boxes: Tensor, size: int, grid: bool) -> Tensor:
+    def pool(self, feature: Tensor, boxes: Tensor, frame: Tensor, size: int, grid: bool) -> Tensor:
         """What takes the place of RoIAlign.
 
         Args:
             feature: (B, channels, h, w) the inputs' maps, padded by repeating their edges.
             boxes: (B, N, 4) in pixels.
+            frame: (B, 1, 4) each image's width, height, width and height.
             size: the cells along each side of a box.
             grid: whether the one box is the whole image.
 
@@ -100,13 +101,13 @@ class RegionPooler(nn.Module):
         frame = extents(sizes)
         whole = torch.cat([torch.zeros_like(frame[..., 2:]), frame[..., 2:]], -1)
         return Regions(
-            features=self._pool(features, boxes, 1)[:, :, 0],
+            features=self._pool(features, boxes, frame, 1)[:, :, 0],
             boxes=boxes / frame,
             scores=found.scores.gather(1, index).masked_fill(~mask, 0),
             labels=found.labels.gather(1, index) * mask,
             mask=mask,
             detection=index,
-            grid=self._pool(features, whole, self.grid_size, grid=True)[:, 0],
+            grid=self._pool(features, whole, frame, self.grid_size, grid=True)[:, 0],
         )
 
     def pick(
@@ -118,23 +119,26 @@ class RegionPooler(nn.Module):
             features, found, sizes: as in `forward`.
             boxes: (B, G, 4) as fractions of the image.
         """
-        pixels = boxes * extents(sizes)
+        frame = extents(sizes)
+        pixels = boxes * frame
         matches = (pairwise_iou(pixels, found.boxes) > SAME_OBJECT) & found.mask[:, None]
         # One object often has several detections of different classes, so the surest decides.
         scores, index = torch.where(matches, found.scores[:, None], -1).max(-1)
         mask = scores >= 0
-        pooled = self._pool(features, pixels, 1)[:, :, 0]
+        pooled = self._pool(features, pixels, frame, 1)[:, :, 0]
         labels = found.labels.gather(1, index) * mask
         return Regions(
             pooled, boxes, torch.where(mask, scores, 1), labels, mask, index, pooled[:, :0]
         )
 
-    def _pool(self, features: Maps, boxes: Tensor, size: int, grid: bool = False) -> Tensor:
+    def _pool(
+        self, features: Maps, boxes: Tensor, frame: Tensor, size: int, grid: bool = False
+    ) -> Tensor:
         if not self.in_feature or not features:  # layouts have no pixels
             return boxes.new_zeros(*boxes.shape[:2], size * size, self.shape.channels)
         feature = features[self.in_feature]
         if isinstance(self.shape, OwnPooling):
-            return self.shape.pool(feature, boxes, size, grid)
+            return self.shape.pool(feature, boxes, frame, size, grid)
         feature = feature if self.grad_scale else feature.detach()
         pooled = dense_roi_align(feature, boxes, size, 1 / self.shape.stride)
         if pooled.requires_grad:

@@ -83,8 +83,8 @@ def _put_detector(cfg: CfgNode, name: str, weights: str | None) -> str:
             "leave out --detector-config, or pass --weights layout"
         )
     detector, weights = find_detector(name, weights)
-    _check_classes(classes := language_for(cfg).class_names, name, detector, weights)
-    put_under_heads(cfg, detector, len(classes))
+    _check_classes(language_for(cfg).class_names, name, detector, weights)
+    put_under_heads(cfg, detector)
     return weights
 
 

@@ -17,6 +17,10 @@ USUAL_DETR = (
     "facebook/detr-resnet-50",
     "830f5e2eeaada8c8c8281779dcc8ab12833972eb8514ed0a35be6c1d4420ad81",
 )
+USUAL_SIGLIP = (
+    "google/siglip-base-patch16-224",
+    "2c63cb7d1f2e95ba501893cbb8faeb4ea9a3af295498d35097126228659c2af8",
+)
 USUAL_DINOV2 = (
     "facebook/dinov2-small",
     "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",

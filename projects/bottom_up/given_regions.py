@@ -121,12 +121,13 @@ class GivenRegions(Detector):
 class RegionList(OwnPooling):
     """The shape of a map that lists regions."""
 
-    def pool(self, feature: Tensor, boxes: Tensor, size: int, grid: bool) -> Tensor:
+    def pool(self, feature: Tensor, boxes: Tensor, frame: Tensor, size: int, grid: bool) -> Tensor:
         """Pooled features, (B, N, size * size, channels).
 
         Args:
             feature: (B, channels + 4, regions, 1) features and boxes, padded by repeating the last.
             boxes: (B, N, 4). Each gets the features of the region that it overlaps most.
+            frame: not needed, since the regions' boxes are in pixels too.
             size: the cells along each side of a box.
             grid: cut the one box into cells instead. Each is the mean of the regions, weighted by
                 the share of them that lies in it.

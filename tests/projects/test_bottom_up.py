@@ -50,7 +50,7 @@ def test_pooling_takes_the_nearest_region_and_ignores_padding(regions):
     pool = regions.RegionList().pool
     own = torch.cat([torch.randn(3, 5), torch.tensor(BOXES)], 1)
     listed = stack_maps([own.T[..., None], torch.rand(9, 6, 1)])[:1]
-    picked = pool(listed, torch.tensor(BOXES[None, [2, 0]]) + 1, 1, grid=False)
+    picked = pool(listed, torch.tensor(BOXES[None, [2, 0]]) + 1, None, 1, grid=False)
     assert torch.equal(picked[0, :, 0], own[[2, 0], :5])
     whole = torch.tensor([[[0.0, 0, 80, 60]]])
     torch.testing.assert_close(pool(listed, whole, 1, True)[0, 0, 0], own[:, :5].mean(0))

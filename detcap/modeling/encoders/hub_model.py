@@ -1,15 +1,21 @@
 """Frozen models from the Hugging Face hub, which a checkpoint names but does not hold."""
 
-import functools
 import json
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ...utils import hub
 from ...utils.files import file_digest
+from ...utils.store import cached, stamp_of
+
+M = TypeVar("M", bound=nn.Module)
+# A smaller file is hashed at each start.
+_LARGE_BYTES = 2**24
 
 # With these in a DETR's config, `transformers` looks its backbone up on the hub, even when offline.
 _ASKS_THE_HUB = "backbone_kwargs", "use_timm_backbone"
@@ -28,10 +34,37 @@ class HubModel(nn.Module):
         self.reference, self._key = reference, key
         self.folder = hub.download(reference, ("config.json", hub.WEIGHTS))
         self.weights = os.path.join(self.folder, hub.WEIGHTS)
-        self.sha256 = _sha256(self.weights, os.stat(self.weights).st_mtime_ns)
-        with open(os.path.join(self.folder, "config.json"), encoding="utf-8") as file:
-            self.config: dict[str, Any] = json.load(file)
+        self.sha256 = _sha256(self.weights)
+        self.config = self.read_settings("config.json")
         self._register_state_dict_hook(_leave_weights_out)
+
+    def read_settings(self, name: str) -> dict[str, Any]:
+        """A JSON file of the folder, or nothing if it has none."""
+        if not os.path.exists(path := os.path.join(self.folder, name)):
+            return {}
+        with open(path, "rb") as file:
+            return json.load(file)
+
+    def read_weights(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors whose names start so, without that. They are read when they are used."""
+        try:
+            with safe_open(self.weights, "pt") as file:
+                keys: list[str] = file.keys()
+                return {k[len(prefix) :]: file.get_tensor(k) for k in keys if k.startswith(prefix)}
+        except SafetensorError as error:
+            raise ValueError(f"{self.weights} is not a whole safetensors file: {error}") from None
+
+    def load_into(self, module: M, weights: str | Mapping[str, Tensor]) -> M:
+        """The module, frozen, with these weights or those of this prefix in place of its own."""
+        state = self.read_weights(weights) if isinstance(weights, str) else weights
+        wanted = module.state_dict()
+        for key, own in wanted.items():
+            if key not in state or state[key].shape != own.shape:
+                raise ValueError(f"{self.weights} lacks {key}, or config.json gives another size")
+        module.requires_grad_(False).load_state_dict(
+            {key: state[key].float() for key in wanted}, assign=True
+        )
+        return module.eval()
 
     def load_pretrained(self, class_name: str, **options: Any) -> Any:
         """The folder's model as that class of `transformers`, quietly and with no network."""
@@ -85,8 +118,12 @@ def _leave_weights_out(module: nn.Module, state: dict[str, Any], prefix: str, _:
             del state[key]
 
 
-@functools.cache
-def _sha256(path: str, modified: int) -> str:
-    if (digest := file_digest(path)) is None:
-        raise OSError(f"cannot read {path}")
-    return digest
+def _sha256(path: str) -> str:
+    def compute() -> str:
+        if (digest := file_digest(path)) is None:
+            raise OSError(f"cannot read {path}")
+        return digest
+
+    if os.path.getsize(path) < _LARGE_BYTES:
+        return compute()
+    return cached(lambda: ["sha256", os.path.realpath(path), stamp_of(path)], compute)

@@ -1,10 +1,8 @@
 """The base of hub models that compare pictures with names."""
 
 import functools
-import json
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -14,7 +12,7 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 from ...utils import hub
-from ...utils.store import cached
+from ...utils.store import cached, content_of
 from .hub_model import HubModel
 
 # Part of the store's key. Raise it when the same names would give other embeddings.
@@ -22,11 +20,11 @@ VERSION = 2
 # Names in one entry of the store, and so the most that an interrupted run loses.
 _CHUNK = 128
 _BATCH = 32
-_IMAGE_SETTINGS, _TEXT_SETTINGS = "preprocessor_config.json", "tokenizer_config.json"
+IMAGE_SETTINGS, _TEXT_SETTINGS = "preprocessor_config.json", "tokenizer_config.json"
 
 
 class ImageTextModel(HubModel):
-    """A frozen model with a text encoder. Subclasses write `_embed`, and set `model`.
+    """A frozen model with a text encoder. Subclasses write `_embed`.
 
     Args:
         reference: `hf://owner/name`, or a folder with the model's files.
@@ -40,20 +38,26 @@ class ImageTextModel(HubModel):
     alternative = ""
     """A way to do without the model, for the message if its download fails."""
     tokenizer_files: tuple[str, ...]
-    model: Any
+    _place: Tensor
 
     def __init__(self, reference: str, option: str, dtype: torch.dtype) -> None:
         hub.download(reference, self.files(reference), option, self.alternative)
         super().__init__(reference, option)
         self.dtype = dtype
-        self.image_settings = self._read_settings(_IMAGE_SETTINGS)
-        self.text_settings = self._read_settings(_TEXT_SETTINGS)
+        self.image_settings = self.read_settings(IMAGE_SETTINGS)
+        self.text_settings = self.read_settings(_TEXT_SETTINGS)
+        self._spelling = [content_of(os.path.join(self.folder, x)) for x in self.tokenizer_files]
+        self.register_buffer("_place", torch.empty(0), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self._place.device
 
     @classmethod
     def files(cls, reference: str) -> tuple[str, ...]:
         """The files that are needed of a model."""
         is_other = reference.startswith(hub.PREFIX) and reference != cls.default
-        settings = (_IMAGE_SETTINGS, _TEXT_SETTINGS) if is_other else ()
+        settings = (IMAGE_SETTINGS, _TEXT_SETTINGS) if is_other else ()
         return "config.json", *settings, *cls.tokenizer_files, hub.WEIGHTS
 
     def embed(self, names: Sequence[str]) -> Tensor:
@@ -65,7 +69,7 @@ class ImageTextModel(HubModel):
             for start in range(0, len(prompts), _CHUNK):
                 rows.append(self._stored(prompts[start : start + _CHUNK]))
                 bar.update(len(rows[-1]))
-        return torch.cat(rows).to(self.model.device)
+        return torch.cat(rows).to(self.device)
 
     def pixels(
         self, image: Tensor, side: int, mean: Sequence[float], std: Sequence[float]
@@ -89,7 +93,7 @@ class ImageTextModel(HubModel):
 
     def _stored(self, prompts: Sequence[str]) -> Tensor:
         pad = self.text_settings.get("pad_token")
-        key = ["names", VERSION, self.sha256, str(self.dtype), str(pad), *prompts]
+        key = ["names", VERSION, self.sha256, str(self.dtype), str(pad), *self._spelling, *prompts]
         stored = cached(lambda: key, functools.partial(self._compute, prompts))
         return safetensors.torch.load(stored)["embeddings"]
 
@@ -97,9 +101,3 @@ class ImageTextModel(HubModel):
         parts = [self._embed(prompts[i : i + _BATCH]) for i in range(0, len(prompts), _BATCH)]
         rows = F.normalize(torch.cat(parts).float(), dim=-1).cpu()
         return safetensors.torch.save({"embeddings": rows})
-
-    def _read_settings(self, name: str) -> dict[str, Any]:
-        if not os.path.exists(path := os.path.join(self.folder, name)):
-            return {}
-        with open(path, "rb") as file:
-            return json.load(file)

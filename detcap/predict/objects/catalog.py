@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...modeling.detectors.owl import Owl
-from ...modeling.encoders.siglip import Siglip
+from ...modeling.encoders.siglip import SiglipImages, SiglipTexts
 from ...text.language import Language
 from ...text.names import Names
 from ...text.substitutes import learned_names
@@ -29,7 +29,11 @@ class Catalog:
     """
 
     def __init__(
-        self, names: Names, language: Language, owl: Owl, classifier: Siglip | None
+        self,
+        names: Names,
+        language: Language,
+        owl: Owl,
+        classifier: tuple[SiglipImages, SiglipTexts] | None,
     ) -> None:
         self.names, self._owl, self._classifier = names, owl, classifier
         self.things: list[str] = []
@@ -52,7 +56,7 @@ class Catalog:
         if classifier is not None:
             # A name takes it twenty times as long to embed, so it gets no synonyms or rare rivals.
             usual = list(dict.fromkeys([*rivals[:_COMMON], *_one_of_each_class(rivals, language)]))
-            self._vectors = torch.cat([classifier.embed(x) for x in (self.things, usual) if x])
+            self._vectors = torch.cat([classifier[1].embed(x) for x in (self.things, usual) if x])
             own_columns = range(self._classes, self._classes + len(self.things))
             self._fit_columns = torch.tensor([*own_columns, *(column_of[x] for x in usual)])
         self.vectors = dict(zip(listed, self._queries, strict=False))
@@ -67,7 +71,10 @@ class Catalog:
         seen = Evidence(boxes, scores[:, count:], scores[:, :count])
         if self._classifier is None:
             return seen
-        logits = self._classifier(image, self._vectors).cpu()
+        images, texts = self._classifier
+        with torch.autocast(texts.device.type, texts.dtype, texts.dtype.itemsize == 2):
+            vector = images.embed(image)
+        logits = images.logits(vector, self._vectors).cpu()
         fits = self._best(logits[None], self._fit_columns, -torch.inf)[0]
         return seen._replace(fits=fits[count:], class_fit=float(fits[:count].max()))
 

@@ -205,10 +205,11 @@ class ObjectFinder:
         return owl.Owl(self._detector, self._dtype).to(self._model.device)
 
     @functools.cached_property
-    def _siglip(self) -> siglip.Siglip | None:
+    def _siglip(self) -> tuple[siglip.SiglipImages, siglip.SiglipTexts] | None:
         if self._classifier == "none":
             return None
-        return siglip.Siglip(self._classifier, self._dtype).to(self._model.device)
+        texts = siglip.SiglipTexts(self._classifier, self._dtype).to(self._model.device)
+        return siglip.SiglipImages(self._classifier, key=siglip.OPTION).to(texts.device), texts
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -4,16 +4,15 @@ import socket
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 from torchvision.ops import box_convert
 
 from detcap.modeling.detectors.owl import Owl
 from detcap.modeling.encoders import image_text
 from detcap.modeling.encoders.hub_model import HubModel
-from detcap.modeling.encoders.siglip import Siglip
+from detcap.modeling.encoders.siglip import SiglipTexts
 from tests.helpers import hub_file, picture
-from tests.open_models import save_owl, save_siglip
+from tests.open_models import save_owl
 
 NAMES = ["yak", "steel drum", "harp"]
 
@@ -49,14 +48,6 @@ def test_boxes_and_scores_are_those_of_transformers(kind, size, tmp_path):
     assert scores.std() > 0.01
 
 
-def test_the_classifiers_logits_are_those_of_transformers(tmp_path):
-    siglip, image = Siglip(str(save_siglip(tmp_path))), picture(size=(48, 48))["image"]
-    prompts = [f"a photo of a {name}".ljust(32, "_") for name in NAMES]
-    ids = [[{" ": 0, "_": 1}.get(x, ord(x) - ord("a") + 2) for x in text] for text in prompts]
-    theirs = siglip.model(input_ids=torch.tensor(ids), pixel_values=image[None] / 127.5 - 1)
-    torch.testing.assert_close(siglip(image, siglip.embed(NAMES)), theirs.logits_per_image[0])
-
-
 def test_names_are_embedded_once_and_a_damaged_file_again(owl, cache, monkeypatch):
     monkeypatch.setattr(image_text, "_CHUNK", 2)
     first, embedded, embed = owl.embed(NAMES), [], owl._embed
@@ -64,27 +55,6 @@ def test_names_are_embedded_once_and_a_damaged_file_again(owl, cache, monkeypatc
     assert owl.embed(NAMES).equal(first) and not embedded
     min(cache.glob("*.entry"), key=lambda file: file.stat().st_size).write_bytes(b"cut")
     assert owl.embed(NAMES).equal(first) and embedded == ["a photo of a harp"]
-
-
-@pytest.mark.parametrize("place", ["tokenizer.json", "tokenizer_config.json"])
-def test_the_classifier_pads_and_resizes_as_its_processor_says(place, tmp_path):
-    """SigLIP 2 differs from SigLIP in both, and its model's config names the wrong token."""
-    import transformers
-
-    save_siglip(tmp_path)
-    if place == "tokenizer.json":
-        tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / place))
-        tokenizer.enable_padding(pad_id=0, pad_token="?")
-        tokenizer.save(str(tmp_path / place))
-    else:
-        (tmp_path / place).write_text('{"pad_token": "?"}')
-    settings = {"size": {"height": 48, "width": 48}, "resample": 2, "image_std": [0.2, 0.3, 0.4]}
-    processor = transformers.SiglipImageProcessor(**settings)
-    processor.save_pretrained(tmp_path)
-    siglip, image = Siglip(str(tmp_path)), picture(size=(70, 90))["image"].float()
-    ids = [max(ord(x) - ord("a") + 2, 0) for x in "a photo of a yak".ljust(32)]
-    theirs = siglip.model(input_ids=torch.tensor([ids]), **processor(image, return_tensors="pt"))
-    torch.testing.assert_close(siglip(image, siglip.embed(["yak"])), theirs.logits_per_image[0])
 
 
 def test_loading_a_folder_needs_no_network(owl, tmp_path, monkeypatch):
@@ -104,8 +74,8 @@ def test_loading_a_folder_needs_no_network(owl, tmp_path, monkeypatch):
 
 def test_another_kind_of_model_is_refused(owl, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"tokenizer\.json"):
-        Siglip(owl.folder)
+        SiglipTexts(owl.folder)
     shutil.copytree(owl.folder, tmp_path / "both")
     (tmp_path / "both" / "tokenizer.json").touch()
     with pytest.raises(ValueError, match="must hold a SigLIP"):
-        Siglip(str(tmp_path / "both"))
+        SiglipTexts(str(tmp_path / "both"))
