@@ -14,7 +14,7 @@ from ..data.readers.schema import MAX_BOXES_PER_IMAGE, MAX_CLASSES
 from ..structures import Box, Guide, Guides, Requests
 from ..text.language import Language
 from ..text.substitutes import StandIn, Substitutes
-from ..text.tokenizer import tokenize
+from ..text.tokenizer import characters
 from .detections import from_instances, make_instances, no_detections
 from .images import Input, image_sizes, original_size
 
@@ -43,7 +43,9 @@ class Phrase:
         return self.word or f"box {list(self.box or ())}"
 
     def substitutions(self) -> dict[str, str]:
-        same = self.word is None or "".join(tokenize(self.word)) == self.read.replace(" ", "")
+        same = self.word is None or characters(self.word) == characters(
+            self.read.replace(" '", "'")
+        )
         return {} if same else {str(self): self.read}
 
 
@@ -145,7 +147,7 @@ class RequestEncoder:
         banned = banned.repeat(len(requests), 1)
         for row, request in zip(banned, requests, strict=True):
             new = request.label_names[len(language.class_names) :]
-            row[language.vocabulary.encode(language.tokenize(name)[-1] for name in new)] = True
+            row[language.vocabulary.encode(language.words(name)[-1] for name in new)] = True
             row &= request.grounded_only
         return banned
 
@@ -208,9 +210,9 @@ class RequestEncoder:
             scores.append(float(entry.get("score", 1)))
             if not 0 <= scores[-1] <= 1:
                 raise ValueError(f"the score of {entry!r} must be from 0 to 1")
-            boxes.append(_checked_box(entry["box"], request.size))
+            boxes.append(checked_box(entry["box"], request.size))
             labels.append(self._add_label(entry["label"], entry.get("like"), request, known))
-        _check_pixels(boxes, request.size)
+        check_pixels(boxes, request.size)
         scale = torch.tensor([size[1] / request.size[1], size[0] / request.size[0]] * 2)
         resized = torch.tensor(boxes).view(-1, 4) * scale
         return make_instances(size, resized, torch.tensor(scores), torch.tensor(labels).long())
@@ -221,7 +223,7 @@ class RequestEncoder:
         like, noun = like if isinstance(like, StandIn) else (like, None)
         if isinstance(name, int) and 0 <= name < len(self.substitutes.read_as):
             name = request.label_names[name]
-        if not isinstance(name, str) or not self.language.tokenize(name):
+        if not isinstance(name, str) or not self.language.words(name):
             raise ValueError(f"label {name!r} is neither a name nor the index of a class")
         if name not in known:
             known[name] = len(request.label_names)
@@ -235,9 +237,9 @@ class RequestEncoder:
         return label
 
     def _label(self, word: str, request: Request) -> int:
-        words = self.language.tokenize(word) if isinstance(word, str) else []
+        words = self.language.words(word) if isinstance(word, str) else []
         if not request.by_words:
-            names = map(self.language.tokenize, request.label_names)
+            names = map(self.language.words, request.label_names)
             request.by_words = {tuple(name): label for label, name in enumerate(names)}
         if tuple(words) in request.by_words:
             return request.by_words[tuple(words)]
@@ -248,8 +250,8 @@ class RequestEncoder:
         guide = Guide(guide) if isinstance(guide, str) else guide
         if not isinstance(guide, Guide) or (guide.word is None and guide.box is None):
             raise ValueError(f"{guide!r} must be a word, or a Guide with a word or a box")
-        box = None if guide.box is None else _checked_box(guide.box, request.size)
-        _check_pixels([box] if box else [], request.size)
+        box = None if guide.box is None else checked_box(guide.box, request.size)
+        check_pixels([box] if box else [], request.size)
         sequence = " ".join(self._object_name(word, request) for word in _as_list(guide.before))
         if len(sequence.split()) > MAX_SEQUENCE:
             raise ValueError(f"`before` ({sequence}) is longer than {MAX_SEQUENCE} words")
@@ -261,7 +263,7 @@ class RequestEncoder:
         language = self.language
         limit = min(phrase_width(language), self.max_length)
         for text in guide.word, guide.like or guide.word:
-            if not 0 < len(self.language.tokenize(text)) <= limit:
+            if not 0 < len(language.words(text)) <= limit:
                 raise ValueError(f"guide {text!r} must have 1 to {limit} words")
         label, like = self._label(guide.word, request), guide.like
         if like is None and label >= 0:
@@ -334,7 +336,8 @@ def _limited(key: str, value: Any, limit: int) -> list[Any]:
     return entries
 
 
-def _check_pixels(boxes: Sequence[Box], size: tuple[int, int]) -> None:
+def check_pixels(boxes: Sequence[Box], size: tuple[int, int]) -> None:
+    """Refuse boxes that seem to be shares of the image, and not pixels."""
     if boxes and min(size) > 2 and all(max(box) < 1.1 for box in boxes):
         raise ValueError(
             f"box {list(boxes[0])} looks normalised to 0..1; give (x0, y0, x1, y1) in pixels of "
@@ -342,7 +345,7 @@ def _check_pixels(boxes: Sequence[Box], size: tuple[int, int]) -> None:
         )
 
 
-def _checked_box(box: Any, size: tuple[int, int]) -> Box:
+def checked_box(box: Any, size: tuple[int, int]) -> Box:
     """Clip a box to the image. Detectors overshoot a little, so only a box mostly outside fails."""
     height, width = size
     try:

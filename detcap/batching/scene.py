@@ -10,11 +10,10 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ..structures import Box, Caption, Grounding
-from ..text.editing import close_up, spell
 from ..text.inflection import is_plural
 from ..text.language import Language
 from ..text.lexicon import singular_of
-from ..text.tokenizer import WORDS, article, detokenize
+from ..text.tokenizer import article, detokenize
 from .requests import Request
 
 QUANTITIES = "couple", "few", "dozen", "hundred"
@@ -65,10 +64,7 @@ class Scene:
 
     def finish(self, caption: Caption, language: Language) -> Caption:
         """A head's caption as users get it."""
-        caption = self.complete(caption, language)
-        if language.spelling:
-            return spell(caption, language.spelling)
-        return caption if language.lexicon.tokenizer == WORDS else close_up(caption)
+        return language.spell(self.complete(caption, language))
 
     def complete(self, caption: Caption, language: Language) -> Caption:
         """Add the boxes of plural words, the boxes' scores, and whether it is `supported`."""
@@ -141,7 +137,7 @@ def with_plural_boxes(caption: Caption, scene: Scene, language: Language) -> Cap
     for word in caption.groundings:
         same = [x.box for x in scene.regions if x and x.category == word.category]
         others = [box for box in same if box not in taken]
-        before = language.tokenize(caption.text[done : word.span[0]])[-_REACH:]
+        before = language.words(caption.text[done : word.span[0]])[-_REACH:]
         if others and _is_plural(word, before, language):
             numbers = [_NUMBERS[x] for x in before if x in _NUMBERS]
             others = others[: numbers[-1] - 1] if numbers else others

@@ -16,7 +16,7 @@ from detectron2.utils.file_io import PathManager
 from ..structures import Caption, Record
 from ..text.language import Language
 from ..text.lexicon import Lexicon, build_lexicon
-from ..text.tokenizer import DEFAULT_TOKENIZER
+from ..text.tokenizer import WORDS, WRITTEN
 from ..utils.reading import read_text
 from ..visualization.gallery import write_worst_first
 from .families import ObjectSettings, Results, score_system
@@ -129,7 +129,7 @@ class CaptionEvaluator(DatasetEvaluator):
                 if record["image_id"] in records:
                     records[record["image_id"]] = record | records[record["image_id"]]
         own = self.language and self.language.lexicon
-        tokenize = own.tokenize if own and own.tokenizer != DEFAULT_TOKENIZER else None
+        tokenize = own.tokenize if own and own.tokenizer not in (WORDS, WRITTEN) else None
         references = {image: record["captions"] for image, record in records.items()}
         results: Results = {}
         of_unseen: Results = {}

@@ -43,7 +43,7 @@ class Captioned(NamedTuple):
 @functools.lru_cache(maxsize=2**17)  # several metrics, for several heads, read each reference
 def named(text: str, lexicon: Lexicon) -> tuple[int, ...]:
     """The class of each mention, repeats included, with CHAIR's exceptions."""
-    words = lexicon.tokenize(text)
+    words = lexicon.words(text)
     classes = []
     for mention in lexicon.mentions(words):
         name = lexicon.names[mention.name].singular

@@ -1,8 +1,6 @@
 """Scoring given sentences: their probability, their boxes, and each word's attention."""
 
 import math
-import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +12,7 @@ from ..runtime.graphs import to_device
 from ..structures import Caption, Grounding, Regions, Word
 from ..text.language import Language
 from ..text.lexicon import Mention
+from ..text.tokenizer import detokenize, token_spans
 from .heads.base import CaptionHead, WordScores
 
 MAX_WORDS = 100
@@ -53,18 +52,16 @@ class Scorer:
 
     def _read(self, caption: Caption, any_region: bool) -> _Sentence:
         """With `any_region`, a name may be any region of its class, and otherwise only its own."""
-        sentence, text, done = _Sentence(caption), caption.text, 0
-        replaced = sorted(
-            (match.span(), read)
-            for word, read in caption.substitutions.items()
-            for match in re.finditer(rf"(?<!\w){re.escape(word)}(?!\w)", text)
-        )
-        for (start, end), read in [*replaced, ((len(text), len(text)), "")]:
-            if start >= done:
-                own, stand_in = self.language.tokenize(text[done:start]), read.split()
-                sentence.words += own + stand_in
-                sentence.spans += _spans(text, done, start, own) + [(start, end)] * len(stand_in)
-                done = end
+        sentence, text, tokenize, at = _Sentence(caption), caption.text, self.language.tokenize, 0
+        tokens = tokenize(text)
+        spans = token_spans(text, tokens)
+        replaced = [(tokenize(word), read.split()) for word, read in caption.substitutions.items()]
+        while at < len(tokens):
+            found = (x for x in replaced if x[0] and tokens[at : at + len(x[0])] == x[0])
+            printed, read = next(found, ([tokens[at]], [tokens[at]]))
+            sentence.words += read
+            sentence.spans += [(spans[at][0], spans[at + len(printed) - 1][1])] * len(read)
+            at += len(printed)
         if not 0 < len(sentence.words) <= MAX_WORDS:
             raise ValueError(f"a text to score must have 1 to {MAX_WORDS} words: {text[:80]!r}")
 
@@ -88,7 +85,7 @@ class Scorer:
         encode, results = TargetEncoder(self.language, MAX_WORDS, _AT_ONCE), []
         for first in range(0, len(sentences), _AT_ONCE):
             some = sentences[first : first + _AT_ONCE]
-            texts = [" ".join(sentence.words) for sentence in some]
+            texts = [detokenize(sentence.words)[0] for sentence in some]
             targets = encode([{"image": torch.empty(0, 1, 1), "captions": texts}])
             candidates = targets.mask.new_zeros(*targets.words.shape, len(self.scene.regions))
             for c, sentence in enumerate(some):
@@ -130,21 +127,3 @@ class Scorer:
             attention = tuple(sorted(pairs, key=lambda pair: -pair[1]))
             words[span] = Word(sentence.caption.text[slice(*span)], span, probability, attention)
         return list(words.values())
-
-
-def _spans(text: str, start: int, end: int, words: Sequence[str]) -> list[Span]:
-    """Where the tokenizer's words lie in `text[start:end]`, whatever their case and accents."""
-
-    def plain(letters: str) -> str:
-        return unicodedata.normalize("NFD", letters).replace("\u2019", "'").casefold()
-
-    places = [i for i in range(start, end) for _ in plain(text[i])]
-    letters, spans, done = "".join(map(plain, text[start:end])), list[Span](), 0
-    for word in map(plain, words):
-        at = letters.find(word, done)
-        if at < 0:  # a tokenizer of the user's may rewrite words
-            spans.append(spans[-1] if spans else (start, start))
-        else:
-            done = at + len(word)
-            spans.append((places[at], places[done - 1] + 1))
-    return spans

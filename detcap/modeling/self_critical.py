@@ -42,7 +42,7 @@ class Sample:
     item: Input
     """The training input, with the references in "captions"."""
     cider: float
-    """CIDEr-D against the references, from 0 to 10, with the end token counted."""
+    """CIDEr-D against the references, from 0 to 10: of the words and the end, without marks."""
     absent: int
     """Mentions of a class that has neither a true box nor a mention in the references."""
     ungrounded: int
@@ -127,7 +127,7 @@ class SelfCritical:
         return CiderD([self._words(text) for text in image] for image in self.references() if image)
 
     def _words(self, text: str) -> list[str]:
-        return [*self.language.tokenize(text), _END]
+        return [*self.language.words(text), _END]
 
     def _samples(
         self,
@@ -143,7 +143,8 @@ class SelfCritical:
         lexicon, (height, width) = self.language.lexicon, image_sizes([item])[0]
         pixels = [(x0 * width, y0 * height, x1 * width, y1 * height) for x0, y0, x1, y1 in boxes]
         located = [Located(c, request.label_names[c], pixels[r], r) for r, c in enumerate(labels)]
-        captions = head.decode(ids, Scene(request, None, located, []))
+        decoded = head.decode(ids, Scene(request, None, located, []))
+        captions = list(map(self.language.spell, decoded))
         references = [self._words(text) for text in item["captions"]]
         sentences = [self._words(caption.text) for caption in captions]
         detected = {label for label, there in zip(labels, real, strict=True) if there}

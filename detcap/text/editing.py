@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ..structures import Caption
 from .spelling import Spelling
-from .tokenizer import UNSPACED, article
+from .tokenizer import CLOSING, UNSPACED, article
 
 Edit = tuple[int, int, str]
 
@@ -41,10 +41,10 @@ _OTHER_NOUNS = "carrot doll toy"
 _AFTER_OBJECT = "and as at by down for from in of off on out over to up while with"
 
 
-def spell(caption: Caption, spelling: Spelling) -> Caption:
+def respell(caption: Caption, spelling: Spelling) -> Caption:
     """Write a head's text, which is tokens with spaces between them, as captions are written."""
     found = list(re.finditer(r"\S+?(?='s(?!\S))|\S+", caption.text))
-    while found and found[-1][0] in (",", "."):  # where the length limit cut a sentence
+    while found and found[-1][0] in CLOSING:  # where the length limit cut a sentence
         found.pop()
     spaces, forms, closing = spelling.write([match[0] for match in found])
     text, starts, ends = "", {}, {}
@@ -74,21 +74,31 @@ def neutralise(caption: Caption, roles: Collection[str], keep: Collection[str] =
         roles: other words for people, such as "skier", which lose words like "young" too.
         keep: words that the user asked for.
     """
-    caption = _apply(caption, list(_neutral_edits(caption.text, set(roles), keep)))
-    second = re.finditer(r"(?<=person and )a(?= person\b)", caption.text)
-    return _apply(caption, [(match.start(), match.end(), "another") for match in second])
+    kept = {word.lower() for word in keep}
+    caption = _apply(caption, list(_neutral_edits(caption.text, set(roles), kept)))
+    second = re.finditer(r"(?<=person and )a(?= (person)\b)", caption.text, re.IGNORECASE)
+    return _apply(caption, [(*x.span(), _cased("another", x[1])) for x in second])
+
+
+def _cased(word: str, like: str) -> str:
+    if like.isupper() and len(like) > 1:
+        return word.upper()
+    return word[:1].upper() + word[1:] if like[0].isupper() else word
 
 
 def _neutral_edits(text: str, roles: set[str], keep: Collection[str]) -> Iterator[Edit]:
     found = list(re.finditer(r"[\w-]+", text))
-    words = [match[0] for match in found]
+    # A capital within a sentence marks a name, as in "Iron Man", unless all words have one.
+    starts = {match.end() for match in re.finditer(r"(?:^|[.!?:|])\W*", text)}
+    is_plain = not any(match[0].islower() for match in found)
+    words = [x[0].lower() if is_plain or x.start() in starts else x[0] for x in found]
     things = {noun + s for noun in f"{_ANIMALS} {_OTHER_NOUNS}".split() for s in ("", "s")}
     new = list(words)
     describes_person = False  # whether the words to the right name a person
     for i in reversed(range(len(words))):
         word, following = words[i], words[i + 1 : i + 3]
         adjacent = bool(following) and text[found[i].end() : found[i + 1].start()] == " "
-        if word in keep:
+        if word.lower() in keep:
             describes_person = True
         elif word in _ALSO_OF_ANIMALS and adjacent and following[0] in things:
             describes_person = False
@@ -97,7 +107,7 @@ def _neutral_edits(text: str, roles: set[str], keep: Collection[str]) -> Iterato
         elif word in _NEUTRAL:
             new[i], describes_person = _NEUTRAL[word], True
         elif word == "her":
-            is_object = not following or following[0] in (*_AFTER_OBJECT.split(), "a", "the")
+            is_object = not adjacent or following[0] in (*_AFTER_OBJECT.split(), "a", "the")
             new[i], describes_person = "them" if is_object else "their", False
         else:
             new[i] = _PRONOUNS.get(word, word)
@@ -105,12 +115,16 @@ def _neutral_edits(text: str, roles: set[str], keep: Collection[str]) -> Iterato
             between = describes_person and word not in _AFTER_OBJECT.split() and new[i + 1 : i + 2]
             describes_person = word in roles or bool(between and word not in ("a", "an", "the"))
             describes_person = describes_person and word not in things
+    dropped = ""  # a word that went, which hands its capital on
     for i, match in enumerate(found):
         rest = next(filter(None, new[i + 1 :]), "")
         if words[i] in ("a", "an") and rest and new[i + 1] != words[i + 1]:
             new[i] = article(rest)
-        if new[i] != words[i]:
-            yield match.start(), match.end() + (not new[i]), new[i]
+        like = dropped or match[0]
+        if new[i] != words[i] or dropped:
+            form = new[i].upper() if text.isupper() else _cased(new[i], like)
+            yield match.start(), match.end() + (not new[i]), form
+        dropped = "" if new[i] else like
 
 
 def _apply(caption: Caption, edits: Sequence[Edit]) -> Caption:

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ..structures import Caption
+from .editing import close_up, respell
 from .lexicon import Lexicon, Name, build_lexicon
 from .spelling import Spelling
 from .tokenizer import WORDS, WRITTEN
@@ -94,11 +96,14 @@ class Language:
         return cls.from_json(state[keys[0]].cpu().numpy().tobytes().decode())
 
     def extended(self, other: "Language") -> "Language":
-        """With the other's words and names too. Known words keep their ids."""
+        """With the other's words and names too, and its spelling. Known words keep their ids."""
         added = [word for word in other.vocabulary.words if word not in self.vocabulary]
         vocabulary = Vocabulary([*self.vocabulary.words, *added])
         names = other.trained_names | self.trained_names
-        return replace(self, vocabulary=vocabulary, trained_names=names)
+        spelling = self.spelling
+        if spelling and other.spelling:
+            spelling = other.spelling.with_names_of(spelling, other.vocabulary)
+        return replace(self, vocabulary=vocabulary, trained_names=names, spelling=spelling)
 
     def difference(self, other: "Language") -> str:
         """The first thing in which the other differs, or "" if there is none."""
@@ -115,8 +120,18 @@ class Language:
         return "" if same else "their counts or vectors differ"
 
     def tokenize(self, text: str) -> list[str]:
-        """A text's words, as the model reads them."""
+        """A text's tokens, as the model reads them."""
         return self.lexicon.tokenize(text)
+
+    def words(self, text: str) -> list[str]:
+        """A text's tokens, less its punctuation and signs."""
+        return self.lexicon.words(text)
+
+    def spell(self, caption: Caption) -> Caption:
+        """A head's caption, whose text is tokens with spaces between them, as users get it."""
+        if self.spelling:
+            return respell(caption, self.spelling)
+        return caption if self.lexicon.tokenizer == WORDS else close_up(caption)
 
     def class_index(self, name: str, where: str) -> int:
         """The index of a class, by its name; `where` is the key to blame if there is none."""
@@ -131,7 +146,7 @@ class Language:
         """
         names = [self.lexicon.names[i] for i in self.lexicon.by_category[category]]
         if plural is None:
-            plural = self.tokenize(self.class_names[category]) != names[0].singular.split()
+            plural = self.words(self.class_names[category]) != names[0].singular.split()
         wanted = [name.plural if plural else name.singular for name in names]
         other = [name.singular if plural else name.plural for name in names]
         forms = [wanted[0], other[0], *wanted[1:], *other[1:]]

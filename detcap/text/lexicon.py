@@ -88,13 +88,17 @@ class Lexicon:
                     break
         return found
 
+    def words(self, text: str) -> list[str]:
+        """A text's tokens, less its punctuation and signs."""
+        return _words(text, self.tokenizer)
+
     def find(self, text: str) -> list[Mention]:
-        """The names in a text."""
-        return self.mentions(self.tokenize(text))
+        """The names among a text's `words`."""
+        return self.mentions(self.words(text))
 
     def lookup(self, phrase: str) -> Mention | None:
         """The entry for a phrase that is a name as a whole."""
-        words = _name_words(phrase, self.tokenizer)
+        words = self.words(phrase)
         found = self.mentions(words)
         return found[0] if found and found[0].end - found[0].start == len(words) else None
 
@@ -112,7 +116,7 @@ def build_lexicon(
     """
 
     def normalise(phrase: str) -> str:
-        return " ".join(_name_words(phrase.replace("_", " "), tokenizer))
+        return " ".join(_words(phrase.replace("_", " "), tokenizer))
 
     lines = _read_lines(path, normalise)
     own = [normalise(name) for name in class_names]
@@ -147,9 +151,9 @@ def build_lexicon(
     return Lexicon(names, tokenizer)
 
 
-def _name_words(phrase: str, tokenizer: str) -> list[str]:
-    """Captions call the class "bat_(animal)" by its words alone."""
-    return [x for x in get_tokenizer(tokenizer)(phrase) if tokenizer != WRITTEN or not is_mark(x)]
+def _words(text: str, tokenizer: str) -> list[str]:
+    tokens = get_tokenizer(tokenizer)(text)
+    return [x for x in tokens if not is_mark(x)] if tokenizer == WRITTEN else tokens
 
 
 def singular_of(word: str) -> str:

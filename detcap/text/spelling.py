@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from .tokenizer import POSSESSIVE, UNSPACED, is_mark, split_written, written
@@ -61,6 +61,16 @@ class Spelling:
             for key in [key for key in rules if not all(x in known for x in key.split())]:
                 del rules[key]
         return self
+
+    def with_names_of(self, older: "Spelling", seen: Container[str]) -> "Spelling":
+        """With the older forms, such as "TV", of tokens not `seen`, if they suit this style."""
+        has_capitals = self.case == "lower" and START in self.capital_after
+        kept = {
+            token: form
+            for token, form in older.forms.items()
+            if " " not in token and token not in seen and (has_capitals or is_mark(token))
+        }
+        return replace(self, forms=kept | self.forms)
 
     def write(self, tokens: Sequence[str]) -> tuple[list[str], list[str], str]:
         """The space before each token, its form, and the closing. A user's capitals stay."""

@@ -28,7 +28,9 @@ class _WordCharacters(dict[int, str]):
 _TABLE = _WordCharacters({ord("'"): "'", 0x2019: "'", ord("-"): "-"})
 _WORD = re.compile(r"(?<=[^ '-])'s(?![^ '-])|[^ '-]+(?:(?:-|'(?!s(?![^ '-])))[^ '-]+)*")
 
-_CLOSING = ".,。\uff0e। \t\r\n"
+CLOSING = ".,。\uff0e। \t\r\n"
+"""What `written` takes off the end of a text."""
+_STRAIGHT = str.maketrans("“”\u2018\u2019", "\"\"''")
 _OPENING_QUOTE = re.compile(r"""(?<![^\s(\[])["'](?=\S)""")
 
 _VOWEL_SOUND = re.compile(
@@ -67,7 +69,7 @@ def written(text: str) -> list[str]:
 
     Chinese and Japanese characters are a token each. Opening and closing quotes are told apart.
     """
-    text = unicodedata.normalize("NFC", text).rstrip(_CLOSING)
+    text = unicodedata.normalize("NFC", text).rstrip(CLOSING)
     if '"' in text or "'" in text:
         text = _OPENING_QUOTE.sub(lambda quote: "“" if quote[0] == '"' else "\u2018", text)
         text = text.replace('"', "”")
@@ -79,7 +81,7 @@ def written(text: str) -> list[str]:
 def split_written(text: str) -> tuple[list[str], list[str], str]:
     """The space before each token of `written`, its form in the text, and the closing."""
     text = unicodedata.normalize("NFC", text).rstrip()
-    body = text.rstrip(_CLOSING)
+    body = text.rstrip(CLOSING)
     found = _written_token(body.isascii(), True).findall(body)
     return [x[0][:1] for x in found], [x[1] for x in found], text[len(body) :]
 
@@ -120,6 +122,24 @@ def detokenize(words: Sequence[str]) -> tuple[str, list[tuple[int, int]]]:
         spans.append((len(text), len(text) + len(word)))
         text += word
     return text, spans
+
+
+def token_spans(text: str, tokens: Sequence[str]) -> list[tuple[int, int]]:
+    """Where a text's tokens lie in it, whatever their case, accents and kind of quotes."""
+
+    def plain(letters: str) -> str:
+        return unicodedata.normalize("NFD", letters).translate(_STRAIGHT).casefold()
+
+    places = [i for i, letter in enumerate(text) for _ in plain(letter)]
+    letters, spans, done = "".join(map(plain, text)), list[tuple[int, int]](), 0
+    for token in map(plain, tokens):
+        at = letters.find(token, done)
+        if at < 0:  # a tokenizer of the user's may rewrite words
+            spans.append(spans[-1] if spans else (0, 0))
+        else:
+            done = at + len(token)
+            spans.append((places[at], places[done - 1] + 1))
+    return spans
 
 
 def article(name: str) -> str:
