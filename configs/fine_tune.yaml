@@ -7,6 +7,7 @@ MODEL:
     GT_TOP_UP_ITERS: 0
     HELD_OUT: []
     LANGUAGE: ""
+    TOKENIZER: written
     MIN_WORD_COUNT: 2
     CAPTIONS_PER_IMAGE: 1
     SELF_CRITICAL:

@@ -14,7 +14,7 @@ from ..data.readers.schema import MAX_BOXES_PER_IMAGE, MAX_CLASSES
 from ..structures import Box, Guide, Guides, Requests
 from ..text.language import Language
 from ..text.substitutes import StandIn, Substitutes
-from ..text.tokenizer import characters
+from ..text.tokenizer import characters, detokenize
 from .detections import from_instances, make_instances, no_detections
 from .images import Input, image_sizes, original_size
 
@@ -43,9 +43,8 @@ class Phrase:
         return self.word or f"box {list(self.box or ())}"
 
     def substitutions(self) -> dict[str, str]:
-        same = self.word is None or characters(self.word) == characters(
-            self.read.replace(" '", "'")
-        )
+        read = detokenize(self.read.split())[0]
+        same = self.word is None or characters(self.word) == characters(read)
         return {} if same else {str(self): self.read}
 
 

@@ -130,7 +130,7 @@ def _count(cfg: CfgNode, sets: list[Records], classes: list[str], lexicon: Lexic
             f"MODEL.CAPTION.HELD_OUT: {sorted(unknown)} not among the classes {classes}"
         )
     least = within("MODEL.CAPTION.MIN_WORD_COUNT", options.MIN_WORD_COUNT, 1)
-    way_out = "set MODEL.CAPTION.TOKENIZER to characters, or to your own in TOKENIZER_REGISTRY"
+    way_out = "set MODEL.CAPTION.TOKENIZER to written for Chinese or Japanese, or to your own"
     check_spacing(itertools.chain.from_iterable(_captions(sets)), lexicon.tokenize, way_out)
     held_out = [classes.index(name) for name in options.HELD_OUT]
 

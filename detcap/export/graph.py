@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -16,9 +16,9 @@ from ..config import one_of
 from ..layers import roi_align
 from ..layers.boxes import extents, take
 from ..modeling.base import CaptionModel
-from ..text.tokenizer import POSSESSIVE, UNSPACED, WORDS
-from ..utils.stored import GRAPH_VERSION
-from .spelling import Speller
+from ..text.spelling import CLOSED, NO_SPACE
+from ..text.tokenizer import CLOSING, POSSESSIVE, UNSPACED, WORDS
+from .decoding import TensorDecode
 
 INPUTS = "image", "size"
 OUTPUTS = "words", "word_regions", "log_probability", "boxes", "scores", "labels"
@@ -57,7 +57,9 @@ class CaptionGraph(nn.Module):
         ((_, options),) = branch.searches(heads=[self._head])
         request = branch.request_encoder.read({"image": torch.empty(3, 1, 1)})
         self._requests = branch.encode([request], ((self._head, replace(options, n_best=1)),))
-        self._speller = Speller(model.caption_heads[self._head], model.language, request.read_as)
+        self._decode = TensorDecode(
+            model.caption_heads[self._head], model.language, request.read_as
+        )
 
     def forward(self, image: Tensor, size: Tensor) -> tuple[Tensor, ...]:
         """Caption one photo, and return the tensors that `OUTPUTS` names.
@@ -74,7 +76,7 @@ class CaptionGraph(nn.Module):
         missing = ids.regions[0] < 0
         boxes, scores, labels = (take(x, ids.regions.clamp(min=0))[0] for x in found[:3])
         return (
-            *self._speller(
+            *self._decode(
                 tree_map_only(Tensor, operator.itemgetter(0), ids.heads[self._head]), labels
             ),
             (boxes / extents(sizes)[0]).masked_fill(missing[:, None], 0),
@@ -93,17 +95,22 @@ class CaptionGraph(nn.Module):
     def description(self) -> dict[str, Any]:
         """The content of `vocabulary.json`: how to prepare a photo, and the words."""
         language, padding = self.model.language, self.model.padding
-        gaps = [f" (?={POSSESSIVE}(?: |$))"]
-        if language.lexicon.tokenizer != WORDS:
-            gaps.append(f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])")
+        joining: dict[str, Any]
+        if language.spelling:
+            fixed = {"no_space": NO_SPACE.pattern, "closed": CLOSED.pattern, "not_last": CLOSING}
+            joining = {"version": 2, "spelling": asdict(language.spelling) | fixed}
+        else:
+            gaps = [f" (?={POSSESSIVE}(?: |$))"]
+            if language.lexicon.tokenizer != WORDS:
+                gaps.append(f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])")
+            joining = {"version": 1, "close_up": "|".join(gaps)}
         return {
-            "version": GRAPH_VERSION,
+            **joining,
             "head": self._head,
             "resize": {"shorter": self._limits[0], "longest": self._limits[1]},
             "padding": {"base": padding.base, "step": padding.step},
-            "close_up": "|".join(gaps),
             "classes": list(language.class_names),
-            "words": self._speller.words,
+            "words": self._decode.words,
         }
 
 

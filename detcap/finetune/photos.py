@@ -24,9 +24,11 @@ from ..predict.objects.finder import ObjectFinder
 from ..structures import Record
 from ..text.language import Language
 from ..text.names import Names
+from ..text.tokenizer import written
 from ..utils.files import file_digest
 from ..utils.reading import id_key
 from ..utils.stored import read_stored
+from .style import takes_spelling
 
 logger = logging.getLogger(__name__)
 
@@ -93,13 +95,14 @@ def read_parts(
         images, captions, instances, detections, classes, keys: the options of `detcap fit`.
     """
     records = load_dataset(captions, images, instances, language.class_names, keys=keys).records
-    records = [x for x in records if any(map(language.tokenize, x.get("captions", ())))]
+    records = [x for x in records if any(map(language.words, x.get("captions", ())))]
     if len(records) < _FEWEST:
         raise ValueError(
             f"{captions} has captions of {len(records)} photos; give {_FEWEST} or more"
         )
-    way_out = "train new heads, with --detector-config and MODEL.CAPTION.TOKENIZER characters"
-    check_spacing((text for x in records for text in x["captions"]), language.tokenize, way_out)
+    way_out = "train new heads, with --detector-config and a MODEL.CAPTION.TOKENIZER of your own"
+    tokenize = written if takes_spelling(language) else language.tokenize
+    check_spacing((text for x in records for text in x["captions"]), tokenize, way_out)
     if detections:
         names = category_names(language.class_names, language.category_ids)
         found = load_detections(detections, names, records, classes)

@@ -11,19 +11,24 @@ from ..batching.images import Input, image_sizes
 from ..batching.training import given_boxes
 from ..modeling.base import CaptionModel
 from ..structures import Precomputed
+from ..text.tokenizer import detokenize
 from .style import Style, Words
 
 _BATCH = 32
 
 
 def write_captions(model: CaptionModel, inputs: Iterable[Input]) -> Iterator[Words]:
+    """The tokens of the first head's caption of each input."""
+    return (tuple(model.language.tokenize(text)) for text in caption_texts(model, inputs))
+
+
+def caption_texts(model: CaptionModel, inputs: Iterable[Input]) -> Iterator[str]:
     """The first head's caption of each input."""
     searches, rest = model.branch.searches(heads=list(model.caption_heads)[:1]), iter(inputs)
     with inference_context(model):
         while batch := list(itertools.islice(rest, _BATCH)):
             for output in model.caption(batch, searches):
-                text = next((caption.text for caption in output["captions"]), "")
-                yield tuple(model.language.tokenize(text))
+                yield next((caption.text for caption in output["captions"]), "")
 
 
 def replay_examples(
@@ -38,8 +43,8 @@ def replay_examples(
         count: the number of variations to try.
     """
     scenes = [_varied(model, item) for item in itertools.islice(itertools.cycle(photos), count)]
-    styled = map(style.apply, write_captions(model, scenes))
-    return [x | {"captions": [" ".join(s)]} for x, s in zip(scenes, styled, strict=True) if s]
+    styled = zip(scenes, map(style.apply, write_captions(model, scenes)), strict=True)
+    return [scene | {"captions": [detokenize(words)[0]]} for scene, words in styled if words]
 
 
 def _varied(model: CaptionModel, item: Input) -> Input:

@@ -16,7 +16,7 @@ from ..engine.hooks import LATEST, StopEarly
 from ..modeling.base import CaptionModel
 from ..text.cider import CiderD
 from ..utils.stored import read_stored
-from .replay import write_captions
+from .replay import caption_texts
 from .style import Style
 
 logger = logging.getLogger(__name__)
@@ -55,10 +55,10 @@ def score(model: CaptionModel, photos: Sequence[Input], cider: CiderD, style: St
         style: the user's.
     """
     scores = Scores([], [])
-    for words, item in zip(write_captions(model, photos), photos, strict=True):
-        references = list(map(model.language.tokenize, item["captions"]))
+    for text, item in zip(caption_texts(model, photos), photos, strict=True):
+        words, *references = map(model.language.tokenize, [text, *item["captions"]])
         scores.cider.append(100 * cider.scores([words], references)[0])
-        scores.style.append(100 * style.followed(words))
+        scores.style.append(100 * style.followed(tuple(words), text))
     return scores
 
 

@@ -2,8 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from dataclasses import dataclass, replace
+from statistics import fmean, mode
+
+from ..text.language import Language
+from ..text.lexicon import Lexicon
+from ..text.spelling import Spelling
+from ..text.tokenizer import WORDS, WRITTEN, token_spans, written
 
 Words = tuple[str, ...]
 
@@ -11,6 +16,23 @@ _MOST = 0.5
 _RARE = 0.15
 # A word is avoided when the user would have written it this often, at the model's rate.
 _EXPECTED_USES = 6
+_LONGEST = 48  # tokens of an opening or a closing
+
+
+def takes_spelling(language: Language) -> bool:
+    """Whether a trained model's words are tokens of "written" too."""
+    known = [word for word in language.vocabulary.words if word.isalpha()]
+    built_in = language.lexicon.tokenizer in (WRITTEN, WORDS, "characters")
+    return built_in and all(written(word) == [word] for word in known)
+
+
+def adopt_spelling(language: Language, captions: Sequence[str]) -> None:
+    """Make a trained model read and spell as the captions do, if it can. Its ids stay."""
+    if takes_spelling(language):
+        seen = {token for text in captions for token in written(text)}
+        spelling = Spelling.learn(captions, language.vocabulary)
+        language.spelling = spelling.with_names_of(language.spelling or Spelling(), seen)
+        language.lexicon = Lexicon(language.lexicon.names, WRITTEN)
 
 
 @dataclass(frozen=True)
@@ -25,6 +47,9 @@ class Style:
     """Words that the model often writes, and they hardly ever."""
     replaced: Words = ()
     """The model's first word, if the opening stands in its place, as "a lovely" does for "a"."""
+    opening_text: str = ""
+    """The opening as the user writes it, if that is known."""
+    closing_text: str = ""
 
     @classmethod
     def of(
@@ -53,12 +78,26 @@ class Style:
         closing = max(closings, key=len, default=())[::-1]
         return cls(opening, closing, frozenset(habitual), frozenset(avoided), replaced)
 
+    def as_written(self, texts: Sequence[str], language: Language) -> "Style":
+        """With the exact text of its opening and closing, for a model that can write that."""
+        openings, closings = list[str](), list[str]()
+        for text in map(str.strip, texts if language.spelling else ()):
+            words = tuple(language.tokenize(text))
+            spans = token_spans(text, words)
+            if self.opening and _starts(words, self.opening):
+                openings.append(text[: spans[len(self.opening) - 1][1]])
+            if self.closing and _starts(words[::-1], self.closing[::-1]):
+                closings.append(text[spans[-len(self.closing)][0] :])
+        opening, closing = (mode(x or [""]) for x in (openings, closings))
+        return replace(self, opening_text=opening, closing_text=closing)
+
     def __bool__(self) -> bool:
         return bool(self.opening or self.closing or self.habitual)
 
     def __str__(self) -> str:
         inner = sorted(self.habitual - {*self.opening, *self.closing})
-        return " ... ".join([" ".join(self.opening), *inner, " ".join(self.closing)]).strip()
+        opening = self.opening_text or " ".join(self.opening)
+        return " ... ".join([opening, *inner, self.closing_text or " ".join(self.closing)]).strip()
 
     def apply(self, words: Words) -> Words | None:
         """A caption in this style, or None if an opening and a closing are not enough for that."""
@@ -70,11 +109,14 @@ class Style:
         styled = (*opening, *words, *closing)
         return styled if self.habitual <= set(styled) and self.avoided.isdisjoint(words) else None
 
-    def followed(self, words: Words) -> float:
-        """The share of the habits that a caption has."""
+    def followed(self, words: Words, text: str) -> float:
+        """The share of the habits that a caption has, given its tokens and its text."""
         habits = [word in words for word in self.habitual - {*self.opening, *self.closing}]
-        habits += [_starts(words, self.opening)] if self.opening else []
-        habits += [_starts(words[::-1], self.closing[::-1])] if self.closing else []
+        if self.opening:
+            habits.append(_starts(words, self.opening) and text.startswith(self.opening_text))
+        if self.closing:
+            ends = _starts(words[::-1], self.closing[::-1])
+            habits.append(ends and text.endswith(self.closing_text))
         return _share(habits)
 
 
@@ -95,7 +137,7 @@ def _opening(theirs: Sequence[Words], own: Sequence[Words]) -> tuple[Words, Word
 
 
 def _shared_starts(theirs: Sequence[Words], own: Sequence[Words]) -> list[Words]:
-    counts = Counter(words[:n] for words in theirs for n in range(1, min(len(words), 20)))
+    counts = Counter(words[:n] for words in theirs for n in range(1, min(len(words), _LONGEST)))
     common = [start for start, count in counts.items() if count > _MOST * len(theirs)]
     return [start for start in common if _share([_starts(x, start) for x in own]) < _RARE]
 

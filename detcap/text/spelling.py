@@ -12,9 +12,10 @@ from .tokenizer import POSSESSIVE, UNSPACED, is_mark, split_written, written
 START = ""
 """The token before a caption's first, and after its last."""
 _SAMPLE = 100_000  # captions; more would hardly change the rules
-_UNSPACED = re.compile(f"[{UNSPACED}\u3000-\u303f\uff00-\uff60]")
-# A text that ends so takes no closing mark.
-_CLOSED = re.compile("[.!?…。\uff01\uff1f][\"'”\u2019」]*$")
+NO_SPACE = re.compile(f"[{UNSPACED}\u3000-\u303f\uff00-\uff60]")
+"""Characters beside which no space is written."""
+CLOSED = re.compile("[.!?…。\uff01\uff1f][\"'”\u2019」 ]*$")
+"""A text that ends so takes no closing mark."""
 _CASES = "lower", "capitalize", "upper"
 _K = TypeVar("_K")
 _V = TypeVar("_V")
@@ -50,7 +51,7 @@ class Spelling:
             tokens, (spaces, found, closing) = written(text), split_written(text)
             forms.update(zip([START, *tokens], tokens, [*tokens[1:], START], found, strict=False))
             gaps.update(zip(tokens, tokens[1:], spaces[1:], strict=False))
-            if tokens and not _CLOSED.search("".join(found[-3:])):
+            if tokens and not CLOSED.search("".join(found)):
                 closings[closing] += 1
         self = cls(closing=max(closings, key=closings.__getitem__, default=""))
         # More captions give more chances for a few of them to agree on a slip.
@@ -80,7 +81,7 @@ class Spelling:
             for i, token in enumerate(tokens)
         ]
         spaces = [self._gap(*keys[i : i + 2]) if i else "" for i in range(len(tokens))]
-        is_open = forms and not _CLOSED.search("".join(forms[-3:]))
+        is_open = forms and not CLOSED.search("".join(forms))
         return spaces, forms, self.closing if is_open else ""
 
     def _form(self, before: str, token: str, after: str) -> str:
@@ -92,7 +93,7 @@ class Spelling:
 
     def _gap(self, before: str, token: str) -> str:
         tight = token in self.tight_before or before in self.tight_after
-        tight = tight or bool(_UNSPACED.search(before[-1:] + token[:1]))
+        tight = tight or bool(NO_SPACE.search(before[-1:] + token[:1]))
         return self.gaps.get(f"{before} {token}", "" if tight else " ")
 
     def _learn_forms(self, rows: Counter[tuple[str, str, str, str]], least: int, size: int) -> None:
@@ -101,14 +102,15 @@ class Spelling:
             pairs[before, token, form] += count
         # A name's capital says nothing of the mark before it.
         common = {token for _, token, form in pairs if form == token}
+        ends = START, ".", "!", "?"
         capitals = _usual(
             (before, form[0].isupper(), count)
             for (before, token, form), count in pairs.items()
             if token[0].islower()
-            and (before in ".!?" or (is_mark(before) and token in common))
+            and (before in ends or (is_mark(before) and token in common))
             and form in (token, token.capitalize(), token.upper())
         )
-        capitals = dict.fromkeys(".!?", capitals.get(START, False)) | capitals
+        capitals = dict.fromkeys(ends, capitals.get(START, False)) | capitals
         self.capital_after = sorted(mark for mark, capital in capitals.items() if capital)
 
         # A form counts once for each word that it follows, so a fixed phrase decides nothing.
@@ -152,11 +154,12 @@ def _capital(form: str) -> str:
 
 
 def _usual(votes: Iterable[tuple[_K, _V, float]], least: int = 0, share: float = 0) -> dict[_K, _V]:
-    """Each key's commonest value, if it has `least` votes and that `share` of the key's.
+    """Each key's commonest value. A key without a clear winner is left out.
 
     Args:
         votes: (key, value, weight).
-        least, share: see above.
+        least: the weight that a winner needs.
+        share: the part of its key's weight that it needs.
     """
     counts: dict[_K, dict[_V, float]] = defaultdict(dict)
     for key, value, weight in votes:

@@ -17,7 +17,7 @@ import numpy as np
 import onnxruntime
 from PIL import Image, ImageCms, ImageOps
 
-VERSION = 1
+VERSION = 2
 FORMATS = "JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "JPEG2000", "AVIF"
 
 
@@ -33,11 +33,15 @@ class Captioner:
     def __call__(self, photo: Image.Image) -> dict[str, Any]:
         """The "caption", and the boxes of its object "words" and of all "detections", in pixels."""
         words, word_regions, _, boxes, scores, labels = self.session.run(None, self.inputs(photo))
-        boxes, spelling = (boxes * np.array(photo.size * 2)).tolist(), self.about["words"]
-        text = " ".join(spelling[i] for i in words if i)
-        grounded = [(spelling[i], r) for i, r in zip(words, word_regions, strict=True) if r >= 0]
+        boxes = (boxes * np.array(photo.size * 2)).tolist()
+        words = [self.about["words"][i] for i in words if i]
+        if "spelling" in self.about:
+            text, words = spell(words, self.about["spelling"])
+        else:
+            text = re.sub(self.about["close_up"], "", " ".join(words))
+        grounded = [(word, r) for word, r in zip(words, word_regions, strict=False) if r >= 0]
         return {
-            "caption": re.sub(self.about["close_up"], "", text),
+            "caption": text,
             "words": [{"word": word, "box": boxes[r]} for word, r in grounded],
             "detections": [
                 {"category": self.about["classes"][label], "score": float(score), "box": box}
@@ -57,6 +61,27 @@ class Captioner:
         spare = np.where(size > base, -size, base - size) % step
         pixels = np.asarray(photo.resize(size[::-1].tolist(), Image.Resampling.BILINEAR))
         return {"image": np.pad(pixels, [(0, spare[0]), (0, spare[1]), (0, 0)]), "size": size}
+
+
+def spell(words: list[str], rules: dict[str, Any]) -> tuple[str, list[str]]:
+    """The sentence as the training captions would write it, and each word as it stands there."""
+    while words and words[-1] in rules["not_last"]:
+        words = words[:-1]
+    # A name of several tokens is one word.
+    owners = [i for i, word in enumerate(words) for _ in word.split()]
+    tokens = ["", *" ".join(words).split(), ""]
+    written, forms = [""] * len(words), rules["forms"]
+    for owner, before, token, after in zip(owners, tokens, tokens[1:], tokens[2:], strict=False):
+        form = forms.get(token) or getattr(token, rules["case"])()
+        if before in rules["capital_after"] and form.islower():
+            form = form[0].title() + form[1:]
+        form = forms.get(f"{before} {token} {after}") or forms.get(f"{before} {token}") or form
+        tight = token in rules["tight_before"] or before in rules["tight_after"]
+        tight = tight or not before or re.search(rules["no_space"], before[-1] + token[0])
+        written[owner] += rules["gaps"].get(f"{before} {token}", "" if tight else " ") + form
+    text = "".join(written)
+    closing = rules["closing"] if text and not re.search(rules["closed"], text) else ""
+    return text + closing, [word.lstrip() for word in written]
 
 
 def read_photo(path: str) -> Image.Image:

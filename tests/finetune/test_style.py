@@ -31,7 +31,7 @@ def test_a_models_caption_is_restyled_or_else_left_out(form, expected):
     style, plain = Style.of(captions(form), OWN), ("a", "dog", "on", "a", "hill")
     assert style.apply(plain) == (expected and tuple(expected.split()))
     if style:
-        assert [style.followed(x) for x in (plain, captions(form)[0])] == [0, 1]
+        assert [style.followed(x, " ".join(x)) for x in (plain, captions(form)[0])] == [0, 1]
 
 
 def test_a_gain_must_outweigh_its_noise_only_when_asked_to():

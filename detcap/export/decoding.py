@@ -17,15 +17,15 @@ from ..text.tokenizer import article
 from ..text.vocabulary import END
 
 
-class Spelled(NamedTuple):
+class DecodedWords(NamedTuple):
     """One image's first caption, word by word."""
 
-    words: Tensor  # (T,) indices into `Speller.words`, padded with END
+    words: Tensor  # (T,) indices into `TensorDecode.words`, padded with END
     regions: Tensor  # (T,) the region of each word, or -1
     score: Tensor
 
 
-class Speller:
+class TensorDecode:
     """Turns what a head's search finds into the words that its `decode` would print.
 
     Args:
@@ -53,16 +53,16 @@ class Speller:
         self.words = list(language.vocabulary.words)
         self._ids = {word: i for i, word in enumerate(self.words)}
         self._names: set[str] = set()
-        self._spell = build()
+        self._of_head = build()
         self._articles = {word: self._id(word) for word in ("a", "an")}
         self._is_article = self._table(lambda x: x in self._articles)
         self._is_quantity = self._table(lambda x: x in QUANTITIES)
         self._is_plural = self._table(lambda x: x in self._names and is_plural(x))
         self._article_of = self._table(lambda x: self._articles[article(x)])
 
-    def __call__(self, ids: Any, labels: Tensor) -> Spelled:
+    def __call__(self, ids: Any, labels: Tensor) -> DecodedWords:
         """`ids` are one image's rows of the search, and `labels` its (R,) regions' classes."""
-        words, inserted, regions = self._spell(ids, labels)
+        words, inserted, regions = self._of_head(ids, labels)
         # As in `compose`: an article agrees with a name that was put in, or is dropped.
         is_article = self._is_article[words]
         after_article, plural = _shift(is_article, 1), inserted & self._is_plural[words]
@@ -74,15 +74,15 @@ class Speller:
         kept = (words != END) & (inserted | ~dropped)
         order = front(kept)
         words, regions = words.masked_fill(~kept, END), regions.masked_fill(~kept, -1)
-        return Spelled(words[order], regions[order], ids.scores[0])
+        return DecodedWords(words[order], regions[order], ids.scores[0])
 
     def _plain(self) -> Callable[..., tuple[Tensor, ...]]:
         """Each builder's function gives (T,) words, whether each was put in, and its region."""
 
-        def spell(ids: Any, labels: Tensor) -> tuple[Tensor, ...]:
+        def decode(ids: Any, labels: Tensor) -> tuple[Tensor, ...]:
             return ids.words[0], ids.words[0] < 0, torch.full_like(ids.words[0], -1)
 
-        return spell
+        return decode
 
     def _slots(self) -> Callable[..., tuple[Tensor, ...]]:
         language, lexicon = self._language, self._language.lexicon
@@ -94,7 +94,7 @@ class Speller:
             ]
         )
 
-        def spell(ids: Any, labels: Tensor) -> tuple[Tensor, ...]:
+        def decode(ids: Any, labels: Tensor) -> tuple[Tensor, ...]:
             slots = ids.actions[0] - len(language.vocabulary)
             is_slot = slots >= 0
             words = ids.actions[0].masked_fill(is_slot, END)
@@ -103,7 +103,7 @@ class Speller:
             names = forms[2 * torch.where(own >= 0, own, ids.names[0]) + plural]
             return torch.where(is_slot, names, words), is_slot, slots.clamp(min=-1)
 
-        return spell
+        return decode
 
     def _guide(self) -> Callable[..., tuple[Tensor, ...]]:
         language, known = self._language, self._language.vocabulary.words
@@ -115,7 +115,7 @@ class Speller:
         )
         several = read[:, 1].clone()
 
-        def spell(ids: Any, labels: Tensor) -> tuple[Tensor, ...]:
+        def decode(ids: Any, labels: Tensor) -> tuple[Tensor, ...]:
             words, width, label = ids.words[0], ids.widths[0], ids.labels[:1].clamp(min=0)
             place = torch.arange(len(words)) - ids.starts[0]
             in_guide = (place >= 0) & (place < width)
@@ -126,7 +126,7 @@ class Speller:
             words = torch.where(first, forms[2 * label + plural], words.masked_fill(in_guide, END))
             return words, first, torch.where(first, ids.regions[0], -1)
 
-        return spell
+        return decode
 
     def _forms(self, pairs: Iterable[Sequence[str]]) -> Tensor:
         """The ids of names' singular and plural, in one row."""

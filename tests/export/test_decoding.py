@@ -7,7 +7,7 @@ import torch
 
 from detcap import NBT, Captioner
 from detcap.batching.scene import Located, Scene
-from detcap.export.spelling import Speller
+from detcap.export.decoding import TensorDecode
 from detcap.modeling.heads.cgo.decoding import GuidedSentences
 from detcap.modeling.heads.nbt.decoding import FilledTemplates
 from detcap.text.tokenizer import detokenize
@@ -55,20 +55,20 @@ def guided(head, request, labels):
 
 
 @pytest.mark.parametrize("name, draw", [("NBT", template), ("CGO", guided)])
-def test_it_spells_what_the_head_decodes(model, name, draw):
+def test_it_gives_what_the_head_decodes(model, name, draw):
     head, classes = model.caption_heads[name], model.language.class_names
     request = model.branch.request_encoder.plain((9, 9))
-    speller = Speller(head, model.language, request.read_as)
+    decode = TensorDecode(head, model.language, request.read_as)
     awkward = [i for i, x in enumerate(classes) if x in ("skis", "scissors", "hot dog", "apple")]
     for _ in range(300):
         labels = random.choices([*range(len(classes)), *awkward * 20], k=REGIONS)
         regions = [Located(c, classes[c], (0, 0, 1, 1), r) for r, c in enumerate(labels)]
         ids = draw(head, request, labels)
         (expected,) = head.decode(ids, Scene(request, None, regions, []))
-        spelled = speller(ids, torch.tensor(labels))
-        words = [speller.words[i] for i in spelled.words.tolist() if i]
+        decoded = decode(ids, torch.tensor(labels))
+        words = [decode.words[i] for i in decoded.words.tolist() if i]
         assert detokenize(words)[0] == expected.text
-        grounded = [(words[t], r) for t, r in enumerate(spelled.regions.tolist()) if r >= 0]
+        grounded = [(words[t], r) for t, r in enumerate(decoded.regions.tolist()) if r >= 0]
         assert grounded == [(x.word, x.instance) for x in expected.groundings]
 
 
@@ -79,4 +79,4 @@ def test_a_head_that_decodes_in_its_own_way_is_refused(model):
 
     head = Shouting(model.language, 0, decoder="TransformerDecoder", hidden=8)
     with pytest.raises(ValueError, match="Shouting has a `decode` of its own"):
-        Speller(head, model.language, [])
+        TensorDecode(head, model.language, [])
