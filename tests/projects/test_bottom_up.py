@@ -53,9 +53,9 @@ def test_pooling_takes_the_nearest_region_and_ignores_padding(regions):
     picked = pool(listed, torch.tensor(BOXES[None, [2, 0]]) + 1, None, 1, grid=False)
     assert torch.equal(picked[0, :, 0], own[[2, 0], :5])
     whole = torch.tensor([[[0.0, 0, 80, 60]]])
-    torch.testing.assert_close(pool(listed, whole, 1, True)[0, 0, 0], own[:, :5].mean(0))
+    torch.testing.assert_close(pool(listed, whole, None, 1, True)[0, 0, 0], own[:, :5].mean(0))
     top_right = (own[1, :5] + own[2, :5] / 4) / 1.25
-    torch.testing.assert_close(pool(listed, whole, 2, True)[0, 0, 1], top_right)
+    torch.testing.assert_close(pool(listed, whole, None, 2, True)[0, 0, 1], top_right)
 
 
 def test_a_head_learns_from_them_with_no_photo(project, tmp_path, monkeypatch):

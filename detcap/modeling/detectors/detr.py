@@ -21,8 +21,9 @@ from ...structures import Maps, PaddedDetections
 from ...text.tokenizer import tokenize
 from ...utils import hub
 from ..backbone.timm_layout import resnet_weights
-from ..encoders.hub_model import HubModel
+from ..encoders.hub_model import HubModel, without_initialisation
 from .base import Detector, FoldedBackbone
+from .detr_transformer import Transformer, unsupported, weight_name
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def names_detr(name: str) -> bool:
 
 
 class Detr(HubModel, Detector):
-    """`transformers`' DETR, with its ResNet run by Detectron2 so that heads can share the pass.
+    """A DETR, with its ResNet run by Detectron2 so that heads can share the pass.
 
     Its shapes are fixed, since it has a box for every query.
     """
@@ -49,22 +50,27 @@ class Detr(HubModel, Detector):
         if not cfg.MODEL.CAPTION.FREEZE_DETECTOR:
             raise ValueError(f"{reference} cannot train; set MODEL.CAPTION.FREEZE_DETECTOR")
         super().__init__(reference, "MODEL.CAPTION.DETECTOR")
-        if self.config.get("model_type") != "detr" or self.config.get("dilation"):
-            raise ValueError(f"{self.folder} must hold a DETR without dilation")
+        if self.config.get("model_type") != "detr" or "id2label" not in self.config:
+            raise ValueError(f"{self.folder} must hold a DETR, and its config.json the labels")
+        if setting := unsupported(self.config):
+            raise ValueError(f"{self.folder} must hold a DETR without {setting}")
         self.origin, self._folded = reference, FoldedBackbone()
         self.input_format = cfg.INPUT.FORMAT
         self.score_thresh = cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST
         for key, values in ("pixel_mean", cfg.MODEL.PIXEL_MEAN), ("pixel_std", cfg.MODEL.PIXEL_STD):
             self.register_buffer(key, torch.tensor(values).view(-1, 1, 1), persistent=False)
 
-        with torch.random.fork_rng([]):  # so that the heads' start does not depend on DETR's code
+        with without_initialisation():
             self.backbone = build_resnet_backbone(cfg, ShapeSpec(channels=3))
-        self.detr = self.load_pretrained("DetrForObjectDetection")
-        del self.detr.model.backbone
         if "res5" not in self.backbone.output_shape():
             raise ValueError(f"{self.reference} needs res5 in MODEL.RESNETS.OUT_FEATURES")
-        state = resnet_weights(self.weights, self)
-        self.backbone.load_state_dict({k.removeprefix("backbone."): v for k, v in state.items()})
+        state = {
+            k.removeprefix("backbone."): x for k, x in resnet_weights(self.weights, self).items()
+        }
+        self.backbone.load_state_dict({k: x.float() for k, x in state.items()}, assign=True)
+        channels = self.backbone.output_shape()["res5"].channels
+        weights = {weight_name(key): x for key, x in self.read_weights("").items()}
+        self.transformer = self.load_into(lambda: Transformer(self.config, channels), weights)
         self.register_buffer("columns", self._columns(class_names), persistent=False)
 
     def output_shape(self) -> dict[str, ShapeSpec]:
@@ -107,32 +113,9 @@ class Detr(HubModel, Detector):
             take(boxes, order), scores, labels.gather(1, order), scores > self.score_thresh
         )
 
-    def transformer(self, res5: Tensor) -> tuple[Tensor, Tensor]:
-        """Each query's logits, and its box's centre and size as fractions of the image.
-
-        The layers are called one by one, because the whole model builds a mask for padding, and
-        reads it back to the host.
-        """
-        model = self.detr.model
-        # A new mask, since without one the positions come from a cache that a graph would outlive.
-        seen = torch.ones_like(res5[:, 0])
-        places = model.position_embedding(res5.shape, res5.device, res5.dtype, seen)
-        if places.ndim == 4:  # transformers 5.2 gives them flat already
-            places = places.flatten(2).mT
-        cells = model.input_projection(res5).flatten(2).mT
-        for layer in model.encoder.layers:
-            cells = layer(cells, None, spatial_position_embeddings=places)
-        queries = model.query_position_embeddings.weight.expand(res5.shape[0], -1, -1)
-        objects = torch.zeros_like(queries)
-        for layer in model.decoder.layers:
-            objects = layer(objects, None, places, queries, cells)
-        objects = model.decoder.layernorm(objects)
-        logits = self.detr.class_labels_classifier(objects)
-        return logits, self.detr.bbox_predictor(objects).sigmoid()
-
     def _columns(self, class_names: Sequence[str]) -> Tensor:
         """DETR's label for each of our classes, or -1."""
-        theirs = {tuple(tokenize(name)): i for i, name in self.detr.config.id2label.items()}
+        theirs = {tuple(tokenize(name)): int(i) for i, name in self.config["id2label"].items()}
         columns = [theirs.get(tuple(tokenize(name)), -1) for name in class_names]
         unknown = [name for name, i in zip(class_names, columns, strict=True) if i < 0]
         if len(unknown) == len(class_names):

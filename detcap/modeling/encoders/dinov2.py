@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from ...batching.images import normalise
 from ...layers.copies import cast_together
+from .attention import attend
 from .base import KEY, Encoder
-from .parts import attend
 
 STRIDE = 32
 _ATTENTION = "detcap"

@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ...utils import hub
 from ...utils.files import file_digest
@@ -16,9 +17,6 @@ from ...utils.store import cached, stamp_of
 M = TypeVar("M", bound=nn.Module)
 # A smaller file is hashed at each start.
 _LARGE_BYTES = 2**24
-
-# With these in a DETR's config, `transformers` looks its backbone up on the hub, even when offline.
-_ASKS_THE_HUB = "backbone_kwargs", "use_timm_backbone"
 
 
 class HubModel(nn.Module):
@@ -34,7 +32,7 @@ class HubModel(nn.Module):
         self.reference, self._key = reference, key
         self.folder = hub.download(reference, ("config.json", hub.WEIGHTS))
         self.weights = os.path.join(self.folder, hub.WEIGHTS)
-        self.sha256 = _sha256(self.weights)
+        self.sha256 = weights_digest(self.weights)
         self.config = self.read_settings("config.json")
         self._register_state_dict_hook(_leave_weights_out)
 
@@ -54,8 +52,10 @@ class HubModel(nn.Module):
         except SafetensorError as error:
             raise ValueError(f"{self.weights} is not a whole safetensors file: {error}") from None
 
-    def load_into(self, module: M, weights: str | Mapping[str, Tensor]) -> M:
-        """The module, frozen, with these weights or those of this prefix in place of its own."""
+    def load_into(self, build: Callable[[], M], weights: str | Mapping[str, Tensor]) -> M:
+        """A new frozen module that has these weights, or the file's with this prefix."""
+        with without_initialisation():
+            module = build()
         state = self.read_weights(weights) if isinstance(weights, str) else weights
         wanted = module.state_dict()
         for key, own in wanted.items():
@@ -72,15 +72,14 @@ class HubModel(nn.Module):
         from transformers.utils import logging as their_logging
 
         model_class = getattr(transformers, class_name)
-        config = {key: x for key, x in self.config.items() if key not in _ASKS_THE_HUB}
         level, bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
-        their_logging.set_verbosity_error()  # it would report the norms' counters as unused
+        their_logging.set_verbosity_error()
         their_logging.disable_progress_bar()
         try:
             with torch.random.fork_rng([]):  # so that the heads' start does not depend on it
                 model, report = model_class.from_pretrained(
                     self.folder,
-                    config=model_class.config_class.from_dict(config),
+                    config=model_class.config_class.from_dict(dict(self.config)),
                     use_safetensors=True,
                     local_files_only=True,
                     token=False,
@@ -112,13 +111,27 @@ class HubModel(nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
 
 
+def without_initialisation() -> TorchFunctionMode:
+    """A context in which new layers stay empty, for weights that are about to be replaced."""
+    return _SkipFilling()
+
+
+class _SkipFilling(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in ("normal_", "uniform_", "kaiming_uniform_"):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
 def _leave_weights_out(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     for key in [key for key in state if key.startswith(prefix)]:
         if key != f"{prefix}_extra_state":
             del state[key]
 
 
-def _sha256(path: str) -> str:
+def weights_digest(path: str) -> str:
+    """A file's SHA-256. That of a large one is kept in the store until the file changes."""
+
     def compute() -> str:
         if (digest := file_digest(path)) is None:
             raise OSError(f"cannot read {path}")

@@ -51,7 +51,7 @@ class SiglipImages(Encoder):
         for name in "mean", "std":
             values = 255 * torch.tensor(settings.get(f"image_{name}", 0.5)).view(-1, 1, 1)
             self.register_buffer(name, values, persistent=False)
-        self.tower = self.load_into(ImageTower(sizes), "vision_model.")
+        self.tower = self.load_into(lambda: ImageTower(sizes), "vision_model.")
         stored = self.read_weights("logit_")
         self.logit_scale, self.logit_bias = float(stored["scale"].exp()), float(stored["bias"])
         cells = sizes.image_size // sizes.patch_size
@@ -134,7 +134,7 @@ class SiglipTexts(ImageTextModel):
 
     @functools.cached_property
     def _tower(self) -> TextTower:
-        return self.load_into(TextTower(self._sizes), "text_model.")
+        return self.load_into(lambda: TextTower(self._sizes), "text_model.")
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

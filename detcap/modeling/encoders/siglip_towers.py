@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .parts import Attention, Conv2d, Embedding, Linear
+from .attention import Attention
 
 
 class Sizes(NamedTuple):
@@ -39,8 +39,8 @@ class Sizes(NamedTuple):
 class _Mlp(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.fc1 = Linear(sizes.hidden_size, sizes.intermediate_size)
-        self.fc2 = Linear(sizes.intermediate_size, sizes.hidden_size)
+        self.fc1 = nn.Linear(sizes.hidden_size, sizes.intermediate_size)
+        self.fc2 = nn.Linear(sizes.intermediate_size, sizes.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(F.gelu(self.fc1(x), approximate="tanh"))
@@ -71,7 +71,7 @@ class PoolingHead(nn.Module):
         super().__init__()
         width, self.heads = sizes.hidden_size, sizes.num_attention_heads
         self.probe = nn.Parameter(torch.empty(1, 1, width))
-        self.attention: Any = nn.ModuleDict({"out_proj": Linear(width, width)})
+        self.attention: Any = nn.ModuleDict({"out_proj": nn.Linear(width, width)})
         self.attention.in_proj_weight = nn.Parameter(torch.empty(3 * width, width))
         self.attention.in_proj_bias = nn.Parameter(torch.empty(3 * width))
         self.layernorm, self.mlp = sizes.norm(), _Mlp(sizes)
@@ -104,8 +104,8 @@ class ImageTower(nn.Module):
         super().__init__()
         width, patch = sizes.hidden_size, sizes.patch_size
         self.embeddings: Any = nn.Module()
-        self.embeddings.patch_embedding = Conv2d(3, width, patch, patch)
-        self.embeddings.position_embedding = Embedding((sizes.image_size // patch) ** 2, width)
+        self.embeddings.patch_embedding = nn.Conv2d(3, width, patch, patch)
+        self.embeddings.position_embedding = nn.Embedding((sizes.image_size // patch) ** 2, width)
         self.encoder, self.post_layernorm = _encoder(sizes), sizes.norm()
         self.head = PoolingHead(sizes)
 
@@ -122,10 +122,10 @@ class TextTower(nn.Module):
         super().__init__()
         width = sizes.hidden_size
         self.embeddings: Any = nn.Module()
-        self.embeddings.token_embedding = Embedding(sizes.vocab_size, width)
-        self.embeddings.position_embedding = Embedding(sizes.max_position_embeddings, width)
+        self.embeddings.token_embedding = nn.Embedding(sizes.vocab_size, width)
+        self.embeddings.position_embedding = nn.Embedding(sizes.max_position_embeddings, width)
         self.encoder, self.final_layer_norm = _encoder(sizes), sizes.norm()
-        self.head = Linear(width, sizes.projection_size or width)
+        self.head = nn.Linear(width, sizes.projection_size or width)
 
     def forward(self, ids: Tensor) -> Tensor:
         x = self.embeddings.token_embedding(ids) + self.embeddings.position_embedding.weight

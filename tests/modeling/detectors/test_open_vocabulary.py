@@ -1,7 +1,5 @@
-import json
 import shutil
 import socket
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,9 +7,8 @@ from torchvision.ops import box_convert
 
 from detcap.modeling.detectors.owl import Owl
 from detcap.modeling.encoders import image_text
-from detcap.modeling.encoders.hub_model import HubModel
 from detcap.modeling.encoders.siglip import SiglipTexts
-from tests.helpers import hub_file, picture
+from tests.helpers import picture
 from tests.open_models import save_owl
 
 NAMES = ["yak", "steel drum", "harp"]
@@ -57,18 +54,8 @@ def test_names_are_embedded_once_and_a_damaged_file_again(owl, cache, monkeypatc
     assert owl.embed(NAMES).equal(first) and embedded == ["a photo of a harp"]
 
 
-def test_loading_a_folder_needs_no_network(owl, tmp_path, monkeypatch):
-    weights = Path(hub_file("facebook/detr-resnet-50"))
-    (tmp_path / weights.name).symlink_to(weights)
-    config = json.loads(weights.with_name("config.json").read_text())
-    config["backbone_kwargs"] = {"in_chans": 3, "out_indices": [1, 2, 3, 4]}  # as if saved anew
-    (tmp_path / "config.json").write_text(json.dumps(config))
+def test_loading_a_folder_needs_no_network(owl, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: pytest.fail(host))
-    assert (
-        HubModel(str(tmp_path), "")
-        .load_pretrained("DetrForObjectDetection")
-        .class_labels_classifier
-    )
     assert Owl(owl.folder).embed(NAMES).shape == (3, 16)
 
 

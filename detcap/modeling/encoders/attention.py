@@ -1,29 +1,8 @@
-"""Transformer layers that take their weights from a hub model's file, under the names there."""
+"""Attention, with the weight names of hub models' files."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-
-class Linear(nn.Linear):
-    """A linear layer that starts empty, since random values would only be replaced."""
-
-    def reset_parameters(self) -> None:
-        pass
-
-
-class Conv2d(nn.Conv2d):
-    """Likewise a convolution."""
-
-    def reset_parameters(self) -> None:
-        pass
-
-
-class Embedding(nn.Embedding):
-    """Likewise a table."""
-
-    def reset_parameters(self) -> None:
-        pass
 
 
 class Attention(nn.Module):
@@ -33,7 +12,7 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = heads
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            Linear(width, width) for _ in range(4)
+            nn.Linear(width, width) for _ in range(4)
         )
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
