@@ -1,10 +1,10 @@
-# Stage 1: NBT and CGO learn from COCO train2017's captions and boxes, with no photo. Karpathy's
-# val and test images are left out. One epoch is 3,392 iterations.
+# NBT learns from COCO train2017's captions and boxes, with no photo. Karpathy's val and test
+# images are left out. One epoch is 1,696 iterations. projects/starter has the whole recipe.
 VERSION: 2
 MODEL:
   META_ARCHITECTURE: CaptionedDetector
   CAPTION:
-    HEADS: [NBT, CGO]
+    HEADS: [NBT]
     DETECTOR: GivenBoxes
     FREEZE_DETECTOR: True
     WORD_DIM: 48
@@ -59,17 +59,18 @@ INPUT:
   MIN_SIZE_TEST: 512
   MAX_SIZE_TEST: 640
 SOLVER:
-  IMS_PER_BATCH: 32
+  IMS_PER_BATCH: 64
   LR_SCHEDULER_NAME: WarmupCosineLR
-  WARMUP_ITERS: 150
+  WARMUP_ITERS: 100
   STEPS: ()
-  MAX_ITER: 5000
+  MAX_ITER: 6000
+  CHECKPOINT_PERIOD: 500
   CAPTION:
-    BASE_LR: 0.0025
+    BASE_LR: 0.006
     WEIGHT_DECAY: 0.05
     CLIP_NORM: 1.0
 TEST:
-  EVAL_PERIOD: 1000
+  EVAL_PERIOD: 3000
   IMS_PER_BATCH: 32
   CAPTION_METRICS: [BLEU, CIDEr]
 SEED: 1
