@@ -25,6 +25,7 @@ from .modeling.decoders import DECODER_REGISTRY, Decoded, Decoder, Memory
 from .modeling.detectors import DETECTOR_REGISTRY, Detector
 from .modeling.heads import CAPTION_HEADS_REGISTRY, CGO, NBT, SequenceHead
 from .modeling.meta_arch import CaptionedDetector, CaptionRCNN, attach_caption_heads
+from .modeling.proposals import detect_proposals
 from .modeling.self_critical import REWARD_REGISTRY
 from .predict.captioner import Captioner
 from .predict.result import Result
@@ -71,6 +72,7 @@ __all__ = [
     "__version__",
     "add_detcap_config",
     "attach_caption_heads",
+    "detect_proposals",
     "merge_file",
     "register_coco_captions",
 ]

@@ -14,13 +14,24 @@ from detectron2.config import get_cfg
 from detectron2.data import DatasetCatalog, DatasetMapper, build_detection_test_loader
 from detectron2.data.datasets import register_coco_instances
 from detectron2.evaluation import COCOEvaluator, inference_on_dataset
-from detectron2.modeling import GeneralizedRCNN
+from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
+from detectron2.utils.events import EventStorage
 from PIL import Image
 from safetensors.torch import load_file
 
 import detcap
 from detcap import register_coco_captions
-from tests.helpers import HEADS, ROOT, SMALL, photo, picture, read_json, tiny_model, write_json
+from tests.helpers import (
+    HEADS,
+    ROOT,
+    SMALL,
+    photo,
+    picture,
+    read_json,
+    tiny_config,
+    tiny_model,
+    write_json,
+)
 from tests.test_experiments import SIZES
 
 PROJECTS = ROOT / "projects"
@@ -99,6 +110,7 @@ def test_retinanet_with_lazyconfig(script, scenes, tmp_path):
     )
     path = tmp_path / "model_final.pth"
     assert "head.cls_score.weight" in torch.load(path)["model"]
+    assert list(detcap.CaptionBranch.from_pretrained(path).caption_heads) == ["NBT"]
     path.unlink()
 
 
@@ -131,13 +143,38 @@ def test_own_model(script, scenes, tmp_path):
     language = detcap.Language.from_state_dict(torch.load(tmp_path / "model_final.pth"))
     assert "half moon" in language.class_names and "orange" in language.vocabulary
 
-    lines = "".join(x.read_text() for x in PROJECTS.glob("own_model/*.py")).splitlines()
+    heads = detcap.CaptionBranch.from_pretrained(tmp_path / "model_final.pth")
+    assert heads.caption_heads["CGO"].left.sizes.hidden == 96 and heads.notes.seen()
+
+    files = (PROJECTS / "own_model" / name for name in ("model.py", "train.py"))
+    lines = "".join(x.read_text() for x in files).splitlines()
     added = [line for line in lines if line.endswith("  # captions")]
     assert len(added) < 15
     assert not re.search(
         r"(?i)caption|detcap|language",
         "".join(x for x in lines if x not in added and '"""' not in x and "files = " not in x),
     )
+
+
+def test_own_rcnn(monkeypatch):
+    monkeypatch.setattr(META_ARCH_REGISTRY, "_obj_map", {})
+    model = runpy.run_path(str(PROJECTS / "own_model/rcnn.py"))["TalkingRCNN"](tiny_config())
+    model.roi_heads.box_predictor.cls_score.weight.data *= 60  # so that it detects things
+    inputs, given = [picture(0), picture(1)], []
+    model.captions.register_forward_pre_hook(lambda _, args: given.append(args[1]))
+    rpn = model.proposal_generator
+    rpn.pre_nms_topk[True], rpn.post_nms_topk[True] = (
+        rpn.pre_nms_topk[False],
+        rpn.post_nms_topk[False],
+    )
+    with EventStorage():
+        losses = model(inputs)
+    assert model.roi_heads.training and {"loss_cls", "loss_nbt_template"} <= set(losses)
+    stock = GeneralizedRCNN.inference(model.eval(), inputs, do_postprocess=False)
+    for ours, theirs in zip(given[0], stock, strict=True):
+        assert len(theirs) and torch.equal(ours.pred_classes, theirs.pred_classes)
+        torch.testing.assert_close(ours.pred_boxes.tensor, theirs.pred_boxes.tensor)
+    assert [x.head for x in model(inputs[:1])[0]["captions"]] == ["NBT", "CGO"]
 
 
 def test_own_decoder_and_detector(script, scenes, tmp_path, graph_device):

@@ -90,12 +90,33 @@ def as_detected(found: Instances | None, item: Input) -> Instances:
     else:
         raise ValueError(
             f"the instances of {name} must be `Instances` with pred_boxes, scores and "
-            "pred_classes, or the true gt_boxes and gt_classes; proposals will not do"
+            "pred_classes, or the true gt_boxes and gt_classes; proposals will not do, but "
+            "`detcap.detect_proposals` turns them into detections"
         )
     assert found is not None
     scale = [new / old for new, old in zip(size[::-1], found.image_size[::-1], strict=True)]
     boxes = boxes.detach().float() * boxes.new_tensor(scale * 2, dtype=torch.float32)
     return make_instances(size, boxes, scores.detach().float(), labels.long())
+
+
+def checked_detections(
+    instances: Sequence[Instances] | None, inputs: Sequence[Input], classes: int
+) -> list[Instances]:
+    """`as_detected` for a batch.
+
+    Args:
+        instances: a user's, for each input; or None for the true ones.
+        inputs: Detectron2's dicts.
+        classes: how many there are.
+    """
+    given = [None] * len(inputs) if instances is None else instances
+    if len(given) != len(inputs):
+        raise ValueError(f"got instances for {len(given)} images, but {len(inputs)} inputs")
+    found = [as_detected(x, item) for x, item in zip(given, inputs, strict=True)]
+    labels = torch.cat([x.pred_classes for x in found])
+    if ((labels < 0) | (labels >= classes)).any():
+        raise ValueError(f"pred_classes must index the language's {classes} class names")
+    return found
 
 
 def widen(found: PaddedDetections, width: int) -> PaddedDetections:

@@ -12,11 +12,13 @@ from torch import nn
 from ..modeling.backbone.timm_layout import resnet_weights
 from ..modeling.base import CaptionModel
 from ..modeling.stored_language import check_head_shapes, fit_to_language, heads_file
+from ..text.language import STATE_KEY
 from ..utils import hub
 from ..utils.files import write_whole
 from ..utils.reading import local_path
 from ..utils.stored import (
     CHECKPOINT_VERSION,
+    NOTES_KEY,
     check_has_content,
     read_pickle,
     read_stored,
@@ -52,6 +54,8 @@ class CaptionCheckpointer(DetectionCheckpointer):
         data = {key: part.state_dict() for key, part in self.checkpointables.items()} | kwargs
         data["model"] = self.model.state_dict()
         config = None if self._cfg is None else self._cfg.dump()
+        if config and isinstance(self.model, CaptionModel):  # the entry below says it all
+            data["model"]._metadata["caption_branch"].pop(NOTES_KEY)
         data["detcap"] = {"version": CHECKPOINT_VERSION, "config": config, **self.provenance}
         path = os.path.join(self.save_dir, f"{name}.pth")
         self.logger.info("Saving checkpoint to %s", path)
@@ -118,6 +122,8 @@ class CaptionCheckpointer(DetectionCheckpointer):
         if isinstance(self.model, CaptionModel):
             fit_to_language(checkpoint["model"], self.model)
             check_head_shapes(checkpoint["model"], self.model.state_dict(), self._source)
+            if STATE_KEY in checkpoint["model"] and "seen" in checkpoint.get("detcap", {}):
+                self.model.branch.notes.restore(checkpoint["detcap"])
         if self._match_names:
             checkpoint["matching_heuristics"] = True
         incompatible = super()._load_model(checkpoint)

@@ -1,67 +1,51 @@
-"""A checkpoint's weights and config as one small file for inference.
+"""A checkpoint's weights and config as one small file for inference."""
 
-Format 1 is a safetensors file of the model's state dict. Its metadata entry "detcap" is JSON with
-"version", the "config" as YAML, and the weights' `provenance`.
-"""
-
-import json
 import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-import yaml
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode
 from safetensors import safe_open
-from safetensors.torch import save
 
-from ..config import add_detcap_config, overridden
+from ..config import overridden
+from ..modeling.branch import CaptionBranch
 from ..modeling.detectors.detr import names_detr
+from ..modeling.stored_export import PUBLIC, default_config, parse_config, shareable, write_export
+from ..modeling.stored_heads import StoredHeads
 from ..text.language import STATE_KEY
 from ..utils import hub
-from ..utils.files import StrPath, strings_in, write_whole
-from ..utils.stored import EXPORT_VERSION, read_stored, weights_file
+from ..utils.files import StrPath
+from ..utils.stored import check_exists, fetched, read_stored, weights_file
 from .origin import provenance
 
 logger = logging.getLogger(__name__)
 
-# Exports go to strangers. They keep a config's numbers, but its text only under these keys: any
-# text for the names of classes, and else plain names, which cannot be a folder or an address.
-_CLASS_KEYS = re.compile(r"MODEL\.CAPTION\.(HELD_OUT|SUBSTITUTES|REGIONS\.CLASSES)")
-_NAME_KEYS = re.compile(
-    r"MODEL\.(?!WEIGHTS$|CAPTION\.).+|INPUT\.(?!BOX_NOISE$).+|MODEL\.CAPTION\.(HEADS|SOURCE"
-    r"|TOKENIZER|DETECTOR_PATH|PRECISION|(REGIONS|DECODER|NBT)\..+|CGO\.(?!THRESHOLD_DATASET$).+)"
-)
-_PLAIN_NAME = re.compile(r"[\w.+ -]+")
-# Published weights and word vectors may be named anywhere.
-_PUBLIC = re.compile(
-    r"(hf://|detectron2://|https://(dl\.fbaipublicfiles\.com|nlp\.stanford\.edu)/)[\w./@+-]+"
-)
-
 
 def stored_config(weights: str) -> CfgNode:
     """The config that a checkpoint or an export was trained with, set to load it."""
-    weights = weights_file(weights)
-    if not os.path.exists(weights) and "://" not in weights:
-        raise FileNotFoundError(f"the weights {weights} do not exist")
+    check_exists(weights := fetched(weights))
     stored = read_stored(weights)
-    text = stored.get("detcap", {}).get("config")
-    if not text or STATE_KEY not in stored["model"]:
+    about = stored.get("detcap", {})
+    if not about.get("config") or STATE_KEY not in stored["model"]:
         raise ValueError(f"{weights} {_why_no_model(weights, stored)}")
-    cfg = _default_config()
-    cfg.set_new_allowed(True)  # Detectron2's releases, and other projects, have keys of their own
-    try:
-        cfg.merge_from_other_cfg(CfgNode.load_cfg(text))
-    except yaml.YAMLError as error:
-        raise ValueError(f"the config in {weights} is not plain YAML: {error}") from None
-    cfg.MODEL.WEIGHTS, cfg.MODEL.CAPTION.WEIGHTS = weights, ""
+    cfg = parse_config(about["config"], weights)
+    options = cfg.MODEL.CAPTION
+    if "map" in about and options.REGIONS.IN_FEATURE and not options.FEATURES:
+        raise ValueError(
+            f"{weights} holds heads that read the map {options.REGIONS.IN_FEATURE!r}, but not the "
+            "model that gives it. Put them into that with `CaptionBranch.from_pretrained` or "
+            "MODEL.CAPTION.WEIGHTS."
+        )
+    cfg.MODEL.WEIGHTS, options.WEIGHTS = weights, ""
     return cfg
 
 
 def export(weights: str, target: StrPath, half: bool = True, overrides: Sequence[str] = ()) -> None:
-    """Write a checkpoint as an export.
+    """Write a checkpoint as an export. Of a model that has no config, that holds the heads alone.
 
     Args:
         weights: a checkpoint, an export, "starter" or "layout".
@@ -69,51 +53,25 @@ def export(weights: str, target: StrPath, half: bool = True, overrides: Sequence
         half: store matrices in fp16.
         overrides: `KEY VALUE ...` for the stored config, such as a search chosen on val.
     """
-    own, state = stored_config(weights), read_stored(weights)["model"]
-    cfg = _shareable(own, _default_config())
+    heads = StoredHeads.read(weights)
+    if "map" in heads.about:
+        heads = heads.shared()
+        heads = replace(heads, cfg=overridden(heads.cfg, overrides))
+        if not heads.cfg.MODEL.CAPTION.FEATURES:
+            heads.build(CaptionBranch)  # refuses heads that would not load
+        write_export(target, heads.cfg, heads.state, heads.about, half)
+        return
+    own = heads.cfg
+    own.MODEL.WEIGHTS, own.MODEL.CAPTION.WEIGHTS = weights_file(weights), ""
+    cfg = shareable(own, default_config())
     for key in "DETECTOR", "DETR", "FEATURES":
         if f"MODEL.CAPTION.{key}" not in overrides[::2]:
-            cfg.MODEL.CAPTION[key] = _hub_model(key, own.MODEL.CAPTION[key], state)
+            cfg.MODEL.CAPTION[key] = _hub_model(key, own.MODEL.CAPTION[key], heads.state)
     cfg.OUTPUT_DIR, cfg.SOLVER.LAYOUTS_PER_BATCH = "", 0  # since no data set is named
     about = provenance(own, weights)
     origin = re.split("[?#]", about["origin"])[0].rstrip("/")
-    about["origin"] = origin if _PUBLIC.fullmatch(origin) else re.split(r"[/\\@]", origin)[-1]
-    about |= {"version": EXPORT_VERSION, "config": overridden(cfg, overrides).dump()}
-
-    def small(tensor: torch.Tensor) -> torch.Tensor:
-        # Vectors stay as they are: they weigh little, and a norm's variance can leave fp16's range.
-        fits = tensor.is_floating_point() and tensor.ndim > 1 and tensor.half().isfinite().all()
-        return (tensor.half() if half and fits else tensor.clone()).contiguous()
-
-    tensors = {key: small(value) for key, value in state.items()}
-    with write_whole(target) as file:
-        file.write(save(tensors, {"detcap": json.dumps(about)}))
-
-
-def _default_config() -> CfgNode:
-    add_detcap_config(cfg := get_cfg())
-    return cfg
-
-
-def _shareable(node: CfgNode, defaults: Mapping[str, Any], prefix: str = "") -> CfgNode:
-    """A copy in which all text that is not allowed has its default, or else is empty."""
-    copy = CfgNode()
-    for name, value in node.items():
-        key = prefix + name
-        texts = [x for x in strings_in(value) if x and not _PUBLIC.fullmatch(x)]
-        is_own_part = name not in defaults and key.startswith("MODEL.")  # another project's key
-        may_name = is_own_part or _NAME_KEYS.fullmatch(key)
-        if isinstance(value, CfgNode):
-            copy[name] = _shareable(value, defaults.get(name, {}), f"{key}.")
-        elif _CLASS_KEYS.fullmatch(key) or all(
-            may_name and _PLAIN_NAME.fullmatch(x) for x in texts
-        ):
-            copy[name] = value
-        else:
-            copy[name] = defaults.get(name, type(value)())
-            if is_own_part:
-                logger.warning("%s may be a path, so it is left empty; --set keeps a value", key)
-    return copy
+    about["origin"] = origin if PUBLIC.fullmatch(origin) else re.split(r"[/\\@]", origin)[-1]
+    write_export(target, overridden(cfg, overrides), heads.state, about, half)
 
 
 def _hub_model(key: str, reference: str, state: Mapping[str, torch.Tensor]) -> str:
@@ -122,11 +80,13 @@ def _hub_model(key: str, reference: str, state: Mapping[str, torch.Tensor]) -> s
     if not is_model or reference.startswith(hub.PREFIX):
         return reference
     if key == "DETR":  # the heads were not trained on this one, so any copy will do
-        return _default_config().MODEL.CAPTION.DETR
-    repo, digest = hub.USUAL_DETR if key == "DETECTOR" else hub.USUAL_DINOV2
+        return default_config().MODEL.CAPTION.DETR
     # A hub model's only entry in the state dict is the hash of its weights.
-    if any(x.shape == (32,) and x.tolist() == list(bytes.fromhex(digest)) for x in state.values()):
-        return hub.PREFIX + repo
+    digests = [x.tolist() for x in state.values() if x.shape == (32,)]
+    usual = [hub.USUAL_DETR] if key == "DETECTOR" else [hub.USUAL_SIGLIP, hub.USUAL_DINOV2]
+    for repo, digest in usual:
+        if list(bytes.fromhex(digest)) in digests:
+            return hub.PREFIX + repo
     folder = os.path.join(os.curdir, os.path.basename(os.path.normpath(reference)))
     message = "The export needs a copy of %s as %s; to name another place, --set MODEL.CAPTION.%s"
     logger.warning(message, reference, folder, key)
@@ -151,5 +111,5 @@ def _why_no_model(weights: str, stored: Mapping[str, Any]) -> str:
     )
     return (
         f"{cause}, so detcap cannot build its model. Build that yourself and load the file into "
-        "it, or save one of detcap's own models with `CaptionCheckpointer(model, cfg=cfg)`."
+        "it, or take out the heads alone with `detcap export`."
     )

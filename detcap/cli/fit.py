@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import shlex
+import tempfile
 from collections import Counter
 
 import torch
@@ -14,11 +15,14 @@ from ..engine.experiment import run_experiment
 from ..engine.folder import check_folder, has_checkpoint, hold_folder
 from ..engine.setup import log_file, logging_to, ready, start_process
 from ..engine.trainer import with_last_checkpoint
+from ..finetune.classes import other_classes, with_true_boxes, write_for_classes
 from ..finetune.own_detector import own_data_config
 from ..finetune.photos import RecordInputs, read_parts, with_objects
 from ..finetune.rounds import BEST
 from ..finetune.trainer import FineTuner, tuning_config
+from ..modeling.stored_heads import StoredHeads
 from ..predict.pretrained import load_pretrained
+from ..text.language import Language
 from ..text.names import read_names
 from ..utils.files import strings_in
 from ..utils.stored import read_stored, weights_file
@@ -49,12 +53,16 @@ def run(args: argparse.Namespace) -> None:
         handler.setLevel(logging.WARNING)
         handler.addFilter(_OursOnce())
     best = os.path.join(args.output, f"{BEST}.pth")
-    with logging_to(handler):
+    flags = ["--weights", best, *(["--objects", args.objects] if args.objects else [])]
+    with logging_to(handler), tempfile.TemporaryDirectory() as scratch:
         if args.detector_config and not args.weights:
             _train_heads(args, resume, best)
         else:
-            _report(_fine_tune(args, resume), args.weights or "the starter model")
-    flags = ["--weights", best, *(["--objects", args.objects] if args.objects else [])]
+            trainer, has_other_classes = _fine_tune(args, resume, scratch)
+            start = (args.weights or "the starter model") + " with your classes" * has_other_classes
+            _report(trainer, start)
+            if has_other_classes and not args.detector_config:  # its own detector cannot find them
+                flags += ["--detections", "BOXES"]
     print(f"Done. Try it: detcap caption {shlex.join(flags)} PHOTO")
 
 
@@ -86,17 +94,38 @@ def _train_heads(args: argparse.Namespace, resume: bool, best: str) -> None:
         print(f"Held-back photos: CIDEr {kept['score']:.1f}, after {kept['iteration'] + 1} steps.")
 
 
-def _fine_tune(args: argparse.Namespace, resume: bool) -> FineTuner:
-    for name in "head", "synonyms":
-        if getattr(args, name):
-            raise ValueError(
-                f"--{name} is for new heads, with --detector-config and without --weights; a "
-                "trained model keeps its heads and classes"
-            )
-    if args.classes and not args.detections:
+def _new_classes(args: argparse.Namespace, heads: StoredHeads) -> list[str]:
+    """The classes that replace the heads' own, if any. Options that do not apply are refused."""
+    files = "images", "captions", "instances", "classes", "detector_config", "detector_weights"
+    keys = Keys(args.caption_key, args.photo_key)
+    classes = other_classes(heads, keys=keys, **{name: getattr(args, name) for name in files})
+    if args.head or (args.synonyms and not classes):
         raise ValueError(
-            "--classes names the class numbers of --detections; a trained model keeps its classes"
+            f"{'--head' if args.head else '--synonyms'} is for new heads, with --detector-config "
+            "and without --weights; this model keeps its heads, and the names of its classes"
         )
+    has_boxes = args.detections or args.detector_config
+    if classes and not (has_boxes or args.instances):
+        raise ValueError(
+            "nothing gives boxes of your classes; pass --detector-config, --detections or "
+            "--instances"
+        )
+    if args.classes and not (classes or has_boxes):
+        raise ValueError(
+            "--classes names the class numbers of --detections, or the classes that replace those "
+            "of starter or layout; this model keeps its own"
+        )
+    return classes
+
+
+def _fine_tune(args: argparse.Namespace, resume: bool, scratch: str) -> tuple[FineTuner, bool]:
+    """The finished trainer, and whether the heads got other classes. `scratch` is a folder."""
+    weights, overrides = args.weights or "starter", args.opts
+    heads = StoredHeads.read(weights)
+    known = len(Language.from_state_dict(heads.state).vocabulary)
+    if classes := _new_classes(args, heads):
+        weights = os.path.join(scratch, "start.safetensors")
+        overrides = write_for_classes(heads, classes, args.synonyms or "", overrides, weights)
     names = None if args.objects is None else read_names(args.objects)
     asked = dict(zip(args.opts[::2], args.opts[1::2], strict=False))
     device = asked.get("MODEL.DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
@@ -104,8 +133,8 @@ def _fine_tune(args: argparse.Namespace, resume: bool) -> FineTuner:
     precision = asked.get("MODEL.CAPTION.PRECISION", "auto")
     if precision == "int8":
         raise ValueError("int8 cannot train; fit without it, and caption with --precision int8")
-    start, cfg = load_pretrained(args.weights or "starter", device, precision, *detector)
-    cfg = tuning_config(cfg, os.path.abspath(args.output), args.opts)
+    start, cfg = load_pretrained(weights, device, precision, *detector)
+    cfg = tuning_config(cfg, os.path.abspath(args.output), overrides)
     train, val = read_parts(
         start.language,
         images=args.images,
@@ -115,6 +144,8 @@ def _fine_tune(args: argparse.Namespace, resume: bool) -> FineTuner:
         classes=args.classes,
         keys=Keys(args.caption_key, args.photo_key),
     )
+    if classes and not (args.detections or args.detector_config):
+        train, val = (with_true_boxes(part, classes) for part in (train, val))
     inputs = RecordInputs(train, val)
     if resume:
         inputs.check(with_last_checkpoint(cfg).MODEL.WEIGHTS)
@@ -122,11 +153,11 @@ def _fine_tune(args: argparse.Namespace, resume: bool) -> FineTuner:
         start_process(cfg, quiet=True)
         if names:
             train, val = with_objects(cfg, start, names, train, val)
-        trainer = FineTuner(cfg, start, train, val)
+        trainer = FineTuner(cfg, start, train, val, known)
         trainer.register_hooks([inputs])
         trainer.resume_or_load(resume)
         trainer.train()
-    return trainer
+    return trainer, bool(classes)
 
 
 def _report(trainer: FineTuner, start: str) -> None:

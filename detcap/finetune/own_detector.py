@@ -72,7 +72,7 @@ def own_data_config(
     entry = {key: os.path.abspath(path) for key, path in files.items() if path}
     columns = {"CAPTION_KEY": keys.caption, "PHOTO_KEY": keys.photo}
     entry |= {key: column for key, column in columns.items() if column}
-    names = _class_names(detector, instances, classes)
+    names = detector_classes(detector, instances, classes)
     cfg.DATASETS.DECLARE = [
         {"NAME": f"own_{part}", "PART": part, **entry, "CLASSES": list(names)} for part in _PARTS
     ]
@@ -96,8 +96,13 @@ def own_data_config(
     return overridden(cfg, overrides)
 
 
-def _class_names(detector: CfgNode, instances: str | None, classes: str | None) -> list[str]:
-    """A name for each of the detector's classes, or none if the instances file has them all."""
+def detector_classes(detector: CfgNode, instances: str | None, classes: str | None) -> list[str]:
+    """A name for each of the detector's classes, or none if the instances file has them all.
+
+    Args:
+        detector: its own config.
+        instances, classes: the options of `detcap fit`.
+    """
     metadata = map(MetadataCatalog.get, detector.DATASETS.TRAIN)
     built_in: list[str] = next(filter(None, (x.get("thing_classes") for x in metadata)), [])
     count = class_count(detector)

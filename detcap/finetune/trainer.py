@@ -74,11 +74,18 @@ class FineTuner(CaptionTrainer):
         cfg: from `tuning_config`.
         start: the trained model, which stays as it is.
         train, val: the user's captioned records.
+        known: how many of its words it has learned. Default: all.
     """
 
     def __init__(
-        self, cfg: CfgNode, start: CaptionModel, train: list[Record], val: list[Record]
+        self,
+        cfg: CfgNode,
+        start: CaptionModel,
+        train: list[Record],
+        val: list[Record],
+        known: int | None = None,
     ) -> None:
+        self._known = known or len(start.language.vocabulary)
         self._start, self._parts = start, (train, val)
         self._captions = [text for record in train for text in record["captions"]]
         self._detector = cfg.MODEL.CAPTION.DETECTOR
@@ -107,7 +114,7 @@ class FineTuner(CaptionTrainer):
         logger.info("%r", self.style)
 
         vocabulary = model.language.vocabulary
-        self.new_words = vocabulary.words[len(start.language.vocabulary) :]
+        self.new_words = vocabulary.words[self._known :]
         _train_only(model, {*self.new_words, *(x for x in self.style.habitual if x in vocabulary)})
         return model
 

@@ -3,25 +3,27 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from detectron2.config import CfgNode, configurable, get_cfg
+from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.structures import Instances
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..batching.detections import as_detected, from_instances
+from ..batching.detections import checked_detections, from_instances
 from ..batching.images import Input, image_sizes
 from ..batching.requests import Request, RequestEncoder
 from ..batching.scene import Scene
 from ..batching.searches import Searches, with_searches
 from ..batching.training import StockInputs, TargetEncoder
-from ..config import add_detcap_config, one_of, within
+from ..config import one_of, within
 from ..layers.copies import cast_together
-from ..runtime.graphs import to_device
+from ..runtime.execution import Execution
+from ..runtime.graphs import GraphCache, to_device
 from ..structures import (
     Caption,
     CaptionTargets,
@@ -34,12 +36,16 @@ from ..structures import (
 )
 from ..text.language import Language
 from ..text.substitutes import Substitutes
-from .decoders import Decoder
-from .heads import CaptionHead, build_caption_heads
+from ..utils.files import StrPath
+from ..utils.stored import NOTES_KEY
+from .branch_heads import Heads, heads_of_config, named_heads
+from .heads import CaptionHead
 from .heads.base import search_options
 from .regions import RegionPooler, shape_of
 from .self_critical import SelfCritical
+from .stored_heads import StoredHeads, save_heads
 from .stored_language import StoredLanguage, has_heads
+from .stored_notes import Notes, write_notes
 from .tagger import WordTagger
 
 _KEY = "MODEL.CAPTION"
@@ -69,7 +75,7 @@ class CaptionBranch(nn.Module):
         language: Language,
         input_shape: dict[str, ShapeSpec],
         in_feature: str | None = None,
-        heads: Sequence[str | CaptionHead] | Mapping[str, CaptionHead] = ("NBT",),
+        heads: Heads = ("NBT",),
         *,
         options: SearchOptions | None = None,
         top_beams: int = 1,
@@ -81,6 +87,8 @@ class CaptionBranch(nn.Module):
         word_vectors: str = "",
         self_critical: SelfCritical | None = None,
         tagger: WordTagger | None = None,
+        cuda_graph: bool = True,
+        config: CfgNode | None = None,
         **regions: Any,
     ) -> None:
         """
@@ -93,6 +101,8 @@ class CaptionBranch(nn.Module):
             top_beams, captions_per_image, source, classes, held_out, substitutes, word_vectors:
                 as the config keys of these names.
             tagger: for heads that were built to read its tags.
+            cuda_graph: on a GPU, replay the search of a call as a graph.
+            config: the one that the parts were built from, which `save_pretrained` keeps.
             regions: `max_regions`, `score_thresh`, `test_score_thresh`, `nms_thresh`,
                 `grid_size`, and `grad_scale`, the factor on gradients that enter the maps.
         """
@@ -103,7 +113,8 @@ class CaptionBranch(nn.Module):
         self.top_beams = within(f"{_KEY}.TOP_BEAMS", top_beams, 1, self.options.beam_size)
         self.caption_language = StoredLanguage(language)
         self.region_pooler = RegionPooler(in_feature, input_shape, **regions)
-        self.caption_heads: Any = nn.ModuleDict(self._heads_by_name(heads))
+        heads = named_heads(heads, language, self.region_pooler, self.options.max_length)
+        self.caption_heads: Any = nn.ModuleDict(heads)
         self.caption_tagger, self.self_critical = tagger, self_critical
         for name, head in self.caption_heads.items():
             if self_critical is not None:
@@ -122,6 +133,9 @@ class CaptionBranch(nn.Module):
         )
         self.source, self.classes = source, classes
         self.substitutes = Substitutes(language, substitutes, word_vectors)
+        self.execution, self.graphs = Execution(cuda_graph=cuda_graph), GraphCache()
+        self.notes = Notes(config, held_out, substitutes, captions_per_image)
+        self._register_state_dict_hook(write_notes)
         self.searches()  # a head may refuse the options
 
     @classmethod
@@ -139,11 +153,46 @@ class CaptionBranch(nn.Module):
             "test_score_thresh": regions.SCORE_THRESH_TEST,
             "language": language,
             "input_shape": input_shape,
-            "heads": build_caption_heads(cfg, shape, language, options.HEADS),
+            "heads": heads_of_config(cfg, shape, language),
             "options": search_options(cfg),
             "self_critical": SelfCritical.from_config(cfg, language),
             "tagger": WordTagger.from_config(cfg, language, shape.channels or 0),
+            "cuda_graph": options.CUDA_GRAPH,
+            "config": cfg,
         }
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: StrPath,
+        input_shape: dict[str, ShapeSpec] | None = None,
+        class_names: Sequence[str] | None = None,
+        *,
+        like: Mapping[str, str | None] | None = None,
+        synonyms: StrPath = "",
+        **arguments: Any,
+    ) -> "CaptionBranch":
+        """Trained heads, on the CPU and in training mode like any new module.
+
+        Args:
+            path: "layout", a checkpoint, an export, a saved folder, or `hf://owner/name`.
+            input_shape: your feature maps. Heads that read none get layers that start at zero.
+            class_names: your detector's. Each starts from the nearest that the heads know.
+            like: for some of those, the known class to start from; None for the mean of all.
+            synonyms: a file with their other names, one class a line.
+            arguments: `sentences`, captions whose words join the vocabulary; `heads`, the names
+                of those to keep; and `in_feature` or any later argument of the constructor.
+        """
+        stored = StoredHeads.read(path)
+        if class_names is not None:
+            stored = stored.for_classes(cls, class_names, like or {}, synonyms)
+        elif like or synonyms:
+            raise ValueError("`like` and `synonyms` describe your own classes; pass class_names")
+        return stored.build(cls, input_shape, **arguments)
+
+    def save_pretrained(self, folder: StrPath, half: bool = False) -> None:
+        """Write the heads and a model card. `half` stores matrices in fp16."""
+        save_heads(self, folder, half)
 
     @property
     def language(self) -> Language:
@@ -180,7 +229,11 @@ class CaptionBranch(nn.Module):
             options: the search to make, in place of the usual one.
         """
         inputs, device = batched_inputs, next(self.parameters()).device
-        found = self._detections(features, instances, inputs)
+        if level := self.region_pooler.in_feature:
+            one_of("the branch's in_feature", level, features)
+        if self.training and not any("captions" in item for item in inputs):
+            raise ValueError('no input has "captions" to train on; to write some, call `eval()`')
+        found = checked_detections(instances, inputs, len(self.language.class_names))
         sizes = torch.tensor(image_sizes(inputs), device=device)
         if self.training:
             padded = to_device(from_instances(found), device)
@@ -195,13 +248,19 @@ class CaptionBranch(nn.Module):
             for r, x in zip(requests, found, strict=True)
         ]
         encoded = to_device(self.encode(requests, searches), device)
+        graphs = self.execution.uses_graphs(device)
         with torch.no_grad():
-            ids = self.search(features, from_instances(found), sizes, encoded, eager=True)
+            # Regions have one shape whatever the image's, so the heads need few graphs.
+            seen = self.regions(features, from_instances(found), sizes, encoded, eager=not graphs)
+            eager = partial(self.run_heads, *seen, eager=True)
+            self.graphs.watch(self)
+            ids = self.graphs.run(self.run_heads, *seen, eager=eager) if graphs else eager()
         return [output["captions"] for output in self.decode(requests, found, ids)]
 
     def targets(self, inputs: Sequence[Input], fixed: bool = False) -> CaptionTargets:
         """The inputs' captions and true boxes as tensors, with `fixed` shapes for a graph."""
         targets = self.target_encoder(inputs, fixed)
+        self.notes.learned_from(inputs if self.training else ())
         return targets._replace(inputs=StockInputs(inputs)) if self.self_critical else targets
 
     def losses(self, regions: Regions, targets: CaptionTargets) -> Losses:
@@ -348,54 +407,14 @@ class CaptionBranch(nn.Module):
         requests = requests._replace(options=critic.options)
         return {"reward": critic.loss(self.caption_heads[name], regions, targets, plain, requests)}
 
-    def _heads_by_name(
-        self, heads: Sequence[str | CaptionHead] | Mapping[str, CaptionHead]
-    ) -> Mapping[str, CaptionHead]:
-        if not isinstance(heads, Mapping):
-            listed = [heads] if isinstance(heads, str | CaptionHead) else list(heads)
-            names = [x if isinstance(x, str) else type(x).__name__ for x in listed]
-            if not names or len(set(names)) < len(names):
-                raise ValueError(f"heads is {names}; give one or more, or a dict to name twins")
-            heads = {x: self._default_head(h) for x, h in zip(names, listed, strict=True)}
-        for name, head in heads.items():
-            own = getattr(head, "language", self.language)
-            if own is not self.language and (difference := self.language.difference(own)):
-                raise ValueError(f"the head {name} has another language: {difference}")
-            level, channels = self.region_pooler.in_feature, self.region_pooler.shape.channels
-            for part in head.modules():
-                if isinstance(part, Decoder) and part.sizes.channels not in (0, channels):
-                    raise ValueError(
-                        f"the head {name} reads {part.sizes.channels} channels, but the map "
-                        f"{level!r} has {channels}; build it with that many"
-                    )
-        return heads
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.graphs.clear()  # a branch that leaves the GPU gives their memory back
+        return super()._apply(*args, **kwargs)
 
-    def _default_head(self, head: str | CaptionHead) -> CaptionHead:
-        if not isinstance(head, str):
-            return head
-        add_detcap_config(cfg := get_cfg())
-        cfg.MODEL.CAPTION.MAX_LENGTH = self.options.max_length
-        if not self.region_pooler.shape.channels:
-            cfg.MODEL.CAPTION.DECODER.NAME = "TransformerDecoder"
-        return build_caption_heads(cfg, self.region_pooler.shape, self.language, [head])[head]
-
-    def _detections(
-        self, features: Maps, instances: Sequence[Instances] | None, inputs: Sequence[Input]
-    ) -> list[Instances]:
-        """A user's detections, checked, and copied so that nothing of theirs is changed."""
-        if level := self.region_pooler.in_feature:
-            one_of("the branch's in_feature", level, features)
-        given = [None] * len(inputs) if instances is None else instances
-        if len(given) != len(inputs):
-            raise ValueError(f"got instances for {len(given)} images, but {len(inputs)} inputs")
-        if self.training and not any("captions" in item for item in inputs):
-            raise ValueError('no input has "captions"; the data set and its mapper must give them')
-        found = [as_detected(x, item) for x, item in zip(given, inputs, strict=True)]
-        labels, count = torch.cat([x.pred_classes for x in found]), len(self.language.class_names)
-        if ((labels < 0) | (labels >= count)).any():
-            raise ValueError(f"pred_classes must index the language's {count} class names")
-        return found
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        has_heads(state, prefix)  # raises if they come without their language
-        super()._load_from_state_dict(state, prefix, *args)
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
+        # `has_heads` raises if they come without their language.
+        if has_heads(state, prefix) and NOTES_KEY in metadata:
+            self.notes.restore(metadata[NOTES_KEY])
+        super()._load_from_state_dict(state, prefix, metadata, *args)

@@ -87,7 +87,8 @@ def with_head_sizes(cfg: CfgNode, weights: str | None = None) -> CfgNode:
     if STATE_KEY not in stored.get("model", {}):
         raise ValueError(
             f"MODEL.CAPTION.WEIGHTS {path} is not a model that detcap saved; name layout, an "
-            "export or a checkpoint, and give a detector's weights as MODEL.WEIGHTS"
+            "export or a checkpoint, and give a detector's weights as MODEL.WEIGHTS. `detcap "
+            "export` takes the heads out of your own model's checkpoint."
         )
     if not (text := stored.get("detcap", {}).get("config")):
         return cfg
@@ -96,7 +97,12 @@ def with_head_sizes(cfg: CfgNode, weights: str | None = None) -> CfgNode:
     decoder = {"NAME": "UpDownDecoder", **theirs.DECODER}
     sized.MODEL.CAPTION.DECODER.update({x: decoder[x] for x in _DECODER_SIZES if x in decoder})
     sized.MODEL.CAPTION.WORD_DIM = theirs.WORD_DIM
-    sized.MODEL.CAPTION.TAGGER.update(theirs.get("TAGGER", {}))
+    # The branch's other children, as "caption_tagger", have their sizes in a node of their name.
+    for name in {key.partition(".")[0].removeprefix("caption_").upper() for key in stored["model"]}:
+        if isinstance(theirs.get(name), CfgNode) and name in sized.MODEL.CAPTION:
+            sized.MODEL.CAPTION[name].update(theirs[name])
+    if theirs.get("HEAD_ARGUMENTS"):
+        sized.MODEL.CAPTION.HEAD_ARGUMENTS = theirs.HEAD_ARGUMENTS
     if cfg.is_frozen():
         sized.freeze()
     return sized
@@ -105,23 +111,38 @@ def with_head_sizes(cfg: CfgNode, weights: str | None = None) -> CfgNode:
 def load_heads(branch: Any, cfg: CfgNode) -> bool:
     """Load MODEL.CAPTION.WEIGHTS into a new `CaptionBranch`. False if there is nothing to load."""
     path = heads_file(cfg, cfg.MODEL.WEIGHTS)
-    if path in (cfg.MODEL.WEIGHTS, NEW_HEADS):
+    is_apart = path != cfg.MODEL.WEIGHTS
+    # With a language of its own, a model is built without a look at MODEL.WEIGHTS.
+    if path == NEW_HEADS or (cfg.MODEL.CAPTION.LANGUAGE and not is_apart):
         return False
-    state, own = dict(read_stored(path)["model"]), branch.state_dict()
+    stored = read_stored(path)
+    if is_apart:
+        fill_branch(branch, stored["model"], f"MODEL.CAPTION.WEIGHTS {path}")
+        logger.info("The caption heads come from %s", path)
+    branch.notes.restore(stored.get("detcap", {}))
+    return is_apart
+
+
+def fill_branch(branch: Any, state: dict[str, Any], source: str) -> None:
+    """Load stored heads into a new branch, which may have more words and read features too.
+
+    Args:
+        branch: a `CaptionBranch`.
+        state: may hold other weights too.
+        source: what to blame.
+    """
+    state, own = dict(state), branch.state_dict()
     stored = Language.from_state_dict(state)
     if not branch.language.difference(stored.extended(branch.language)):
         branch.language.base = stored
     fit_to_language(state, branch)
-    check_head_shapes(state, own, f"MODEL.CAPTION.WEIGHTS {path}")
+    check_head_shapes(state, own, source)
     # The layers that read features start at zero, so heads without pixels can do without them.
     if missing := [key for key, value in own.items() if key not in state and value.any()]:
         raise ValueError(
-            f"MODEL.CAPTION.WEIGHTS {path} lacks {missing[0]}; set MODEL.CAPTION.HEADS to heads "
-            "that it holds"
+            f"{source} lacks {missing[0]}; set MODEL.CAPTION.HEADS to heads that it holds"
         )
     branch.load_state_dict({key: state.get(key, value) for key, value in own.items()})
-    logger.info("The caption heads come from %s", path)
-    return True
 
 
 def check_head_shapes(state: dict[str, Any], own: dict[str, Any], source: str) -> None:
@@ -134,6 +155,9 @@ def check_head_shapes(state: dict[str, Any], own: dict[str, Any], source: str) -
     """
     heads = {key.split(".")[1] for key in own if key.startswith(_HEADS)}
     stored = [key for key in state if key.startswith(_HEADS) and key.split(".")[1] in heads]
+    # And those of the branch's other children. The language has its own check.
+    others = (key for key in own if key.startswith("caption_") and not key.startswith(_HEADS))
+    stored += [key for key in others if key in state and key != STATE_KEY]
     misfits = [key for key in stored if key not in own or state[key].shape != own[key].shape]
     if misfits:
         key = misfits[0]
@@ -187,7 +211,7 @@ def fit_to_language(state: dict[str, Any], model: Any) -> None:
     known = len(stored.vocabulary)
     added = len(language.vocabulary) - known
     for key, value in state.items():
-        if key.startswith("caption_heads.") and key in own and value.ndim:
+        if key.startswith("caption_") and key in own and key != STATE_KEY:
             for axis, (new, old) in enumerate(zip(own[key].shape, value.shape, strict=False)):
                 if added and new - old == added and old >= known:
                     # Words come first along such an axis, and new ones start as their mean.

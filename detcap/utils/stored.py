@@ -6,6 +6,7 @@ import pickle
 import re
 import zipfile
 from collections import OrderedDict
+from collections.abc import Mapping
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ from .files import check_version
 from .reading import local_path
 
 CHECKPOINT_VERSION = 1
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
+NOTES_VERSION = 1
+NOTES_KEY = "detcap"  # in a state dict's metadata, under the branch's name
 GRAPH_VERSION = 1
 _FOLDER = Path(__file__).parents[1] / "starter"
 SHIPPED = {"starter": _FOLDER / "model.safetensors", "layout": _FOLDER / "layout.safetensors"}
@@ -38,6 +41,23 @@ def weights_file(weights: str) -> str:
     return inside if weights and os.path.isfile(inside) else weights
 
 
+def fetched(weights: str) -> str:
+    """`weights_file`, with a local copy in place of `hf://owner/name`. That is never a pickle."""
+    weights = weights_file(weights)
+    repo = weights.removeprefix(hub.PREFIX).partition("@")[0]
+    # Those that are pinned hold no heads, so they are not fetched to be looked at.
+    if not weights.startswith(hub.PREFIX) or repo in hub.REVISIONS:
+        return weights
+    folder = hub.download(weights, option="a folder serves wherever weights are named")
+    return os.path.join(folder, hub.WEIGHTS)
+
+
+def check_exists(weights: str) -> None:
+    """Refuse a name that stands for nothing on this disk, unless it is an address."""
+    if not os.path.exists(weights_file(weights)) and "://" not in weights:
+        raise FileNotFoundError(f"the weights {weights} do not exist")
+
+
 def check_has_content(weights: str) -> None:
     """Refuse a folder or an empty file as weights."""
     if os.path.isdir(weights):
@@ -52,8 +72,7 @@ def read_stored(weights: str, mapped: bool = True) -> dict[str, Any]:
     Empty for weights that cannot be detcap's: the zoo's pickles and the hub's backbones.
     `mapped` reads a tensor only when it is used.
     """
-    weights = weights_file(weights)
-    check_has_content(weights)
+    check_has_content(weights := fetched(weights))
     if not weights or weights.startswith(hub.PREFIX) or weights.endswith(".pkl"):
         return {}
     try:
@@ -77,6 +96,28 @@ def read_stored(weights: str, mapped: bool = True) -> dict[str, Any]:
         state = {k: x for k, x in data["model_state"].items() if "num_batches_tracked" not in k}
         return {"model": state, "__author__": "pycls", "matching_heuristics": True}
     return data if "model" in data else {"model": data}
+
+
+def find_branch(state: Mapping[str, Any], name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The tensors and notes of the one `CaptionBranch` in a state dict, or in an entry of it."""
+    found = [
+        (part, key.removesuffix("caption_language._extra_state"))
+        for part in (state, *(x for x in state.values() if isinstance(x, Mapping)))
+        for key in map(str, part)
+        if key.endswith("caption_language._extra_state")
+    ]
+    if not found:
+        raise ValueError(f"{name} has no caption head; train one on it with `detcap fit`")
+    part, prefix = found[0]
+    notes = [x[NOTES_KEY] for x in getattr(part, "_metadata", {}).values() if NOTES_KEY in x]
+    if len(found) > 1 or not notes:
+        fault = "holds several sets of heads" if found[1:] else "does not say how it was built"
+        raise ValueError(
+            f"{name} {fault}; load it into its model, and call the branch's `save_pretrained`"
+        )
+    check_version(name, "description of heads", notes[0]["version"], NOTES_VERSION)
+    keys = (key for key in part if key.startswith(f"{prefix}caption_"))
+    return {key.removeprefix(prefix): part[key] for key in keys}, notes[0]
 
 
 def _read_export(path: str) -> dict[str, Any]:

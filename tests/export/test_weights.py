@@ -68,7 +68,8 @@ def test_all_that_shapes_a_model_travels(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "key, known", [("DETECTOR", hub.USUAL_DETR), ("FEATURES", hub.USUAL_DINOV2)]
+    "key, known",
+    [("DETECTOR", hub.USUAL_DETR), ("FEATURES", hub.USUAL_DINOV2), ("FEATURES", hub.USUAL_SIGLIP)],
 )
 def test_a_local_copy_of_a_hub_model_gets_its_name_back(tiny_weights, tmp_path, key, known):
     def exported(digest):

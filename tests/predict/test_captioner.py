@@ -155,8 +155,8 @@ def test_released_formats_caption_as_they_did(name):
 
 
 def test_a_newer_export_is_refused(tmp_path):
-    save_file({}, tmp_path / "new.safetensors", {"detcap": '{"version": 2}'})
-    with pytest.raises(ValueError, match=r"export format 2.*upgrade"):
+    save_file({}, tmp_path / "new.safetensors", {"detcap": '{"version": 99}'})
+    with pytest.raises(ValueError, match=r"export format 99.*upgrade"):
         Captioner.from_pretrained(tmp_path / "new.safetensors")
 
 
