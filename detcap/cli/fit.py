@@ -167,7 +167,8 @@ def _report(trainer: FineTuner, start: str) -> None:
     if not rounds.best_at:
         print(
             f"Held-back photos: CIDEr {cider:.1f} before, {rounds.last.means()[0]:.1f} after.\n"
-            f"Nothing was gained, so {BEST}.pth is {start}, unchanged. More photos may help."
+            f"Nothing was gained, so {BEST}.pth is {start}, with only your captions' "
+            "spelling. More photos may help."
         )
         return
     if words:

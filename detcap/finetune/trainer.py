@@ -20,21 +20,22 @@ from ..data.declarations import declared
 from ..engine import solver
 from ..engine.hooks import ClearFolder
 from ..engine.testing import history_of
-from ..engine.trainer import CaptionTrainer
+from ..engine.trainer import CaptionTrainer, with_last_checkpoint
 from ..modeling.base import CaptionModel
 from ..modeling.stored_language import fit_to_language
 from ..structures import Record
 from ..text.cider import CiderD
 from ..text.language import Language
+from ..text.tokenizer import written
 from ..utils.stored import read_stored
 from .photos import cached_parts
 from .replay import replay_examples, write_captions
 from .rounds import Rounds, score
-from .style import Style
+from .style import Style, adopt_spelling, takes_spelling
 
 logger = logging.getLogger(__name__)
 
-_LONGEST = 64  # words; search takes time and memory in proportion
+_LONGEST = 100  # tokens; search takes time and memory in proportion
 _WORD_RATE = 30  # a new word starts from nothing, and has only a round to catch up
 _STYLE_PHOTOS = 200
 _REPLAY_PHOTOS = 64
@@ -72,7 +73,7 @@ class FineTuner(CaptionTrainer):
 
     Args:
         cfg: from `tuning_config`.
-        start: the trained model, which stays as it is.
+        start: the trained model, which keeps its weights and takes the captions' spelling.
         train, val: the user's captioned records.
         known: how many of its words it has learned. Default: all.
     """
@@ -96,7 +97,8 @@ class FineTuner(CaptionTrainer):
         self._start_saver.provenance = history_of(stored, start)
         self._replay: list[Input] = []
 
-        lengths = [len(start.language.tokenize(text)) for text in self._captions]
+        tokenize = written if takes_spelling(start.language) else start.language.tokenize
+        lengths = [len(tokenize(text)) for text in self._captions]
         needed = min(int(np.percentile(lengths, 95)) + 2, _LONGEST)
         longest = max(cfg.MODEL.CAPTION.MAX_LENGTH, needed)
         super().__init__(overridden(stored, ["MODEL.CAPTION.MAX_LENGTH", longest]))
@@ -105,12 +107,17 @@ class FineTuner(CaptionTrainer):
         """Copy the model with more words, cache the photos, and find the user's style."""
         cfg, start = overridden(self.cfg, []), self._start
         cfg.MODEL.CAPTION.DETECTOR, tokenize = self._detector, start.language.tokenize
+        # A run that began without a spelling goes on without one.
+        last = read_stored(with_last_checkpoint(cfg).MODEL.WEIGHTS) if resume else None
+        if not last or Language.from_state_dict(last).spelling:
+            adopt_spelling(start.language, self._captions)
         model = self._with_more_words(cfg)
         self.photos, self.val_photos = cached_parts(cfg, model, *self._parts)
         self._sample = self.photos.at(torch.randperm(len(self.photos))[:_STYLE_PHOTOS].tolist())
-        theirs = [tuple(tokenize(text)) for x in self._sample.records for text in x["captions"]]
-        own = list(write_captions(start, self._sample))
+        texts = [text for x in self._sample.records for text in x["captions"]]
+        theirs, own = [tuple(tokenize(x)) for x in texts], list(write_captions(start, self._sample))
         self.style = Style.of(theirs, own, start.language.trained_names)
+        self.style = self.style.as_written(texts, start.language)
         logger.info("%r", self.style)
 
         vocabulary = model.language.vocabulary

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..config import overridden
 from ..data.vocabulary import new_language
 from ..text.language import STATE_KEY, Language
-from ..text.tokenizer import DEFAULT_TOKENIZER
+from ..text.tokenizer import DEFAULT_TOKENIZER, WORDS
 from ..utils.stored import read_stored
 
 logger = logging.getLogger(__name__)
@@ -180,7 +180,7 @@ def stored_language(cfg: CfgNode) -> Language | None:
         stored = Language.from_state_dict(state)
     except ValueError as error:
         raise ValueError(f"cannot read the weights {weights}: {error}") from error
-    if tokenizer not in (DEFAULT_TOKENIZER, stored.lexicon.tokenizer):
+    if tokenizer not in (DEFAULT_TOKENIZER, WORDS, stored.lexicon.tokenizer):  # the former default
         raise ValueError(
             f"MODEL.CAPTION.TOKENIZER is {tokenizer!r}, but {weights} was trained with "
             f"{stored.lexicon.tokenizer!r}"

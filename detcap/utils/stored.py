@@ -23,7 +23,6 @@ CHECKPOINT_VERSION = 1
 EXPORT_VERSION = 2
 NOTES_VERSION = 1
 NOTES_KEY = "detcap"  # in a state dict's metadata, under the branch's name
-GRAPH_VERSION = 1
 _FOLDER = Path(__file__).parents[1] / "starter"
 SHIPPED = {"starter": _FOLDER / "model.safetensors", "layout": _FOLDER / "layout.safetensors"}
 

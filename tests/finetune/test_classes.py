@@ -61,6 +61,6 @@ def test_a_tagger_survives_other_classes_more_words_and_every_file(fit, scenes, 
     assert str(tmp_path).encode() not in (tmp_path / "folder/model.safetensors").read_bytes()
     again = CaptionBranch.from_pretrained(tmp_path / "folder", {"siglip": other.encoder.shape})
     for branch in other.branch, again:
-        assert "circle" in branch.language.class_names and "orange" in branch.language.vocabulary
+        assert "circle" in branch.language.class_names and "of" in branch.language.vocabulary
         torch.testing.assert_close(branch.caption_tagger.state_dict(), tagger, rtol=0, atol=0)
         assert branch.notes.seen()["seen"] == read_stored(str(tuned))["detcap"]["seen"]
