@@ -153,7 +153,7 @@ def _fine_tune(args: argparse.Namespace, resume: bool, scratch: str) -> tuple[Fi
         start_process(cfg, quiet=True)
         if names:
             train, val = with_objects(cfg, start, names, train, val)
-        trainer = FineTuner(cfg, start, train, val, known)
+        trainer = FineTuner(cfg, start, train, val, known, resume)
         trainer.register_hooks([inputs])
         trainer.resume_or_load(resume)
         trainer.train()

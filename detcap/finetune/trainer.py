@@ -76,6 +76,7 @@ class FineTuner(CaptionTrainer):
         start: the trained model, which keeps its weights and takes the captions' spelling.
         train, val: the user's captioned records.
         known: how many of its words it has learned. Default: all.
+        resume: as in `resume_or_load`.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class FineTuner(CaptionTrainer):
         train: list[Record],
         val: list[Record],
         known: int | None = None,
+        resume: bool = False,
     ) -> None:
         self._known = known or len(start.language.vocabulary)
         self._start, self._parts = start, (train, val)
@@ -101,7 +103,7 @@ class FineTuner(CaptionTrainer):
         lengths = [len(tokenize(text)) for text in self._captions]
         needed = min(int(np.percentile(lengths, 95)) + 2, _LONGEST)
         longest = max(cfg.MODEL.CAPTION.MAX_LENGTH, needed)
-        super().__init__(overridden(stored, ["MODEL.CAPTION.MAX_LENGTH", longest]))
+        super().__init__(overridden(stored, ["MODEL.CAPTION.MAX_LENGTH", longest]), resume=resume)
 
     def prepare_model(self, resume: bool) -> CaptionModel:
         """Copy the model with more words, cache the photos, and find the user's style."""

@@ -1,7 +1,7 @@
 """Captions for any model that has feature maps and boxes."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -36,16 +36,14 @@ from ..structures import (
 )
 from ..text.language import Language
 from ..text.substitutes import Substitutes
-from ..utils.files import StrPath
-from ..utils.stored import NOTES_KEY
 from .branch_heads import Heads, heads_of_config, named_heads
 from .heads import CaptionHead
 from .heads.base import search_options
+from .pretrained import Pretrained
 from .regions import RegionPooler, shape_of
 from .self_critical import SelfCritical
-from .stored_heads import StoredHeads, save_heads
-from .stored_language import StoredLanguage, has_heads
-from .stored_notes import Notes, write_notes
+from .stored_language import StoredLanguage
+from .stored_notes import Notes
 from .tagger import WordTagger
 
 _KEY = "MODEL.CAPTION"
@@ -62,11 +60,11 @@ class CaptionIds(NamedTuple):
     tags: Tensor | None = None  # (B, V) the tagger's log-odds
 
 
-class CaptionBranch(nn.Module):
+class CaptionBranch(Pretrained):
     """Caption heads on a model's feature maps and detections, as one module.
 
     It pools regions, makes targets of the inputs' "captions", reads their requests, and decodes.
-    Its state dict carries the language.
+    Its state dict carries the language. `from_pretrained` gives trained heads.
     """
 
     @configurable
@@ -135,7 +133,6 @@ class CaptionBranch(nn.Module):
         self.substitutes = Substitutes(language, substitutes, word_vectors)
         self.execution, self.graphs = Execution(cuda_graph=cuda_graph), GraphCache()
         self.notes = Notes(config, held_out, substitutes, captions_per_image)
-        self._register_state_dict_hook(write_notes)
         self.searches()  # a head may refuse the options
 
     @classmethod
@@ -160,39 +157,6 @@ class CaptionBranch(nn.Module):
             "cuda_graph": options.CUDA_GRAPH,
             "config": cfg,
         }
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        path: StrPath,
-        input_shape: dict[str, ShapeSpec] | None = None,
-        class_names: Sequence[str] | None = None,
-        *,
-        like: Mapping[str, str | None] | None = None,
-        synonyms: StrPath = "",
-        **arguments: Any,
-    ) -> "CaptionBranch":
-        """Trained heads, on the CPU and in training mode like any new module.
-
-        Args:
-            path: "layout", a checkpoint, an export, a saved folder, or `hf://owner/name`.
-            input_shape: your feature maps. Heads that read none get layers that start at zero.
-            class_names: your detector's. Each starts from the nearest that the heads know.
-            like: for some of those, the known class to start from; None for the mean of all.
-            synonyms: a file with their other names, one class a line.
-            arguments: `sentences`, captions whose words join the vocabulary; `heads`, the names
-                of those to keep; and `in_feature` or any later argument of the constructor.
-        """
-        stored = StoredHeads.read(path)
-        if class_names is not None:
-            stored = stored.for_classes(cls, class_names, like or {}, synonyms)
-        elif like or synonyms:
-            raise ValueError("`like` and `synonyms` describe your own classes; pass class_names")
-        return stored.build(cls, input_shape, **arguments)
-
-    def save_pretrained(self, folder: StrPath, half: bool = False) -> None:
-        """Write the heads and a model card. `half` stores matrices in fp16."""
-        save_heads(self, folder, half)
 
     @property
     def language(self) -> Language:
@@ -410,11 +374,3 @@ class CaptionBranch(nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.graphs.clear()  # a branch that leaves the GPU gives their memory back
         return super()._apply(*args, **kwargs)
-
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
-    ) -> None:
-        # `has_heads` raises if they come without their language.
-        if has_heads(state, prefix) and NOTES_KEY in metadata:
-            self.notes.restore(metadata[NOTES_KEY])
-        super()._load_from_state_dict(state, prefix, metadata, *args)
