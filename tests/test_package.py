@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 from detectron2.config import get_cfg
@@ -11,7 +12,19 @@ from detectron2.projects.point_rend import add_pointrend_config
 
 import detcap
 from detcap.config.defaults import _defaults
-from tests.helpers import ROOT, SMALL, TOY_MODEL, config, photo, run, write_json
+from tests.helpers import (
+    CAPTIONS,
+    CLASSES,
+    ROOT,
+    SMALL,
+    TOY_MODEL,
+    config,
+    photo,
+    picture,
+    run,
+    tiny_model,
+    write_json,
+)
 
 
 def test_the_config_helper_can_be_called_twice():
@@ -90,8 +103,18 @@ def test_the_readmes_example(starter, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(detcap.Captioner, "from_pretrained", lambda: starter)
     photo().save("photo.jpg")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    exec(next(x for x in blocks if "from_pretrained" in x), {})
+    exec(next(x for x in blocks if "Captioner.from_pretrained" in x), {})
     assert starter("photo.jpg").text in capsys.readouterr().out
+
+
+def test_the_readmes_heads_in_an_own_model():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    backbone, item = tiny_model().backbone, picture()
+    names = {"self": SimpleNamespace(), "backbone": backbone, "batched_inputs": [item]}
+    names |= {"features": backbone(item["image"][None] / 255), "instances": None}
+    names |= {"class_names": CLASSES, "sentences": CAPTIONS}
+    exec(next(x for x in blocks if "CaptionBranch" in x), names)
+    assert names["output"]["loss_nbt_template"] > 0
 
 
 @pytest.mark.parametrize("page", ["captioning", "layouts"])
