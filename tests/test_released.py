@@ -13,7 +13,8 @@ RECORD = FIXTURES / "a38ffc1"
 
 def test_every_config_key_keeps_its_default():
     old, new = read_json(RECORD / "config_keys.json"), released.config_keys()
-    assert {key: new.get(key) for key in old} == old
+    changed = {"MODEL.CAPTION.TOKENIZER": "'written'"}  # with an upgrade step in the changelog
+    assert {key: new.get(key) for key in old} == old | changed
 
 
 def test_a_dumped_config_loads():

@@ -80,12 +80,16 @@ class Style:
 
     def as_written(self, texts: Sequence[str], language: Language) -> "Style":
         """With the exact text of its opening and closing, for a model that can write that."""
-        openings, closings = list[str](), list[str]()
-        for text in map(str.strip, texts if language.spelling else ()):
-            words = tuple(language.tokenize(text))
+        if not language.spelling:
+            return self
+        openings, closings, theirs = [], [], [tuple(written(text)) for text in texts]
+        # In another language the model's captions cannot be put after an opening, but it counts.
+        shared = [x for x in _shared_starts(theirs, []) if x[-1] in self.habitual]
+        start = self.opening or max(shared, key=len, default=())
+        for text, words in zip(map(str.strip, texts), theirs, strict=True):
             spans = token_spans(text, words)
-            if self.opening and _starts(words, self.opening):
-                openings.append(text[: spans[len(self.opening) - 1][1]])
+            if start and _starts(words, start):
+                openings.append(text[: spans[len(start) - 1][1]])
             if self.closing and _starts(words[::-1], self.closing[::-1]):
                 closings.append(text[spans[-len(self.closing)][0] :])
         opening, closing = (mode(x or [""]) for x in (openings, closings))
@@ -95,9 +99,12 @@ class Style:
         return bool(self.opening or self.closing or self.habitual)
 
     def __str__(self) -> str:
-        inner = sorted(self.habitual - {*self.opening, *self.closing})
         opening = self.opening_text or " ".join(self.opening)
-        return " ... ".join([opening, *inner, self.closing_text or " ".join(self.closing)]).strip()
+        closing = self.closing_text or " ".join(self.closing)
+        return " ... ".join([opening, *self._inner(), closing]).strip()
+
+    def _inner(self) -> list[str]:
+        return sorted(self.habitual - {*self.opening, *written(self.opening_text), *self.closing})
 
     def apply(self, words: Words) -> Words | None:
         """A caption in this style, or None if an opening and a closing are not enough for that."""
@@ -111,8 +118,8 @@ class Style:
 
     def followed(self, words: Words, text: str) -> float:
         """The share of the habits that a caption has, given its tokens and its text."""
-        habits = [word in words for word in self.habitual - {*self.opening, *self.closing}]
-        if self.opening:
+        habits = [word in words for word in self._inner()]
+        if self.opening or self.opening_text:
             habits.append(_starts(words, self.opening) and text.startswith(self.opening_text))
         if self.closing:
             ends = _starts(words[::-1], self.closing[::-1])

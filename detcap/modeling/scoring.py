@@ -62,7 +62,8 @@ class Scorer:
             sentence.words += read
             sentence.spans += [(spans[at][0], spans[at + len(printed) - 1][1])] * len(read)
             at += len(printed)
-        if not 0 < len(sentence.words) <= MAX_WORDS:
+        only_marks = any_region and not self.language.words(text)
+        if only_marks or not 0 < len(sentence.words) <= MAX_WORDS:
             raise ValueError(f"a text to score must have 1 to {MAX_WORDS} words: {text[:80]!r}")
 
         labels, seen = self.regions.labels[0].tolist(), list[int]()

@@ -54,6 +54,8 @@ def respell(caption: Caption, spelling: Spelling) -> Caption:
         ends[match.end()] = len(text)
 
     def moved(start: int, end: int) -> tuple[int, int]:
+        if not ends or start >= max(ends):
+            return 0, 0
         first = max((new for old, new in starts.items() if old <= start), default=0)
         return first, min((new for old, new in ends.items() if old >= end), default=len(text))
 

@@ -6,13 +6,19 @@ import numpy as np
 import pytest
 import torch
 
-from detcap import Captioner
+from detcap import Captioner, Language
 from detcap.text.cider import CiderD
 from detcap.text.tokenizer import tokenize
 from detcap.utils.stored import read_stored
 from tests.helpers import CAPTIONS, FIXTURES, TOY_MODEL, hub_file, photo, read_json
 
 FP32 = "MODEL.CAPTION.PRECISION", "fp32", "MODEL.DEVICE", "cpu"
+
+
+FORMS = {
+    "shop": "H&M Studio: {}. Shot at f/1.8, print $19.99 (20% off)!",
+    "catalogue": "catalogue photo showing {}",
+}
 
 
 def captioned(path):
@@ -33,7 +39,7 @@ def write_csv(path, rows):
 def fit(cli, scenes, tmp_path, monkeypatch):
     monkeypatch.setattr("detcap.finetune.trainer._REPLAYS", 24)
     own = captioned(scenes / "captions_train.json")
-    rows = [(name, f"zentrix offers {texts[0]}") for name, texts in own.items()]
+    rows = [(name, f"Z&X: {texts[0].capitalize()}.") for name, texts in own.items()]
     files = "--images", scenes / "images", "--output", tmp_path / "out", "--weights", TOY_MODEL
     files += "--captions", write_csv(tmp_path / "c.csv", [*rows, ("gone.png", "a circle")])
     small = *FP32, "SOLVER.IMS_PER_BATCH", 4, "SOLVER.WARMUP_ITERS", 1
@@ -49,8 +55,9 @@ def test_a_style_is_learned_both_heads_stay_and_the_run_resumes(fit, scenes, tmp
     captioner = Captioner.from_pretrained(tmp_path / "out/model_best.pth", precision="fp32")
     assert list(captioner.model.caption_heads) == ["NBT", "CGO"]
     results = captioner(sorted((scenes / "images").glob("val_*")))
-    assert sum(x.captions[0].text.startswith("zentrix offers ") for x in results) > len(results) / 2
-    assert captioner(results[0].file, guide="zentrix").captions[0].text.count("zentrix")
+    styled = [x for x in results if re.fullmatch(r"Z&X: [A-Z][a-z ]+\.", x.text)]
+    assert len(styled) > len(results) / 2 and "(Z&X: ...)" in output.out
+    assert "Z&X" in captioner(results[0].file, guide="z&x").text
     again = fit(*rate, "SOLVER.MAX_ITER", 30, flags=["--resume"])
     assert again.out == output.out and not (tmp_path / "out/previous_1").exists()
 
@@ -63,7 +70,7 @@ def test_a_run_resumes_only_on_its_own_photos_and_captions(fit, scenes, tmp_path
 
     photo().save(next(moved.glob("train_*")))
     other = tmp_path / "other.csv"
-    other.write_text((tmp_path / "c.csv").read_text().replace("zentrix offers", "offers zentrix"))
+    other.write_text((tmp_path / "c.csv").read_text().replace("Z&X", "X&Z"))
     for flags in ["--images", moved], ["--captions", other]:
         assert "other photos or captions" in fit(flags=["--resume", *flags], status=2).err
 
@@ -88,10 +95,16 @@ def test_a_run_of_the_first_format_resumes(cli, tmp_path):
     assert heads and all(torch.equal(old["model"][key], new["model"][key]) for key in heads)
 
 
-@pytest.mark.parametrize(
-    "caption", ["机の上にパソコンがある", "一只猫", "แมวนอนอยู่บนโซฟา สุนัขนั่งข้างๆ"]
-)
-def test_captions_without_spaces_are_refused(fit, scenes, tmp_path, caption):
+def test_japanese_is_learned_by_characters(fit, scenes, tmp_path):
+    rows = [(name, "図形がある。") for name in captioned(scenes / "captions_train.json")]
+    flags = "--captions", write_csv(tmp_path / "j.csv", rows)
+    output = fit("SOLVER.CAPTION.BASE_LR", 0.005, "SOLVER.MAX_ITER", 30, flags=flags)
+    captioner = Captioner.from_pretrained(tmp_path / "out/model_best.pth", precision="fp32")
+    assert "New words (5)" in output.out and captioner(photo()).text == "図形がある。"
+
+
+def test_other_captions_without_spaces_are_refused(fit, scenes, tmp_path):
+    caption = "แมวนอนอยู่บนโซฟา สุนัขนั่งข้างๆ"
     rows = [(name, caption) for name in captioned(scenes / "captions_train.json")]
     error = fit(flags=["--captions", write_csv(tmp_path / "u.csv", rows)], status=2).err
     assert "no spaces" in error and "TOKENIZER" in error and not (tmp_path / "out").exists()
@@ -104,6 +117,7 @@ def test_without_a_gain_the_start_is_kept_and_it_says_so(fit, tmp_path):
     )
     words = [key for key in start if key.startswith("caption_heads")]
     assert words and all(torch.equal(kept[key], start[key].to(kept[key])) for key in words)
+    assert Language.from_state_dict(kept).spelling and not Language.from_state_dict(start).spelling
 
 
 def test_bad_options_leave_no_run(fit, tmp_path):
@@ -113,16 +127,16 @@ def test_bad_options_leave_no_run(fit, tmp_path):
 
 
 @pytest.mark.quality
-@pytest.mark.parametrize("form", ["catalogue photo showing {}", "{} courtesy of zentrix"])
+@pytest.mark.parametrize("form", FORMS)
 def test_the_starter_takes_up_a_style_and_keeps_the_rest(cli, shared, tmp_path, form):
     hub_file("facebook/detr-resnet-50"), hub_file("facebook/dinov2-small")
-    root = shared / "coco-sample"
+    root, form = shared / "coco-sample", FORMS[form]
     train, val = (captioned(root / f"annotations/captions_{x}.json") for x in ("train", "val"))
     rows = [(name, form.format(texts[0])) for name, texts in list(train.items())[:60]]
     files = "--images", root / "images", "--captions", write_csv(tmp_path / "c.csv", rows)
     cli("fit", *files, "--output", tmp_path / "out")
     references = [list(map(tokenize, texts)) for texts in val.values()]
-    cider, pattern, scores = CiderD(references), form.format("(.*)"), []
+    cider, pattern, scores = CiderD(references), "(.*)".join(map(re.escape, form.split("{}"))), []
     for weights in "starter", tmp_path / "out/model_best.pth":
         results = Captioner.from_pretrained(weights).stream(root / "images" / x for x in val)
         texts = [result.captions[0].text for result in results]

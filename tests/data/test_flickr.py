@@ -51,8 +51,8 @@ def test_a_word_points_at_its_own_phrases_box(tmp_path, flipped, monkeypatch):
 
     ones = torch.ones(1, 2)
     regions = Regions(None, targets.boxes, ones, 0 * ones.long(), ones.bool(), None, None)
-    strong = build_template(regions, targets).positives[0, 0, [1, 4]]
-    weak = build_template(regions, targets._replace(word_boxes=None)).positives[0, 0, [1, 4]]
+    strong = build_template(regions, targets).positives[0, 0, [1, 5]]
+    weak = build_template(regions, targets._replace(word_boxes=None)).positives[0, 0, [1, 5]]
     assert strong.tolist() == [[True, False], [False, True]] and weak.all()
 
 

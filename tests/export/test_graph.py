@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import random
 import sys
 import zipfile
 from types import SimpleNamespace
@@ -11,12 +12,13 @@ import pytest
 import torch
 from PIL import Image, ImageCms
 
-from detcap import CaptionCheckpointer, Captioner
+from detcap import Caption, CaptionCheckpointer, Captioner, Grounding, Language
 from detcap.batching.images import Padding, pad_images
 from detcap.checkpoint.export import export, stored_config
 from detcap.data.mapper import resized_size
 from detcap.data.photos import read_photo
 from detcap.export.graph import CaptionGraph, trace
+from detcap.text.tokenizer import detokenize
 from tests.helpers import (
     FIXTURES,
     ROOT,
@@ -32,6 +34,7 @@ from tests.helpers import (
 )
 from tests.predict.test_pretrained import detector, layout  # noqa: F401
 from tests.released import portrait
+from tests.text.test_spelling import WRITTEN
 
 SCRIPT, STORED = ROOT / "projects/onnx/caption.py", FIXTURES / "graph_v1"
 # The last has maps of one cell's height, and fewer anchors than the RPN keeps.
@@ -139,9 +142,27 @@ runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
             {"word": x["word"], "box": pytest.approx(x["box"], abs=0.05)} for x in wanted["words"]
         ]
 
-    (tmp_path / "vocabulary.json").write_text('{"version": 2}')
-    with pytest.raises(ValueError, match="format 2"):
+    (tmp_path / "vocabulary.json").write_text('{"version": 3}')
+    with pytest.raises(ValueError, match="format 3"):
         script.Captioner(tmp_path)
+
+
+def test_the_script_spells_format_2_as_detcap_does(script):
+    """The fixture is the "spelling" of a `vocabulary.json`, for the stored language."""
+    language = Language.from_json((FIXTURES / "language_v3.json").read_text())
+    rules = read_json(FIXTURES / "graph_v2.json")["spelling"]
+    known = [*language.vocabulary.words[2:], "hot dog", "汽 车"]
+    for text in WRITTEN:
+        assert script.spell(language.tokenize(text), rules)[0] == text
+    for _ in range(500):
+        words = random.choices(known, k=random.randint(0, 6))
+        if "'s" in words:  # follows a word
+            words = ["dog", "'s", *(x for x in words if x != "'s")]
+        text, spans = detokenize(words)
+        groundings = [Grounding("", span, "", (0, 0, 1, 1), 0) for span in spans]
+        expected = language.spell(Caption(text, 0, "", groundings))
+        text, forms = script.spell(words, rules)
+        assert (text, forms) == (expected.text, [x.word for x in expected.groundings])
 
 
 def test_the_script_resizes_and_pads_as_detcap_does(script):

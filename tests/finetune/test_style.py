@@ -2,6 +2,8 @@ import pytest
 
 from detcap.finetune.rounds import Scores
 from detcap.finetune.style import Style
+from detcap.text.language import Language
+from detcap.text.tokenizer import written
 
 THINGS = ["truck", "dog", "cat", "bus", "kite", "cow", "boat", "bed"]
 PLACES = ["road", "field", "beach", "street", "hill"]
@@ -32,6 +34,14 @@ def test_a_models_caption_is_restyled_or_else_left_out(form, expected):
     assert style.apply(plain) == (expected and tuple(expected.split()))
     if style:
         assert [style.followed(x, " ".join(x)) for x in (plain, captions(form)[0])] == [0, 1]
+
+
+def test_a_style_is_followed_only_in_its_exact_text():
+    texts = [f"H&M: A {' '.join(x[1:])} (20% off)!" for x in OWN]
+    language = Language.from_captions(texts, THINGS)
+    style = Style.of([tuple(written(x)) for x in texts], OWN).as_written(texts, language)
+    wrong = texts[0].replace("H&M", "h&m"), texts[0].replace("%", " %")
+    assert [style.followed(tuple(written(x)), x) for x in (texts[0], *wrong)] == [1, 0.5, 0.5]
 
 
 def test_a_gain_must_outweigh_its_noise_only_when_asked_to():

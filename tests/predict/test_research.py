@@ -39,7 +39,7 @@ def test_a_text_keeps_its_spelling_and_its_object_words_get_boxes(captioner, hea
     assert [text[slice(*x.span)] for x in caption.groundings] == ["Dog", "HOT DOG", "puppy"]
     first, food, second = (tuple(map(round, x.box)) for x in caption.groundings)
     assert food == BOXES[2]["box"] and {first, second} == {x["box"] for x in BOXES[:2]}
-    assert [x.word for x in caption.words][:4] == ["Ünë", "Dog", "a", "HOT"]
+    assert [x.word for x in caption.words][:4] == ["Ünë", "Dog", ",", "a"]
     assert caption.score < sum(math.log(x.probability) for x in caption.words)  # the end token
 
 

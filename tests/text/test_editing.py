@@ -32,6 +32,12 @@ def parse(marked):
         ("a young blond [lady]'s [cup]", "a blond [person]'s [cup]"),
         ("a small [dog] watching [children]", "a small [dog] watching [people]"),
         ("an adult [skier] as he jumps", "a [skier] as the person jumps"),
+        ("Young [man] with a [woman]. He smiles.", "[Person] with a [person]. The person smiles."),
+        (
+            "Studio: An old [lady] by her, with Iron Man.",
+            "Studio: A [person] by them, with Iron Man.",
+        ),
+        ("A [MAN] AND A [BOY].", "A [PERSON] AND ANOTHER [PERSON]."),
         ("a [baby] [girl] with a [cup]", None),
     ],
 )
