@@ -7,7 +7,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detcap.data.audit import Audit, audit_photos
 from detcap.data.catalog import Source, register_source
 from detcap.data.readers.sources import load_dataset
-from detcap.finetune.own_detector import _class_names
+from detcap.finetune.own_detector import detector_classes
 from detcap.text.lexicon import build_lexicon
 from tests.helpers import write_json
 
@@ -53,14 +53,14 @@ def test_a_detectors_spare_classes_come_last(files, tmp_path):
     detector = get_cfg()
     detector.MODEL.ROI_HEADS.NUM_CLASSES = 6
     with pytest.raises(ValueError, match=r"has 6 classes.*pass --classes"):
-        _class_names(detector, files[2], None)
+        detector_classes(detector, files[2], None)
     (listed := tmp_path / "classes.txt").write_text("ant\ncat\ndog\ncow\n")
-    dataset = load_dataset(*files, _class_names(detector, files[2], str(listed)))
+    dataset = load_dataset(*files, detector_classes(detector, files[2], str(listed)))
     names = [category["name"] for category in dataset.categories]
     assert names == ["ant", "cat", "dog", "cow", "unused 4", "unused 5"]
     detector.MODEL.ROI_HEADS.NUM_CLASSES, detector.DATASETS.TRAIN = 80, ("coco_2017_train",)
     with pytest.raises(ValueError, match="pass --classes"):  # its class 1 may well be "bicycle"
-        _class_names(detector, files[2], None)
+        detector_classes(detector, files[2], None)
 
 
 @pytest.mark.parametrize(

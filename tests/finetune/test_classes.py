@@ -52,9 +52,12 @@ def test_a_tagger_survives_other_classes_more_words_and_every_file(fit, scenes, 
     (tmp_path / "classes.txt").write_text("forklift")
     start = "--weights", tmp_path / "start.pth"
     assert "nothing gives boxes" in fit(*start, "--classes", tmp_path / "classes.txt", status=2).err
-    assert "--detections BOXES" in fit(*start, "--instances", scenes / "instances_val.json").out
+    start += "--instances", scenes / "instances_val.json"
+    assert "--detections BOXES" in fit(*start).out
+    fit(*start, "--resume", keys=["SOLVER.MAX_ITER", 2])
     tuned, exported = tmp_path / "out/model_latest.pth", tmp_path / "a.safetensors"
     export(str(tuned), exported, False, ["MODEL.CAPTION.FEATURES", str(siglip)])
+    assert read_stored(str(tuned))["iteration"] == 1
     no_tagger = "MODEL.CAPTION.TAGGER.WORDS", 0, "MODEL.CAPTION.WEIGHTS", exported
     other = build_model(seeing_config(siglip, *no_tagger))
     other.branch.save_pretrained(tmp_path / "folder")
