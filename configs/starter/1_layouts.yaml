@@ -35,6 +35,10 @@ DATASETS:
       INSTANCES: coco-train2017-layouts/instances_train2017.json.gz
       SPLIT: splits/karpathy
       PART: train
+    - NAME: train2017_photos
+      IMAGES: coco-train2017-photos/images
+      CAPTIONS: coco-train2017-photos/captions.json.gz
+      INSTANCES: coco-train2017-photos/instances.json.gz
     - NAME: sample_train
       IMAGES: coco-sample/images
       CAPTIONS: coco-sample/annotations/captions_train.json

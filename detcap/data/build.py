@@ -1,7 +1,9 @@
 """Training and test loaders. Unlike Detectron2's, they keep captioned images without boxes."""
 
+import itertools
 import logging
 import os
+import random
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -40,31 +42,37 @@ logger = logging.getLogger(__name__)
 
 LAYOUT_FEATURES_REGISTRY = Registry("LAYOUT_FEATURES")
 LAYOUT_FEATURES_REGISTRY.__doc__ = (
-    "Called as `obj(records, cache)` with the training photos, for a function from a layout's "
-    "captions to its (channels,) features of the whole image."
+    "Called as `obj(cfg, model, cache)`, with the cache of the training photos, for a `Simulator`."
 )
 
 Mapper = Callable[[Record], Record]
+Simulator = Callable[[Sequence[Sequence[str]]], torch.Tensor]
+"""From some captions of each of B images to (B, channels) features of the whole images."""
 
 
-def build_train_loader(cfg: CfgNode, cache: FeatureCache | None = None) -> Iterable[list[Record]]:
+def build_train_loader(
+    cfg: CfgNode, cache: FeatureCache | None = None, simulator: Simulator | None = None
+) -> Iterable[list[Record]]:
     """Endless batches of `training_records`: of photos, of a cache's entries, or of layouts.
 
     Their order is drawn from NumPy's global generator during this call.
+
+    Args:
+        cfg: the run's config.
+        cache: gives each photo's features in place of its pixels.
+        simulator: gives features to the images of DATASETS.TRAIN_LAYOUTS.
     """
     names, layout_names = cfg.DATASETS.TRAIN, cfg.DATASETS.TRAIN_LAYOUTS
     every, count = training_records(cfg), cfg.SOLVER.LAYOUTS_PER_BATCH
     sets, layout_sets = every[: len(names)], every[len(names) :]
-    mapper = build_mapper(cfg, names[0], True, cache)
-    loader = _train_loader(cfg, names, sets, mapper, cfg.SOLVER.IMS_PER_BATCH - count)
+    photos: Iterable[list[Record]] = itertools.repeat([])
+    if rest := cfg.SOLVER.IMS_PER_BATCH - count:
+        photos = _train_loader(cfg, names, sets, build_mapper(cfg, names[0], True, cache), rest)
     if not layout_names:
-        return loader
-    mapper, features = _layout_mapper(cfg, layout_names[0], True), None
-    if cache is not None and cfg.DATASETS.LAYOUT_FEATURES:
-        photos = [record for records in sets for record in records]
-        features = LAYOUT_FEATURES_REGISTRY.get(cfg.DATASETS.LAYOUT_FEATURES)(photos, cache)
+        return photos
+    mapper = _layout_mapper(cfg, layout_names[0], True)
     return _WithLayouts(
-        loader, _train_loader(cfg, layout_names, layout_sets, mapper, count), features
+        photos, _train_loader(cfg, layout_names, layout_sets, mapper, count), simulator
     )
 
 
@@ -89,11 +97,11 @@ def _check_layouts(cfg: CfgNode) -> None:
             "SOLVER.LAYOUTS_PER_BATCH, DATASETS.TRAIN_LAYOUTS and MODEL.CAPTION.FEATURE_CACHE "
             "must be set together"
         )
-    within("SOLVER.LAYOUTS_PER_BATCH", count, 1, cfg.SOLVER.IMS_PER_BATCH - 1)
+    within("SOLVER.LAYOUTS_PER_BATCH", count, 1, cfg.SOLVER.IMS_PER_BATCH)
     if (name := cfg.DATASETS.LAYOUT_FEATURES) and name not in LAYOUT_FEATURES_REGISTRY:
         raise ValueError(
             f"DATASETS.LAYOUT_FEATURES {name!r} is not registered. For simulated features, run "
-            "`python projects/starter/main.py train` in place of `detcap train`; for layouts "
+            "`python projects/starter/main.py` in place of `detcap train`; for layouts "
             'without features, set the key to ""'
         )
 
@@ -146,15 +154,24 @@ class _WithLayouts:
 
     photos: Iterable[list[Record]]
     layouts: Iterable[list[Record]]
-    features: Callable[[Sequence[str]], torch.Tensor] | None
+    simulator: Simulator | None
 
     def __iter__(self) -> Iterator[list[Record]]:
         for photos, layouts in zip(self.photos, self.layouts, strict=False):
-            if self.features is not None:
-                for item in layouts:
-                    drawn = self.features(item.get("captions", ()))
-                    item["precomputed"] = replace(item["precomputed"], image_features=drawn)
+            if self.simulator is not None:
+                drawn = self.simulator(list(map(_set_captions_aside, layouts)))
+                for item, features in zip(layouts, drawn, strict=True):
+                    item["precomputed"] = replace(item["precomputed"], image_features=features)
             yield [*photos, *layouts]
+
+
+def _set_captions_aside(item: Record) -> list[str]:
+    """Take half of an input's captions out. Features made from a target would give it away."""
+    captions = item.get("captions", [])
+    order, kept = random.sample(range(len(captions)), len(captions)), max(1, len(captions) // 2)
+    for key in {"captions", "phrases"} & item.keys():
+        item[key] = [item[key][i] for i in order[:kept]]
+    return [captions[i] for i in order[kept:]]
 
 
 class _TrainingPhotos(torch.utils.data.Dataset[Record]):

@@ -24,6 +24,7 @@ from ..checkpoint.origin import with_seen
 from ..config import overridden, within
 from ..config.variants import check_variant
 from ..data.build import (
+    LAYOUT_FEATURES_REGISTRY,
     build_train_loader,
     input_source,
     largest_training_size,
@@ -106,9 +107,12 @@ class CaptionTrainer(Tester):
     def training_batches(self) -> Iterable[list[Record]]:
         """`build_train_loader`'s batches, or the feature cache's. The weights are loaded by now."""
         cfg = self.cfg
-        if self._uses_cache(cfg, "build_train_loader"):
-            return build_train_loader(cfg, prepare_cache(cfg, self._model, cfg.DATASETS.TRAIN))
-        return self.build_train_loader(cfg)
+        if not self._uses_cache(cfg, "build_train_loader"):
+            return self.build_train_loader(cfg)
+        cache, simulator = prepare_cache(cfg, self._model, cfg.DATASETS.TRAIN), None
+        if cfg.DATASETS.TRAIN_LAYOUTS and (name := cfg.DATASETS.LAYOUT_FEATURES):
+            simulator = LAYOUT_FEATURES_REGISTRY.get(name)(cfg, self._model, cache)
+        return build_train_loader(cfg, cache, simulator)
 
     def training_images(self) -> list[Records]:
         """The records that the run learns from, which its checkpoints remember."""
@@ -158,7 +162,7 @@ class CaptionTrainer(Tester):
     def before_train(self) -> None:
         reseed(self.cfg, self.start_iter)
         if comm.is_main_process():
-            self._record_training_images()
+            self.record_training_images()
         # Only a GPU has a limit that a rare large batch could hit days into a run.
         if self._model.device.type == "cuda" and reads_photos(self.cfg):
             outlines = [x for records in self.training_images() for x in records.outlines()]
@@ -268,7 +272,7 @@ class CaptionTrainer(Tester):
         cfg = with_last_checkpoint(cfg) if resume else cfg
         return load_trained(cfg, cls.build_model(cfg))
 
-    def _record_training_images(self) -> None:
+    def record_training_images(self) -> None:
         """Add them to what checkpoints say that they have seen, and warn now of any leak."""
         cfg, saver = self.cfg, self.checkpointer
         start = with_last_checkpoint(cfg) if self.start_iter else cfg

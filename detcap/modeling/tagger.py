@@ -35,7 +35,6 @@ class WordTagger(nn.Module):
         words, hidden_dim, prompts, doubt_cost, gender_margin: see MODEL.CAPTION.TAGGER.
     """
 
-    mean: Tensor
     prior: Tensor
     calibration: Tensor
     is_content: Tensor
@@ -60,11 +59,10 @@ class WordTagger(nn.Module):
         self.prompts = within(f"{_KEY}.PROMPTS", prompts, 1, words)
         self.embed = nn.Linear(channels, hidden_dim)
         self.refine = nn.Sequential(
-            nn.Linear(hidden_dim, hidden_dim), nn.ReLU(), nn.Linear(hidden_dim, hidden_dim)
+            nn.Linear(hidden_dim, 2 * hidden_dim), nn.ReLU(), nn.Linear(2 * hidden_dim, hidden_dim)
         )
         self.words = nn.Linear(hidden_dim, within(f"{_KEY}.WORDS", words, 3, len(vocabulary)))
         self.requires_grad_(False)
-        self.register_buffer("mean", torch.zeros(channels))  # of photos' unit vectors
         self.register_buffer("prior", torch.zeros(words))  # log-odds in any photo's caption
         self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
 
@@ -90,8 +88,7 @@ class WordTagger(nn.Module):
 
     def logits(self, features: Tensor) -> Tensor:
         """(B, words) log-odds, from (B, channels) features."""
-        centred = (F.normalize(features, dim=-1) - self.mean) * features.shape[-1] ** 0.5
-        hidden = self.embed(centred)
+        hidden = self.embed(features)
         return self.words(hidden + self.refine(hidden)) + self.prior
 
     def forward(self, features: Tensor, searching: bool = False) -> Tags:

@@ -4,86 +4,154 @@ A few thousand photos are too few to teach a decoder to read features, but enoug
 model of features given words. Drawing from that gives every layout features to learn from.
 """
 
-from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from detectron2.config import CfgNode
+from torch import Tensor
+from torch.nn import functional as F
 
-from detcap.data.build import LAYOUT_FEATURES_REGISTRY
+from detcap import Language
+from detcap.data.build import LAYOUT_FEATURES_REGISTRY, training_records
 from detcap.data.cache import FeatureCache
+from detcap.modeling.encoders import siglip
+from detcap.modeling.search.penalties import FUNCTION_WORDS
 from detcap.structures import Record
-from detcap.text.tokenizer import tokenize
 
+Captions = Sequence[Sequence[str]]
 # The fit takes time in the cube of this.
-MAX_PHOTOS = 3000
-_PENALTIES = np.logspace(-1, 2, 7)
+MAX_WORDS = 4000
+# The prior variances of a word's effect, over the errors': its own, and through its word vector.
+_OWN, _SHARED = 0.2, 0.5
+_TOWARDS_SPHERE = 0.3
+# Three captions say less about the other two than the photo does, so they get less noise.
+_NOISE = 0.7
 
 
-@LAYOUT_FEATURES_REGISTRY.register()
-class FeatureSimulator:
+def word_ids(language: Language, images: Captions) -> Tensor:
+    """(images, captions, words) each caption's distinct ids, padded with -1."""
+    rows = [
+        [set(language.vocabulary.encode(language.tokenize(x))) for x in each] for each in images
+    ]
+    longest = max((len(words) for row in rows for words in row), default=0)
+    ids = np.full((len(rows), max(1, *map(len, rows)), max(1, longest)), -1, np.int32)
+    for i, row in enumerate(rows):
+        for c, words in enumerate(row):
+            ids[i, c, : len(words)] = list(words)
+    return torch.from_numpy(ids)
+
+
+def shares(ids: Tensor, words: int) -> Tensor:
+    """(images, words) the share of an image's captions that have each of the first words."""
+    columns = torch.where((ids >= 0) & (ids < words), ids, words).flatten(1).long()
+    weights = 1 / (ids[:, :, :1] >= 0).sum(1).clamp(min=1)
+    counts = torch.zeros(len(ids), words + 1).scatter_add_(1, columns, weights.expand_as(columns))
+    return counts[:, :words]
+
+
+class Bridge:
     """Ridge regression from an image's words to its features, with that fit's errors as noise.
 
     Args:
-        records: the training photos.
-        cache: their feature maps. The regression predicts the mean of a map.
+        language: the model's.
+        ids: the photos' captions, from `word_ids`.
+        features: (photos, channels) of the whole photos.
+        word_vectors: (words, channels) from a text tower, if there is one. They carry the words
+            that few photos have.
     """
 
-    def __init__(self, records: Sequence[Record], cache: FeatureCache) -> None:
-        usable = [x for x in records if x.get("captions") and x["file_name"] in cache]
-        if len(usable) < 2:
-            raise ValueError("DATASETS.TRAIN_LAYOUTS needs two captioned photos in DATASETS.TRAIN")
-        usable = usable[:: -(-len(usable) // MAX_PHOTOS)]
-        maps = (cache.read(x["file_name"])[0].feature for x in usable)
-        features = torch.stack([x.float().mean((1, 2)) for x in maps if x is not None]).numpy()
+    def __init__(
+        self, language: Language, ids: Tensor, features: Tensor, word_vectors: Tensor | None = None
+    ) -> None:
+        self.language, words = language, language.vocabulary.words[:MAX_WORDS]
+        function = FUNCTION_WORDS.split()
+        telling = torch.tensor([x[0].isalnum() and x not in function for x in words])
+        frequency = (shares(ids, len(words)).sum(0) + 0.2) / (len(ids) + 1)
+        self._rarity = (-frequency.log()).sqrt() * telling
+        bags = self._bags(ids)
+        inputs, targets = bags - bags.mean(0), features - features.mean(0)
 
-        bags = [_bag(x["captions"]) for x in usable]
-        photos = Counter(word for bag in bags for word in bag)
-        self._columns = {word: column for column, word in enumerate(sorted(photos))}
-        self._rarity = np.log([(1 + len(bags)) / photos[word] for word in self._columns]) ** 0.5
-        words = np.zeros((len(bags), len(photos)), np.float32)
-        for row, bag in zip(words, bags, strict=True):
-            columns, values = self._encode(bag)
-            row[columns] = values
-        self._weights, self._errors = _ridge(words - words.mean(0), features - features.mean(0))
-        self._offset = features.mean(0) - words.mean(0) @ self._weights
+        prior, start = _OWN * torch.eye(len(words)), torch.zeros(len(words), features.shape[1])
+        if word_vectors is not None:
+            vectors = F.normalize(word_vectors - word_vectors.mean(0), dim=1)
+            texts, prior = inputs @ vectors, prior + _SHARED * vectors @ vectors.T
+            start = vectors * (texts * targets).sum() / texts.square().sum()
+        weights, errors = ridge(inputs, targets - inputs @ start, prior)
+        self.weights = start + weights
+        self._offset = features.mean(0) - bags.mean(0) @ self.weights
+        covariance = errors.T @ errors / len(errors)
+        sphere = covariance.diagonal().mean().clamp(min=1e-12) * torch.eye(len(covariance))
+        self._spread = torch.linalg.cholesky(covariance.lerp(sphere, _TOWARDS_SPHERE)).T
 
-    def expected(self, captions: Sequence[str]) -> np.ndarray:
-        """The mean features of an image with these captions."""
-        columns, values = self._encode(_bag(captions))
-        return self._offset + values @ self._weights[columns]
+    def __call__(self, images: Captions) -> Tensor:
+        return self.draw(word_ids(self.language, images), _NOISE)
 
-    def __call__(self, captions: Sequence[str]) -> torch.Tensor:
-        """One draw. Real errors, unlike Gaussian ones, have the long tails of real photos."""
-        first, second = self._errors[np.random.randint(len(self._errors), size=2)]
-        return torch.from_numpy(self.expected(captions) + (first - second) * 0.5**0.5).float()
+    def draw(self, ids: Tensor, noise: float) -> Tensor:
+        """(images, channels) features for the `word_ids`; `noise` scales the errors."""
+        bags = self._bags(ids).to_sparse()
+        return bags @ self.weights + self._offset + noise * self.errors(len(ids))
 
-    def _encode(self, bag: Counter[str]) -> tuple[list[int], np.ndarray]:
-        known = [word for word in bag if word in self._columns]
-        columns = [self._columns[word] for word in known]
-        values = self._rarity[columns] * [bag[word] for word in known]
-        return columns, (values / (np.linalg.norm(values) or 1)).astype(np.float32)
+    def errors(self, count: int) -> Tensor:
+        """(count, channels) draws of what words leave unexplained in a photo's features."""
+        return torch.randn(count, len(self._spread)) @ self._spread
 
-
-def _bag(captions: Sequence[str]) -> Counter[str]:
-    """How many of the captions hold each word."""
-    return Counter(word for text in captions for word in dict.fromkeys(tokenize(text)))
+    def _bags(self, ids: Tensor) -> Tensor:
+        return F.normalize(shares(ids, len(self._rarity)) * self._rarity, dim=1)
 
 
-def _ridge(inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weights and leave-one-out errors for centred data.
+def ridge(inputs: Tensor, targets: Tensor, prior: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights, and each row's error when it is left out of the fit.
 
-    Words explain only some of the targets' principal components, so each has its own penalty.
+    Args:
+        inputs, targets: (rows, ...) centred.
+        prior: the weights' covariance, over that of the errors.
     """
-    axes = np.linalg.svd(targets, full_matrices=False)[2]
-    spectrum, basis = np.linalg.eigh(inputs @ inputs.T)
-    spectrum, rotated = spectrum.clip(0), basis.T @ (targets @ axes.T)
-    duals, errors = np.zeros_like(rotated), np.full_like(rotated, np.inf)
-    for penalty in (_PENALTIES * (spectrum.mean() or 1)).tolist():
-        dual = basis @ (rotated / (spectrum + penalty)[:, None])
-        # The second term is for the mean, which leaving a photo out moves too.
-        leverage = basis**2 @ (1 / (spectrum + penalty)) - 1 / (len(inputs) * penalty)
-        error = dual / leverage[:, None]
-        better = (error**2).sum(0) < (errors**2).sum(0)
-        duals[:, better], errors[:, better] = dual[:, better], error[:, better]
-    return inputs.T @ duals @ axes, errors @ axes
+    posterior = torch.linalg.solve(prior @ (inputs.T @ inputs) + torch.eye(len(prior)), prior)
+    weights = posterior @ (inputs.T @ targets)
+    leverage = (inputs @ posterior * inputs).sum(1, keepdim=True)
+    return weights, (targets - inputs @ weights) / (1 - leverage)
+
+
+@torch.no_grad()
+def read_photos(
+    model: Any, cache: FeatureCache, records: Sequence[Record]
+) -> tuple[Tensor, Tensor]:
+    """The `word_ids` and the (photos, channels) features of the captioned photos."""
+    usable = [x for x in records if x.get("captions") and x["file_name"] in cache]
+    if len(usable) < 2:
+        raise ValueError("simulated features need two captioned photos in DATASETS.TRAIN")
+    features = []
+    for record in usable:
+        stored = cache.read(record["file_name"])[0]
+        assert stored.feature is not None
+        maps = stored.feature[None].float().to(model.device)
+        features.append(model.encoder.pool(maps) if _has_siglip(model) else maps.mean((2, 3)))
+    return word_ids(model.language, [x["captions"] for x in usable]), torch.cat(features).cpu()
+
+
+def fit_bridge(model: Any, ids: Tensor, features: Tensor) -> Bridge:
+    """A `Bridge` for what `read_photos` gives, with SigLIP's word vectors if they are its."""
+    if not _has_siglip(model):
+        return Bridge(model.language, ids, features)
+    dtype = model.execution.dtype(torch.device("cpu"), training=False)
+    texts = siglip.SiglipTexts(model.encoder.reference, dtype)
+    texts.prompt = "{}"
+    vectors = texts.embed(model.language.vocabulary.words[:MAX_WORDS])
+    return Bridge(model.language, ids, features, vectors)
+
+
+def training_photos(cfg: CfgNode) -> list[Record]:
+    """The records of DATASETS.TRAIN that are trained on."""
+    return [x for records in training_records(cfg)[: len(cfg.DATASETS.TRAIN)] for x in records]
+
+
+@LAYOUT_FEATURES_REGISTRY.register()
+def FeatureSimulator(cfg: CfgNode, model: Any, cache: FeatureCache) -> Bridge:
+    """The `Bridge` of the training photos."""
+    return fit_bridge(model, *read_photos(model, cache, training_photos(cfg)))
+
+
+def _has_siglip(model: Any) -> bool:
+    return model.region_pooler.in_feature == siglip.SiglipImages.map_name

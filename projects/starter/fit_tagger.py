@@ -1,0 +1,99 @@
+"""Fit a model's word tagger, and save the model as OUTPUT_DIR/with_tagger.pth.
+
+It takes the arguments of main.py. The tagger learns from the photos of DATASETS.TRAIN, and from
+DATASETS.TRAIN_LAYOUTS with simulated features. DATASETS.TEST calibrates its confidence.
+"""
+
+import argparse
+import logging
+
+import torch
+from detectron2.engine import default_argument_parser
+from simulated_features import Bridge, fit_bridge, read_photos, shares, training_photos, word_ids
+from torch import Tensor
+from torch.nn import functional as F
+
+from detcap import CaptionTrainer
+from detcap.data.build import load_records, training_records
+from detcap.engine.caching import prepare_cache
+from detcap.engine.setup import load_config, start_process
+from detcap.modeling.tagger import WordTagger
+
+logger = logging.getLogger("detcap")
+
+STEPS, LAYOUTS, PHOTOS = 3000, 208, 48
+# More noise than the bridge's own errors, since photos are not quite what it makes of words.
+_LAYOUT_NOISE, _PHOTO_NOISE = 1.3, 1.0
+
+
+def fit(tagger: WordTagger, bridge: Bridge, layouts: Tensor, ids: Tensor, features: Tensor) -> None:
+    """Teach it each word's share of an image's captions.
+
+    Args:
+        tagger: is started anew.
+        bridge: fitted to the photos.
+        layouts, ids: the `word_ids` of images without pixels, and of the photos.
+        features: (photos, channels).
+    """
+    words, hidden = tagger.words.weight.shape
+    frequency = sum(shares(x, words).sum(0) for x in layouts.split(4096)) / len(layouts)
+    tagger.prior.copy_(frequency.logit(1e-6))
+    # It learns on whitened features, along the axes on which common words differ most.
+    mean, (variances, axes) = features.mean(0), torch.linalg.eigh(features.T.cov())
+    whiten = axes * (variances + variances.mean()).rsqrt()
+    effects = bridge.weights[:words] @ whiten
+    axes = torch.linalg.svd(effects * frequency[:, None] ** 0.25, full_matrices=False).Vh
+    whiten = whiten @ axes.T
+    for layer in tagger.embed, tagger.refine[2], tagger.words:
+        layer.weight.zero_(), layer.bias.zero_()
+    tagger.refine[0].reset_parameters()
+    tagger.embed.weight.fill_diagonal_(1)
+    tagger.words.weight.copy_(0.02 * effects @ axes[:hidden].T)
+
+    first, *others = tagger.requires_grad_().parameters()
+    groups = [{"params": [first], "lr": 1e-3}, {"params": others, "lr": 4e-3}]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.2, fused=True)
+    rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min(i / 20, 1 - i / STEPS))
+    for _ in range(STEPS):
+        drawn, real = (
+            layouts[torch.randint(len(layouts), [LAYOUTS])],
+            torch.randint(len(ids), [PHOTOS]),
+        )
+        noisy = features[real] + _PHOTO_NOISE * bridge.errors(PHOTOS)
+        inputs = torch.cat([bridge.draw(drawn, _LAYOUT_NOISE), noisy])
+        targets = torch.cat([shares(drawn, words), shares(ids[real], words)])
+        with torch.autocast("cpu", torch.bfloat16, torch.cpu._is_avx512_bf16_supported()):
+            logits = tagger.logits((inputs - mean) @ whiten)
+        logits.backward((logits.detach().sigmoid() - targets) / len(targets))  # cross-entropy's
+        optimizer.step(), optimizer.zero_grad(), rates.step()
+    tagger.requires_grad_(False)
+    tagger.embed.weight.copy_(tagger.embed.weight @ whiten.T)
+    tagger.embed.bias.sub_(tagger.embed.weight @ mean)
+
+
+def main(args: argparse.Namespace) -> None:
+    cfg = load_config(args.config_file, [*args.opts, "MODEL.DEVICE", "cpu"])
+    start_process(cfg, training=False)
+    trainer = CaptionTrainer(cfg)
+    trainer.resume_or_load(resume=False)
+    trainer.record_training_images()
+    model = trainer.model
+    cache = prepare_cache(cfg, model, [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST])
+    assert cache is not None
+    photos = read_photos(model, cache, training_photos(cfg))
+    layouts = [x["captions"] for x in training_records(cfg)[-1]]
+    tagger = model.caption_tagger
+    fit(tagger, fit_bridge(model, *photos), word_ids(model.language, layouts), *photos)
+
+    ids, features = read_photos(model, cache, load_records(cfg, cfg.DATASETS.TEST[0]))
+    logits, targets = tagger.logits(features), shares(ids, len(tagger.prior))
+    before, after = (
+        F.binary_cross_entropy_with_logits(x, targets) * len(tagger.prior)
+        for x in (tagger.prior.expand_as(logits), logits)
+    )
+    logger.info("On %s the tagger gains %.2f nats a caption", cfg.DATASETS.TEST[0], before - after)
+    trainer.checkpointer.save("with_tagger", resume_from=False)
+
+
+if __name__ == "__main__":
+    main(default_argument_parser().parse_args())
