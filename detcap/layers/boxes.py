@@ -100,7 +100,8 @@ def nms_mask_reference(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: 
 
 
 @nms_mask.register_kernel("cpu")
-def _nms_mask_cpu(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: float) -> Tensor:
+def nms_mask_cpu(boxes: Tensor, labels: Tensor, valid: Tensor, threshold: float) -> Tensor:
+    """`nms_mask` by torchvision, with shapes that depend on the values."""
     keep = valid.new_zeros(valid.shape)
     for row in range(len(boxes)):
         index = valid[row].nonzero()[:, 0]

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from .copies import WeightCopies, base_tensor, one_batch
 # Below these sizes, the usual kernels are as fast.
 MIN_WEIGHTS = 2**16
 MIN_CHANNELS, MIN_PIXELS = 128, 900
+SMALL_MODULE = 2**20  # weights in its largest layer
 
 _FUSED_CONV: Any = getattr(torch.ops.mkldnn, "_convolution_pointwise", None)
 _LINEAR: Any = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
@@ -32,15 +34,21 @@ class CpuKernels(TorchFunctionMode):
 
     Args:
         linear: gets the large fp32 linear layers first, and may pass them on by returning None.
+        attention: takes the place of `F.scaled_dot_product_attention`.
     """
 
-    def __init__(self, linear: Callable[..., Tensor | None] = lambda *_: None) -> None:
+    def __init__(
+        self,
+        linear: Callable[..., Tensor | None] = lambda *_: None,
+        attention: Callable[..., Tensor] = F.scaled_dot_product_attention,
+    ) -> None:
         super().__init__()
         self._first = linear
         self._kernels: dict[Any, Any] = {
             F.conv2d: _conv2d,
             _FUSED_CONV: _fused_conv,
             F.linear: self._linear,
+            F.scaled_dot_product_attention: attention,
             torch.lstm_cell: self._lstm_cell,
         }
 
@@ -80,6 +88,24 @@ class CpuKernels(TorchFunctionMode):
         admit, keep, update, show = gates.chunk(4, -1)
         cell = keep.sigmoid() * state[1] + admit.sigmoid() * update.tanh()
         return show.sigmoid() * cell.tanh(), cell
+
+
+def plain_if_small(module: nn.Module) -> AbstractContextManager:
+    """A context that runs a small module in fp32 on a CPU without `CpuKernels`.
+
+    Its time is Python's, to which a mode would only add at each call.
+    """
+    is_small = all(x.is_cpu and x.numel() < SMALL_MODULE for x in module.parameters())
+    plain = is_small and not torch.is_autocast_enabled("cpu")
+    return torch._C.DisableTorchFunction() if plain else nullcontext()
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    """GELU's tanh approximation. As a sigmoid, it takes a CPU less than half the time."""
+    if not x.is_cpu or x.dtype != torch.float32 or x.requires_grad or torch.compiler.is_compiling():
+        return F.gelu(x, approximate="tanh")
+    factor = 2 * math.sqrt(2 / math.pi)
+    return x.square().mul_(0.044715 * factor).add_(factor).mul_(x).sigmoid_().mul_(x)
 
 
 def _has_kernels_for(x: Tensor) -> bool:

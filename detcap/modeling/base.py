@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
@@ -19,6 +20,7 @@ from ..batching.training import (
     padded_boxes,
     stack_precomputed,
 )
+from ..layers.cpu_kernels import plain_if_small
 from ..runtime.execution import Execution
 from ..runtime.graphs import GraphCache, making_room, to_device
 from ..runtime.precision import watching
@@ -136,8 +138,13 @@ class CaptionModel(StoredNames):
             features = features | self.encoder_maps(images, sizes)
         found = found._replace(scores=watch.mark(found.scores))
         found = detections.choose(requests.use_detector, found, requests.given)
-        ids = self.branch.search(features, found, sizes, requests, eager)
+        ids = self.run_heads(*self.branch.regions(features, found, sizes, requests, eager), eager)
         return found, ids, too_many & requests.use_detector
+
+    def run_heads(self, regions: Regions, requests: Requests, eager: bool = False) -> CaptionIds:
+        """The branch's searches, in the way that is fastest for heads of their size."""
+        with plain_if_small(self.branch.caption_heads) if eager else nullcontext():
+            return self.branch.run_heads(regions, requests, eager)
 
     def detect(self, inputs: Sequence[Input], shape: Size) -> tuple[Maps, list[Instances]]:
         raise NotImplementedError

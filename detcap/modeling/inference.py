@@ -137,7 +137,7 @@ class Inference:
                 batch = _Batch([item], [request], searches, shape)
                 (found,), regions, requests = self._regions(batch, eager=True)
                 asked = requests if texts is None else requests._replace(searches=())
-                ids = to_device(branch.run_heads(regions, asked, eager=True), "cpu")
+                ids = to_device(self.model.run_heads(regions, asked, eager=True), "cpu")
                 scene = Scene.build(request, copy.deepcopy(found), ids.regions[0], ids.picked[0])
                 (output,) = branch.decode([request], [found], ids)
                 written, output["captions"] = output["captions"], []
@@ -237,7 +237,7 @@ class Inference:
             graphs = self.execution.uses_graphs(self.device)
             instances, regions, requests = self._regions(batch, eager=not graphs)
             # Regions have one shape whatever the image's, so the heads need few graphs.
-            eager = functools.partial(self.branch.run_heads, regions, requests, eager=True)
+            eager = functools.partial(self.model.run_heads, regions, requests, eager=True)
             ids = self._graph_or_eager(self.branch.run_heads, regions, requests, eager=eager)
         ids = to_device(ids, "cpu")
         refuse_nan(ids, self.device)

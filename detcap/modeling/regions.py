@@ -8,7 +8,15 @@ from torch import Tensor, nn
 
 from ..batching.detections import widen
 from ..config import one_of, within
-from ..layers.boxes import SAME_OBJECT, extents, nms_mask, nonempty, pairwise_iou, take
+from ..layers.boxes import (
+    SAME_OBJECT,
+    extents,
+    nms_mask,
+    nms_mask_cpu,
+    nonempty,
+    pairwise_iou,
+    take,
+)
 from ..layers.masks import front
 from ..layers.roi_align import dense_roi_align
 from ..structures import Maps, PaddedDetections, Regions
@@ -92,7 +100,9 @@ class RegionPooler(nn.Module):
         valid = found.mask & (found.scores >= threshold) & nonempty(found.boxes)
         order = found.scores.masked_fill(~valid, -1).argsort(dim=1, descending=True, stable=True)
         boxes, labels, valid = (take(x, order) for x in (found.boxes, found.labels, valid))
-        keep = nms_mask(boxes, labels, valid, self.nms_thresh)
+        # The operator's first call imports PyTorch's compiler, which takes half a second.
+        suppress = nms_mask_cpu if trim and boxes.is_cpu else nms_mask
+        keep = suppress(boxes, labels, valid, self.nms_thresh)
         count = min(self.max_regions, max(1, int(keep.sum(1).max()))) if trim else self.max_regions
         chosen = front(keep)[:, :count]
         index, mask = order.gather(1, chosen), keep.gather(1, chosen)

@@ -13,6 +13,7 @@ from ..config import overridden
 from ..config.detector import class_count, find_detector, put_under_heads
 from ..data.declarations import declared
 from ..modeling.base import CaptionModel
+from ..modeling.encoders.hub_model import weights_digest
 from ..modeling.stored_language import language_for
 from ..text.language import STATE_KEY, Language
 from ..text.tokenizer import tokenize
@@ -61,6 +62,8 @@ def load_pretrained(
         options.DETECTOR = os.path.abspath(folder)
     cfg = overridden(cfg, overrides)
     options = cfg.MODEL.CAPTION
+    if precision == "auto" and _takes_int8(cfg, device):
+        precision = "int8"
     cfg.MODEL.DEVICE, options.PRECISION, options.CALIBRATION = device, precision, calibration
     # Photos come without the labels that some experiments read.
     if options.SOURCE == "ground_truth":
@@ -73,6 +76,23 @@ def load_pretrained(
     with torch.random.fork_rng([]):
         model = load_with_detector(cfg, detector_weights) if detector_weights else load_trained(cfg)
     return model, cfg
+
+
+def _takes_int8(cfg: CfgNode, device: str) -> bool:
+    """Whether the model asks for int8 here, and has the DETR whose ranges the package holds.
+
+    Any other detector would calibrate on the first photos, and its boxes depend on those.
+    """
+    options = cfg.MODEL.CAPTION
+    if not options.get("CPU_INT8") or torch.device(device).type != "cpu":
+        return False
+    if not declared(cfg).stored_as or not torch.cpu._is_avx2_supported():
+        return False
+    repo, digest = hub.USUAL_DETR
+    if options.DETR.startswith(hub.PREFIX):
+        return hub.PREFIX + repo == options.DETR
+    path = os.path.join(options.DETR, hub.WEIGHTS)
+    return os.path.isfile(path) and weights_digest(path) == digest
 
 
 def _put_detector(cfg: CfgNode, name: str, weights: str | None) -> str:

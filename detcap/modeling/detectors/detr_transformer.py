@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..encoders.attention import Attention
 
@@ -58,8 +59,10 @@ class Transformer(nn.Module):
         self.bbox_predictor = nn.ModuleList(nn.Linear(width, x) for x in (width, width, 4))
 
     def forward(self, feature: Tensor) -> tuple[Tensor, Tensor]:
-        projected = self.input_projection(feature)
-        cells, places = projected.flatten(2).mT, _sines(projected)
+        # As a product it is faster on a CPU. Detached, the weight is no parameter, and so no int8.
+        weight, bias = self.input_projection.weight.flatten(1).detach(), self.input_projection.bias
+        cells = F.linear(feature.flatten(2).mT, weight, bias)
+        places = _sines(feature, len(weight))
         for layer in self.encoder:
             cells = layer(cells, places)
         queries = self.query_position_embeddings.weight.expand(feature.shape[0], -1, -1)
@@ -84,9 +87,9 @@ def weight_name(stored: str) -> str:
     return name.replace(".o_proj.", ".out_proj.")
 
 
-def _sines(like: Tensor) -> Tensor:
-    """(h * w, C) the positions of the cells of a (B, C, h, w) map."""
-    _, channels, height, width = like.shape
+def _sines(like: Tensor, channels: int) -> Tensor:
+    """(h * w, channels) the positions of the cells of a (B, C, h, w) map."""
+    height, width = like.shape[2:]
     periods = 10000 ** (torch.arange(channels // 4, device=like.device) / (channels // 4))
 
     def along(length: int) -> Tensor:

@@ -18,6 +18,7 @@ from ...layers.copies import base_tensor, stamp
 from ...layers.cpu_kernels import CpuKernels
 from ...structures import Maps
 from ...utils.store import cached
+from .attention import attention
 from .calibration import MAX_PHOTOS, OPTION, Calibration, load_ranges, measure, shipped_path
 from .convert import convert
 from .linear import int8_linear
@@ -89,7 +90,7 @@ class Int8:
     @contextmanager
     def kernels(self) -> Iterator[None]:
         """A context in which this thread's inference runs in int8."""
-        with int8_backbone(self._run), CpuKernels(self._linear):
+        with int8_backbone(self._run), CpuKernels(self._linear, attention):
             yield
 
     def samples(self, backbone: nn.Module) -> list[Tensor]:

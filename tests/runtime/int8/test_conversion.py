@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from detcap.runtime.int8 import linear as int8
+from detcap.runtime.int8.attention import attention
 from detcap.runtime.int8.calibration import measure
 from detcap.runtime.int8.convert import convert
 from detcap.runtime.int8.network import Unsupported, trace
@@ -126,16 +127,26 @@ def test_a_linear_layer_is_exact_integer_arithmetic_row_by_row(linear):
     layer = nn.Linear(96, 40)
     x = torch.randn(50, 96) * torch.logspace(-3, 3, 50)[:, None]
     # The greatest products, which would overflow 16 bits with weights of 8.
-    x[0], x[1], layer.weight[0] = 1, 0, 1
+    x[0], x[1], x[2], layer.weight[0] = 1, 0, -1, 1
     found = linear(x.view(5, 10, 96), layer.weight, layer.bias).flatten(0, 1)
 
-    def rounded(values, levels):
-        step = np.abs(values).max(1, keepdims=True).clip(1e-30) / np.float32(levels)
+    def rounded(values, span, levels):
+        step = span[:, None].clip(1e-30) / np.float32(levels)
         return np.rint(values / step) * step.astype(float)
 
-    product = rounded(x.numpy(), 127) @ rounded(layer.weight.numpy(), 63).T
-    np.testing.assert_allclose(found, product + layer.bias.numpy(), rtol=1e-4, atol=1e-6)
+    rows, weight = x.numpy(), layer.weight.numpy()
+    span = rows.max(1).clip(0) - rows.min(1).clip(None, 0)
+    product = rounded(rows, span, 254) @ rounded(weight, np.abs(weight).max(1), 63).T
+    errors = np.abs(found.numpy() - product - layer.bias.numpy()).max(1)
+    assert (errors < 1e-5 * span + 1e-6).all()
     assert torch.equal(linear(x[7:10], layer.weight, layer.bias), found[7:10])
+
+
+@pytest.mark.parametrize("queries", [3, 70])
+def test_attention_between_int8_layers_is_pytorchs(queries):
+    query, key, value = (torch.randn(2, n, 3, 8).transpose(1, 2) for n in (queries, 9, 9))
+    expected = F.scaled_dot_product_attention(query, key, value)
+    torch.testing.assert_close(attention(query, key, value), expected)
 
 
 @torch.no_grad()
