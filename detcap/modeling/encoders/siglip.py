@@ -104,7 +104,7 @@ class _Patches(OwnPooling):
 
     def _shares(self, boxes: Tensor) -> Tensor:
         """(B, N, patches) how much of a box lies in each patch. A point takes its own patch."""
-        starts = (boxes[..., :2, None] * self.width).clamp(0, self.width - 1e-3)
+        starts = (boxes[..., :2, None] * self.width).clamp(0.0, self.width - 1e-3)
         ends = torch.maximum(boxes[..., 2:, None] * self.width, starts + 1e-3)
         edges = torch.arange(self.width + 1, device=boxes.device, dtype=boxes.dtype)
         covered = torch.minimum(edges[1:], ends) - torch.maximum(edges[:-1], starts)
