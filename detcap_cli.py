@@ -4,12 +4,15 @@ This is outside the package because importing that loads PyTorch, which `--help`
 """
 
 import argparse
+import contextlib
+import gc
 import importlib
 import io
 import logging
 import os
 import re
 import sys
+import types
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +22,7 @@ _CAPTION_FORMATS = (
     "COCO or Karpathy JSON, CSV, TSV, xlsx, JSON Lines or Flickr's token file, gzipped or not; or "
     "a folder with a.txt beside a.jpg"
 )
+_MODELS = "a checkpoint, an export, a saved folder, hf://owner/name, starter or layout"
 _SYNONYMS = "the words for each class, one class a line"
 
 
@@ -36,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # a file's name need not fit its encoding
             stream.reconfigure(errors="backslashreplace")
     try:
-        return importlib.import_module(f"detcap.cli.{args.command}").run(args) or 0
+        return _import_quickly(f"detcap.cli.{args.command}").run(args) or 0
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -48,6 +52,45 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(_without_codes(f"detcap: error: {error}"), file=sys.stderr)
         return 2
+
+
+def _import_quickly(name: str) -> Any:
+    """Import a command. In a new process, this leaves out work that takes a second."""
+    if "torch" in sys.modules:
+        return importlib.import_module(name)
+    gc.disable()  # imports make a million objects, and hardly any garbage
+    try:
+        with contextlib.suppress(ImportError):  # the package says what to install
+            _import_torchvision()
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _import_torchvision() -> None:
+    """It imports all of PyTorch's compiler for one function. That can wait until it is called."""
+    importlib.import_module("torch")
+    name = "torch._dynamo.utils"
+    stand_in = types.ModuleType(name)
+
+    def withdraw() -> None:
+        if sys.modules.get(name) is stand_in:
+            del sys.modules[name]
+
+    def real(attribute: str) -> Any:
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        withdraw()
+        return getattr(importlib.import_module(name), attribute)
+
+    vars(stand_in)["__getattr__"] = real
+    vars(stand_in)["is_compile_supported"] = lambda *args: real("is_compile_supported")(*args)
+    sys.modules.setdefault(name, stand_in)
+    try:
+        importlib.import_module("torchvision")
+    finally:
+        withdraw()
 
 
 class _PlainFormatter(logging.Formatter):
@@ -85,8 +128,12 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Exit status: 0 if all went well, 1 if some photos failed, 2 on any other error."
     )
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="photos, folders or globs")
+    add = parser.add_argument
+    add("paths", nargs="*", metavar="PATH", help="photos, folders or globs")
+    add("--files-from", metavar="FILE", help="more photos, a path a line; - is standard input")
     add = parser.add_argument_group("what to write").add_argument
+    region = "caption this region, in pixels; may be repeated"
+    add("--box", action="append", type=_box, metavar="X0,Y0,X1,Y1", help=region)
     add("--head", help="nbt or cgo (default: what the other options need, or else nbt)")
     add("--objects", metavar="NAMES", help='more things to name: lvis, "a, b" or a text file')
     add("--threshold", type=float, metavar="P", help="the score that a detection needs, 0 to 1")
@@ -114,7 +161,7 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add("--html", metavar="FILE", help="a gallery in one file")
     add("--overwrite", action="store_true", help="replace existing files; with --resume, not OUT")
     add = parser.add_argument_group("model").add_argument
-    add("--weights", metavar="FILE", help="a checkpoint, an export, starter (default) or layout")
+    add("--weights", metavar="MODEL", help=f"{_MODELS} (default: starter)")
     _detector(add)
     add("--object-detector", metavar="MODEL", help="for --objects: another OWL-ViT or OWLv2")
     add("--object-classifier", metavar="MODEL", help="for --objects: another SigLIP, or none")
@@ -125,12 +172,20 @@ def _caption(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=int, metavar="N", help="on a CPU (default: one a core, up to 8)")
 
 
+def _box(text: str) -> list[float]:
+    try:
+        x0, y0, x1, y1 = map(float, text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not four numbers, as in 0,0,64,48") from None
+    return [x0, y0, x1, y1]
+
+
 def _fit(parser: argparse.ArgumentParser) -> None:
     """Fine-tune a model on your photos and captions, or train heads for your own detector."""
     _data(parser, images=True)
     add = parser.add_argument
     add("--output", required=True, metavar="DIR")
-    add("--weights", metavar="FILE", help="the model to start from (default: starter)")
+    add("--weights", metavar="MODEL", help=f"to start from: {_MODELS} (default: starter)")
     add("--objects", metavar="NAMES", help='your own things: "a, b" or a text file')
     add("--detections", metavar="PATH", help="boxes to use: COCO's or Ultralytics' results")
     add("--resume", action="store_true", help="continue the run in DIR")
@@ -189,7 +244,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
 def _export(parser: argparse.ArgumentParser) -> None:
     """Make a small file for inference from a checkpoint, or a graph that runs without detcap."""
     add = parser.add_argument
-    add("checkpoint", help="a checkpoint, an export, starter or layout")
+    add("checkpoint", help=_MODELS)
     add("out", nargs="?", help="a folder for onnx, else a file (default: after the checkpoint)")
     add("--format", choices=["safetensors", "onnx", "pt2"], default="safetensors")
     add("--fp32", action="store_true", help="do not round the weights to fp16; graphs never do")

@@ -36,6 +36,8 @@ from .text.tokenizer import TOKENIZER_REGISTRY
 if TYPE_CHECKING:
     from .engine.trainer import CaptionTrainer
     from .evaluation.captions import CaptionEvaluator
+    from .predict.batches import BatchCaptioner
+    from .visualization.visualizer import CaptionVisualizer
 
 __version__ = "0.3.0"
 
@@ -47,6 +49,7 @@ __all__ = [
     "NBT",
     "REWARD_REGISTRY",
     "TOKENIZER_REGISTRY",
+    "BatchCaptioner",
     "Caption",
     "CaptionBranch",
     "CaptionCheckpointer",
@@ -54,6 +57,7 @@ __all__ = [
     "CaptionMapper",
     "CaptionRCNN",
     "CaptionTrainer",
+    "CaptionVisualizer",
     "CaptionedDetector",
     "Captioner",
     "Decoded",
@@ -77,8 +81,13 @@ __all__ = [
     "register_coco_captions",
 ]
 
-# Captioning needs neither, so they are imported when they are first asked for.
-_LAZY = {"CaptionTrainer": ".engine.trainer", "CaptionEvaluator": ".evaluation.captions"}
+# Captioning needs none of these, so they are imported when they are first asked for.
+_LAZY = {
+    "BatchCaptioner": ".predict.batches",
+    "CaptionEvaluator": ".evaluation.captions",
+    "CaptionTrainer": ".engine.trainer",
+    "CaptionVisualizer": ".visualization.visualizer",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,20 +3,23 @@
 import argparse
 import contextlib
 import hashlib
+import itertools
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tqdm import tqdm
 
 from ..config.files import config_files
-from ..data.folders import find_photos
 from ..data.readers import category_names, detections_for
+from ..data.readers.large_detections import detections_on_disk
 from ..data.readers.ultralytics import name_files
 from ..predict.captioner import Captioner
+from ..predict.crops import read_boxes
 from ..predict.result import Result
 from ..runtime.memory import keep_freed_memory
 from ..text.names import Names, read_names
@@ -24,10 +27,10 @@ from ..utils import hub
 from ..utils.files import file_digest, writing
 from ..utils.reading import local_path
 from ..utils.stored import SHIPPED, weights_file
-from ..visualization.drawings import is_drawing
-from .formats import Writers
+from .formats import Writers, region_text
 from .journal import Journal
 from .outputs import printable
+from .photo_list import PhotoList
 from .workers import count_workers, in_workers
 
 logger = logging.getLogger(__name__)
@@ -35,8 +38,9 @@ logger = logging.getLogger(__name__)
 # The arguments that `Captioner.stream` takes under the same names.
 _OPTIONS = (
     *("head", "guide", "like", "require", "each_object", "beam", "neutral", "threshold"),
-    *("n_best", "samples", "seed", "temperature", "top_p", "details"),
+    *("n_best", "samples", "seed", "temperature", "top_p", "details", "box"),
 )
+_OFFERED = 256  # the first photos, among which int8 finds some to calibrate on
 # Run notes know a shipped model by the hash of the file in which its weights were first released,
 # so that its metadata may change. New weights need a new entry.
 SHIPPED_DIGESTS = {"starter": "878799f5d945ded6", "layout": "30ca753b07948a42"}
@@ -44,7 +48,8 @@ SHIPPED_DIGESTS = {"starter": "878799f5d945ded6", "layout": "30ca753b07948a42"}
 
 def run(args: argparse.Namespace) -> int:
     """Caption the photos, and return the exit status."""
-    photos = _find_photos(args.paths, args.draw)
+    read_boxes(args.box)  # a mistake in them need not wait for the model
+    photos = PhotoList(args.paths, args.files_from, args.draw)
     writers = Writers(args, photos)
     objects = None if args.objects is None else read_names(args.objects)
     captioner = Captioner.from_pretrained(
@@ -58,36 +63,41 @@ def run(args: argparse.Namespace) -> int:
         precision=args.precision,
         calibration=args.calibration,
     )
-    captioner.model.execution.calibration.offer(photos)  # all, so a resumed run gets the same
+    if not photos.is_open or args.precision == "int8":  # done ones too, so --resume gets the same
+        first = list(itertools.islice(photos.stream(), _OFFERED))
+        captioner.model.execution.calibration.offer(first)
     keep_freed_memory()
     # A bad option, bad boxes or a failed download ends the run before any file is touched.
     options = {name: getattr(args, name) for name in (*_OPTIONS, "batch_size")}
     captioner.stream([], objects=objects, **options)
-    workers = count_workers(args.workers, len(photos), captioner.model.device)
     boxes = _given_boxes(args, photos, captioner)
+    total = None if photos.is_open else len(photos)
+    workers = count_workers(args.workers, total, captioner.model.device)
     if boxes is None:
         captioner.model.prepare()
 
-    def caption(indices: Sequence[int]) -> Iterator[Result]:
-        chosen, given = [photos[i] for i in indices], boxes and (boxes[i] for i in indices)
+    def caption(jobs: list[tuple[str, Any]]) -> Iterator[Result]:
+        chosen, given = [x for x, _ in jobs], None if boxes is None else [x for _, x in jobs]
         return captioner.stream(chosen, detections=given, objects=objects, **options)
 
     with contextlib.ExitStack() as stack:
-        journal, rest = None, list(range(len(photos)))
+        journal, done = None, cast(Collection[str], ())
         if args.jsonl:
             noted = _options_that_change_captions(args, captioner.weights, objects)
             journal = Journal(args.jsonl, photos, noted, args.resume, args.overwrite)
-            stack.enter_context(journal)
-            rest = [i for i in rest if photos[i] not in journal.done]
+            done = stack.enter_context(journal).done
         stack.enter_context(writers.open(journal))
-        results = in_workers(caption, rest, workers, args.batch_size or 1)
+        rest = ((x, None if boxes is None else boxes[x]) for x in photos.stream() if x not in done)
+        results = in_workers(caption, rest, workers, args.batch_size or 1, photos.is_ready)
         stack.callback(results.close)
-        done = len(photos) - len(rest)
         for result in tqdm(
-            results, total=len(photos), initial=done, unit="photo", leave=False, disable=None
+            results, total=total, initial=len(done), unit="photo", leave=False, disable=None
         ):
             writers.add(result)
             _show(result, quiet=journal is not None)
+    if writers.doubtful:
+        message = "%d of %d photos have a caption with a confidence under 0.5; check those first"
+        logger.warning(message, writers.doubtful, writers.total)
     if writers.unsupported:
         advice = "other names in --objects" if objects else "--objects lvis, or names of your own"
         message = "%d of %d photos lack a caption that a detection supports; try %s"
@@ -97,19 +107,9 @@ def run(args: argparse.Namespace) -> int:
     return int(writers.failed > 0)
 
 
-def _find_photos(paths: Sequence[str], drawings_folder: str | None) -> list[str]:
-    """Drawings that lie among the photos are left out, unless they were named."""
-    found = find_photos(paths, leave_out=drawings_folder)
-    if drawn := set(filter(is_drawing, set(found) - set(paths))):
-        logger.warning("Passed over %d of detcap's own drawings", len(drawn))
-    if not (photos := [photo for photo in found if photo not in drawn]):
-        raise ValueError(f"there are no photos in {', '.join(paths)}")
-    return photos
-
-
 def _given_boxes(
-    args: argparse.Namespace, photos: Sequence[str], captioner: Captioner
-) -> list[list[dict[str, Any]]] | None:
+    args: argparse.Namespace, photos: PhotoList, captioner: Captioner
+) -> Mapping[str, list[dict[str, Any]]] | None:
     """Each photo's boxes from --detections, if that is given."""
     if not args.detections:
         if args.classes:
@@ -117,13 +117,18 @@ def _given_boxes(
         return None
     language = captioner.model.language
     names = category_names(language.class_names, language.category_ids)
-    boxes = detections_for(args.detections, photos, names, classes=args.classes)
+    if args.files_from:
+        boxes = detections_on_disk(args.detections, photos, names, args.classes)
+    else:
+        found = detections_for(args.detections, list(photos), names, args.classes)
+        boxes = dict(zip(photos, found, strict=True))
     usual = captioner.model.region_pooler.test_score_thresh
     threshold = usual if args.threshold is None else args.threshold
-    scores = [box.get("score") for photo in boxes for box in photo]
-    if count := sum(isinstance(score, int | float) and score < threshold for score in scores):
+    scores = (box.get("score") for photo in boxes.values() for box in photo)
+    is_low = Counter(isinstance(score, int | float) and score < threshold for score in scores)
+    if is_low[True]:
         message = "%s: %d of %d boxes score under %g (--threshold), so they will not become words"
-        logger.warning(message, args.detections, count, len(scores), threshold)
+        logger.warning(message, args.detections, is_low[True], is_low.total(), threshold)
     return boxes
 
 
@@ -176,7 +181,8 @@ def _show(result: Result, quiet: bool) -> None:
     for caption in result.captions:
         if not quiet:
             with writing("standard output"):
-                tqdm.write(f"{name}: {printable(caption.text)}", sys.stdout)
+                region = f" [{region_text(caption)}]" if caption.region else ""
+                tqdm.write(f"{name}{region}: {printable(caption.text)}", sys.stdout)
                 sys.stdout.flush()
         if caption.unmet:
             tqdm.write(f"detcap: {name}: the caption lacks {caption.unmet}", sys.stderr)

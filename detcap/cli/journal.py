@@ -6,17 +6,17 @@ replaces OUT writes the hidden `.OUT.new`, which takes OUT's place when the run 
 """
 
 import contextlib
-import functools
 import hashlib
 import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..data.photos import UnreadablePhoto, photo_bytes
+from ..utils.disk import DiskDict
 from ..utils.files import (
     check_version,
     file_digest,
@@ -36,7 +36,7 @@ FORMAT_VERSION = 1
 
 
 class _Earlier(NamedTuple):
-    """What is held in memory of an earlier record."""
+    """What decides whether an earlier record stays."""
 
     file: str
     sha256: str | None  # None for a failure, and in older records
@@ -61,23 +61,23 @@ class Journal:
     def __init__(
         self,
         path: str,
-        photos: Sequence[str],
+        photos: Iterable[str],
         options: dict[str, Any],
         resume: bool,
         overwrite: bool,
     ) -> None:
         self._target = self._path = path
         self._is_file = path != "-" and (os.path.isfile(path) or not os.path.exists(path))
-        self._photos, self._options = {_place(photo): photo for photo in photos}, options
-        self._resume, self._overwrite = resume, overwrite
+        self._photos = DiskDict[str, str]((_place(x), x) for x in (photos if resume else ()))
+        self._options, self._resume, self._overwrite = options, resume, overwrite
         self._stack = contextlib.ExitStack()
         self._file: IO[bytes] | None = None
         self._folder = os.getcwd()
-        self._digest = functools.cache(self._read_digest)
-        self._kept: dict[int, str] = {}  # each kept record's number, and its photo's path now
+        self._digests = DiskDict[str, str | None]()
+        self._kept = DiskDict[int, str]()  # each kept record's number, and its photo's path now
         self._unchecked_heads: set[str] = set()  # of earlier records whose options are not known
         self._captioned = False
-        self.done: set[str] = set()
+        self.done = DiskDict[str, None]()
 
     def __enter__(self) -> "Journal":
         if self._is_file:
@@ -130,9 +130,9 @@ class Journal:
         else:
             self._file = self._stack.enter_context(open_output(self._path, "ab"))
 
-    def earlier_files(self) -> list[str]:
+    def earlier_files(self) -> Iterator[str]:
         """The photos of the kept records, as paths from the current folder."""
-        return [_rebased(file, self._folder, os.getcwd()) for file in self._kept.values()]
+        return (_rebased(file, self._folder, os.getcwd()) for file in self._kept.values())
 
     def earlier(self) -> Iterator[dict[str, Any]]:
         """The kept records, each naming its photo as this run does. Call it after `start`."""
@@ -155,11 +155,11 @@ class Journal:
         self._captioned |= bool(ours)
 
     def _read_earlier(self) -> None:
-        earlier = []
-        for record in self._records():
-            earlier.append(_Earlier(record["file"], record.get("sha256"), "error" in record))
+        numbered = DiskDict[int, _Earlier]()
+        for number, record in enumerate(self._records()):
+            numbered[number] = _Earlier(record["file"], record.get("sha256"), "error" in record)
             self._unchecked_heads |= _heads(record)
-        if not earlier:
+        if not (earlier := numbered.values()):
             return
         self._captioned, here = bool(self._unchecked_heads), os.getcwd()
         noted = self._check_note() or here
@@ -174,10 +174,10 @@ class Journal:
             message = '%s has records without a "sha256", so a change to their photos goes unseen'
             logger.warning(message, self._target)
 
-    def _match(self, earlier: Sequence[_Earlier]) -> None:
+    def _match(self, earlier: Collection[_Earlier]) -> None:
         """Decide which records stay, and for which photos."""
-        lost: dict[int, _Earlier] = {}  # the records whose photo has changed, moved or gone
-        changed: set[str | None] = set()
+        lost = DiskDict[int, _Earlier]()  # the records whose photo has changed, moved or gone
+        changed = DiskDict[str | None, None]()
         for number, record in enumerate(earlier):
             path = _rebased(record.file, self._folder, os.getcwd())
             photo = self._photos.get(_place(path))
@@ -186,29 +186,34 @@ class Journal:
                     self._kept[number] = record.file
             elif self._is_current(record, self._folder):
                 self._kept[number] = record.file
-                self.done.update([photo] if photo else [])
+                if photo:
+                    self.done[photo] = None
             else:
-                lost[number] = record
-                changed.add(photo)
-        self._follow_moves(lost, changed)
-        self._kept = dict(sorted(self._kept.items()))
+                lost[number], changed[photo] = record, None
+        if lost:
+            self._follow_moves(lost, changed)
+            kept = self._kept
+            self._kept = DiskDict((i, kept[i]) for i in range(len(earlier)) if i in kept)
 
-    def _follow_moves(self, lost: dict[int, _Earlier], changed: set[str | None]) -> None:
+    def _follow_moves(
+        self, lost: MutableMapping[int, _Earlier], changed: Mapping[str | None, None]
+    ) -> None:
         """Give lost records to the new photos of the same content. Drop those of changed photos."""
-        new = [photo for photo in self._photos.values() if photo not in self.done]
-        by_content: dict[object, list[str]] = {}
-        for photo in reversed(new) if lost else ():
-            same = by_content.setdefault(self._key(photo, self._digest(photo)), [])
+        # For each content, a queue of photos: the range of their places in `free`.
+        by_content, free = DiskDict[object, range](), DiskDict[tuple[object, int], str]()
+        new_names, renamed = DiskDict[str, None](), DiskDict[str, str]()  # files; folders
+        for photo in (x for x in self._photos.values() if x not in self.done):
+            new_names[os.path.basename(photo)] = None
+            same = by_content.setdefault(key := self._key(photo, self._digest(photo)), range(0))
             if photo not in changed:  # or it would keep the text and drawing of another photo
-                same.append(photo)
-        renamed: dict[str, str] = {}  # folders
-        for number, (file, sha256, _) in list(lost.items()):
-            if sha256 and (free := by_content.get(self._key(file, sha256))):
-                self.done.add(photo := free.pop())
+                free[key, same.stop], by_content[key] = photo, range(same.stop + 1)
+        for number, (file, sha256, _) in lost.items():
+            if sha256 and (same := by_content.get(key := self._key(file, sha256), range(0))):
+                photo, by_content[key] = free[key, same.start], same[1:]
+                self.done[photo] = None
                 self._kept[number] = _rebased(photo, os.getcwd(), self._folder)
                 renamed[os.path.dirname(file)] = os.path.dirname(self._kept[number])
                 del lost[number]
-        new_names = set(map(os.path.basename, new))
         for number, (file, sha256, _) in lost.items():
             folder, name = os.path.split(file)
             if not sha256 and name in new_names:
@@ -230,6 +235,11 @@ class Journal:
         if record.sha256:
             return self._digest(path) == record.sha256
         return not record.failed and (is_url(path) or os.path.exists(path))
+
+    def _digest(self, path: str) -> str | None:
+        if path not in self._digests:
+            self._digests[path] = self._read_digest(path)
+        return self._digests[path]
 
     def _read_digest(self, path: str) -> str | None:
         if is_url(path) and path in self._photos:  # no other address in OUT is contacted

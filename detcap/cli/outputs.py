@@ -5,15 +5,17 @@ While a run lasts, the replacement of OUT waits beside it as the hidden `.OUT.ne
 """
 
 import argparse
+import functools
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ..config.files import config_files
 from ..data.folders import is_photo
 from ..data.photos import looks_like_photo
 from ..data.readers.ultralytics import name_files
+from ..utils.disk import DiskDict
 from ..utils.files import (
     StrPath,
     copy_permissions,
@@ -76,9 +78,12 @@ def check_outputs(
         overwrite: whether existing files may be replaced. An empty one always may.
         way_out: what the message for an existing file says to pass.
     """
-    read = {identity(path): os.fspath(path) for path in inputs if path and os.path.exists(path)}
-    written: dict[object, str] = {}
-    folders: dict[str, StrPath] = {}
+
+    @functools.cache
+    def read() -> Mapping[object, str]:
+        return DiskDict((identity(x), os.fspath(x)) for x in inputs if x and os.path.exists(x))
+
+    written, folders = DiskDict[object, str](), DiskDict[str, str]()
     for option, path in outputs:
         if not path:
             continue
@@ -92,11 +97,11 @@ def check_outputs(
         if key in written:
             raise ValueError(f"{start} {written[key]} writes too; name another output")
         if os.path.isfile(real):
-            _check_replaceable(real, read, start)
+            _check_replaceable(real, read(), start)
             if has_content(real) and not overwrite:
                 raise FileExistsError(f"{start} exists; pass {way_out}, or name another output")
         written[key] = option
-        folders.setdefault(os.path.dirname(real), path)
+        folders.setdefault(os.path.dirname(real), os.fspath(path))
     for folder, path in folders.items():
         remove_partial(folder)
         while not os.path.exists(folder):
@@ -132,7 +137,7 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def _check_replaceable(path: str, read: dict[object, str], start: str) -> None:
+def _check_replaceable(path: str, read: Mapping[object, str], start: str) -> None:
     if source := read.get(identity(path)):
         raise ValueError(f"{start} is the input {source}; name another output")
     for folder in Path(path).parents:

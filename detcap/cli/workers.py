@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.pool import ExceptionWithTraceback  # type: ignore[attr-defined]
 from typing import Any
@@ -15,17 +15,27 @@ import torch
 
 from ..config import within
 from ..predict.result import Result
+from ..runtime.graphs import LONG_JOB
 
-Work = Callable[[Sequence[int]], Iterator[Result]]
+Work = Callable[[list[Any]], Iterator[Result]]
 
 # Each holds a photo's activations, and needs a few photos to pay for its start.
 MAX_DEFAULT_WORKERS, MIN_PHOTOS_EACH = 8, 4
+_PHOTOS_AHEAD = 2048  # in one process: enough for a GPU's graphs to pay
+_BATCHES_AHEAD = 16  # for each worker, while a slow photo holds up the results
 _PR_SET_PDEATHSIG = 1
 
 
-def count_workers(asked: int | None, photos: int, device: torch.device) -> int:
-    """How many processes to use. They share the model by forking, which only Linux does safely."""
+def count_workers(asked: int | None, photos: int | None, device: torch.device) -> int:
+    """How many processes to use. They share the model by forking, which only Linux does safely.
+
+    Args:
+        asked: `--workers`.
+        photos: their number, if it is known.
+        device: the model's.
+    """
     possible = device.type == "cpu" and sys.platform == "linux"
+    photos = sys.maxsize if photos is None else photos
     if asked is None:
         usual = min(torch.get_num_threads(), MAX_DEFAULT_WORKERS)
         return usual if possible and photos >= usual * MIN_PHOTOS_EACH else 1
@@ -35,20 +45,26 @@ def count_workers(asked: int | None, photos: int, device: torch.device) -> int:
 
 
 def in_workers(
-    work: Work, photos: Sequence[int], workers: int, batch: int
+    work: Work,
+    photos: Iterable[Any],
+    workers: int,
+    batch: int,
+    is_ready: Callable[[], bool] = lambda: True,
 ) -> Generator[Result, None, None]:
-    """Yield the results of `work(photos)` in order, computed by several processes.
+    """Yield the results of `work` for all photos in order, computed by several processes.
 
     Args:
-        work: captions the photos with the given indices.
-        photos: indices.
+        work: captions a list of photos.
+        photos: what `work` needs for each. Only a few are read ahead.
         workers: processes, each with one thread. With 1, the work is done here.
         batch: how many photos a process takes at a time.
+        is_ready: whether the next photo has come. No result is kept waiting for it.
     """
     if workers <= 1:
-        yield from work(photos)
+        for part in _batches(photos, batch * max(LONG_JOB, _PHOTOS_AHEAD // batch), is_ready):
+            yield from work(part)
         return
-    batches = (photos[i : i + batch] for i in range(0, len(photos), batch))
+    batches = _batches(photos, batch, is_ready)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or each fork would warn
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # thread pools do not survive a fork
@@ -58,41 +74,68 @@ def in_workers(
             yield from (results := list(work(first)))
             if any(result.error is None for result in results):
                 break
-        yield from _in_forks(work, list(batches), workers)
+        yield from _in_forks(work, batches, workers, is_ready)
     finally:
         torch.set_num_threads(threads)
 
 
-def _in_forks(work: Work, batches: Sequence[Sequence[int]], workers: int) -> Iterator[Result]:
+def _batches(photos: Iterable[Any], size: int, is_ready: Callable[[], bool]) -> Iterator[list[Any]]:
+    batch = []
+    for photo in photos:
+        batch.append(photo)
+        if len(batch) == size or not is_ready():
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def _in_forks(
+    work: Work, batches: Iterator[list[Any]], workers: int, is_ready: Callable[[], bool]
+) -> Iterator[Result]:
     # Each worker has a pipe of its own, which ends when it dies. A pool's shared queue would wait
-    # for ever for the rest of a killed worker's message.
-    context = multiprocessing.get_context("fork")
-    taken, pipes, arrived = context.Value("q", 0), list[Any](), dict[int, Any]()
+    # for ever for the rest of a killed worker's message. Only idle workers are sent a batch, so
+    # that both ends of a pipe never wait to send.
+    idle, busy, arrived = list[Any](), dict[Any, int](), dict[int, Any]()
+    sent = given = 0
     with contextlib.ExitStack() as stack:
-        for _ in range(min(workers, len(batches))):
-            ours, theirs = context.Pipe()
-            arguments = work, batches, taken, theirs, os.getpid()
-            process = context.Process(target=_serve, args=arguments, daemon=True)
-            with theirs:
-                process.start()
-            stack.callback(process.join)
-            stack.callback(process.kill)
-            pipes.append(stack.enter_context(ours))
-        for index in range(len(batches)):
-            while index not in arrived:
-                for pipe in wait(pipes):
-                    if message := _receive(pipe):
-                        arrived |= message
-                    else:
-                        pipes.remove(pipe)
-            if isinstance(results := arrived.pop(index), Exception):
+        while True:
+            has_room = len(busy) < workers and sent - given < _BATCHES_AHEAD * workers
+            if has_room and (sent == given or is_ready()) and (batch := next(batches, None)):
+                pipe = idle.pop() if idle else _start(work, stack)
+                with _alive():
+                    pipe.send(batch)
+                busy[pipe], sent = sent, sent + 1
+            elif sent == given:
+                return
+            elif finished := wait(list(busy), 0 if given in arrived else None):
+                idle += finished
+                with _alive():
+                    arrived |= {busy.pop(pipe): pipe.recv() for pipe in idle[-len(finished) :]}
+            elif isinstance(results := arrived.pop(given), Exception):
                 raise results
-            yield from results
+            else:
+                given += 1
+                yield from results
 
 
-def _receive(pipe: Any) -> dict[int, Any]:
+def _start(work: Work, stack: contextlib.ExitStack) -> Any:
+    """Fork a worker that ends with `stack`, and return its pipe."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(work, theirs, os.getpid()), daemon=True)
+    with theirs:
+        process.start()
+    stack.enter_context(ours)
+    stack.callback(process.join)
+    stack.callback(process.kill)
+    return ours
+
+
+@contextlib.contextmanager
+def _alive() -> Iterator[None]:
     try:
-        return pipe.recv()
+        yield
     except (EOFError, OSError):
         raise OSError(
             "a worker was killed, perhaps for lack of memory; pass fewer --workers, and --resume "
@@ -100,10 +143,8 @@ def _receive(pipe: Any) -> dict[int, Any]:
         ) from None
 
 
-def _serve(
-    work: Work, batches: Sequence[Sequence[int]], taken: Any, pipe: Connection, parent: int
-) -> None:
-    """Send {index: results or error} for each batch that this worker takes, and {} at the end."""
+def _serve(work: Work, pipe: Connection, parent: int) -> None:
+    """Answer each batch with its results, or with an error."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     # An orphan would hold the lock on --jsonl for ever.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -111,12 +152,8 @@ def _serve(
         return
     torch.set_num_threads(1)  # LLVM's OpenMP forgets it at a fork
     torch.default_generator.seed()  # or all would draw the same samples
-    while True:
-        with taken.get_lock():
-            index, taken.value = taken.value, taken.value + 1
-        if index >= len(batches):
-            return pipe.send({})
+    while batch := pipe.recv():
         try:
-            pipe.send({index: list(work(batches[index]))})
+            pipe.send(list(work(batch)))
         except Exception as error:
-            pipe.send({index: ExceptionWithTraceback(error, error.__traceback__)})
+            pipe.send(ExceptionWithTraceback(error, error.__traceback__))

@@ -21,12 +21,13 @@ from ..data.mapper import resized_size
 from ..data.photos import UnreadablePhoto
 from ..modeling.base import CaptionModel
 from ..modeling.detectors.function import DetectorFunction, call_detector
-from ..structures import Caption, Guide, SearchOptions
+from ..structures import Box, Caption, Guide, SearchOptions
 from ..text.editing import neutralise
 from ..text.names import Names, read_names
 from ..utils.files import StrPath
 from ..utils.stored import SHIPPED
 from ..visualization.drawings import preview
+from .crops import Crop, read_boxes
 from .objects.finder import ObjectFinder
 from .options import merge_search, search_changes
 from .pretrained import load_pretrained
@@ -52,14 +53,23 @@ class _Job:
     threshold: float | None
     names: Names | None
     details: bool
+    boxes: list[Box]
+
+
+class _View(NamedTuple):
+    """The model's input for a photo or a crop of it, and the result that is to be filled in."""
+
+    result: Result
+    item: Input
+    request: Request
+    crop: Crop | None
 
 
 class _Prepared(NamedTuple):
-    """A photo's unfinished result, and unless it failed, the model's input."""
+    """A photo's unfinished result, and unless it failed, its views."""
 
     result: Result
-    item: Input | None = None
-    request: Request | None = None
+    views: Sequence[_View] = ()
 
 
 class Captioner:
@@ -140,8 +150,7 @@ class Captioner:
             return list(self.stream(cast(Iterable[Photo], photos), **options))
         detections = options.pop("detections", None)
         prepared = self._prepare(cast(Photo, photos), detections, job := self._job(**options))
-        self._finish([prepared], job)
-        return prepared.result
+        return self._caption([prepared], job, 1)[0]
 
     def score(
         self,
@@ -168,8 +177,7 @@ class Captioner:
         if not all(isinstance(text, str) for text in texts):
             raise ValueError("`texts` must be strings")
         job = self._job(head=head, threshold=threshold)
-        _, item, request = self._prepare(photo, detections, job)
-        assert item is not None and request is not None
+        ((_, item, request, _),) = self._prepare(photo, detections, job).views
         with self._lock:
             return self.model.examine(item, request, job.searches, texts)["captions"]
 
@@ -189,6 +197,8 @@ class Captioner:
             batch_size: photos at a time. Default: 8 on a GPU, and 1 on a CPU.
             detections: for each photo, the boxes to use in place of the detector's, or an
                 earlier `Result`.
+            box: (x0, y0, x1, y1) in pixels of the upright photo, or a list of such. Each of these
+                regions is captioned as if it were the whole photo.
             head: its name, such as "nbt" or "cgo". Default: the first that the other options suit.
             objects: more things to name: a list, "lvis", "forklift, pallet", or a text file.
             threshold: the score, from 0 to 1, that a detection needs to be named.
@@ -216,13 +226,13 @@ class Captioner:
         if isinstance(photos, Sized):  # of a live source, such as a camera, nothing is read ahead
             self.model.graphs.expect(len(photos) // size)
             if size > 1 and self.model.execution.uses_graphs(self.model.device):
-                window *= _BATCHES_AHEAD
+                window *= max(1, _BATCHES_AHEAD // max(1, len(job.boxes)))
         return self._stream(pairs, job, size, window)
 
     def _stream(
         self, pairs: Iterator[tuple[Photo, Any]], job: _Job, size: int, window: int
     ) -> Iterator[Result]:
-        """Read `window` photos at a time, and caption them in batches of one padded shape."""
+        """Read and caption `window` photos at a time."""
 
         def attempt(photo: Photo, detections: Any) -> _Prepared:
             try:
@@ -231,15 +241,24 @@ class Captioner:
                 return _Prepared(Result(name_of(photo), error=str(error)))
 
         while read := [attempt(*pair) for pair in itertools.islice(pairs, window)]:
-            ready = [x for x in read if x.item]
-            for indices in self.model.padding.group([x.item for x in read if x.item]).values():
-                for start in range(0, len(indices), size):
-                    self._finish([ready[i] for i in indices[start : start + size]], job)
-            yield from (x.result for x in read)
+            yield from self._caption(read, job, size)
+
+    def _caption(self, photos: Sequence[_Prepared], job: _Job, size: int) -> list[Result]:
+        """Finish the photos' results, in batches of up to `size` views of one padded shape."""
+        views = [view for photo in photos for view in photo.views]
+        for indices in self.model.padding.group([view.item for view in views]).values():
+            for start in range(0, len(indices), size):
+                self._finish([views[i] for i in indices[start : start + size]], job)
+        for photo in photos:
+            for view in photo.views:
+                if view.crop:
+                    view.crop.add_to(photo.result, view.result)
+        return [photo.result for photo in photos]
 
     def _job(
         self,
         *,
+        box: Sequence[float] | Sequence[Sequence[float]] | None = None,
         head: str | None = None,
         objects: StrPath | Iterable[str] | None = None,
         threshold: float | None = None,
@@ -286,7 +305,7 @@ class Captioner:
         words = {k: [x for x in wishes if x.box is None] for k, wishes in requests.items()}
         if any(words.values()):
             self.model.branch.request_encoder.check(words)
-        return _Job(searches, requests, neutral, threshold, names, details)
+        return _Job(searches, requests, neutral, threshold, names, details, read_boxes(box))
 
     def _heads(self, asked: str | None, needs: list[str]) -> list[str]:
         """The head that was asked for, or else the first that accepts each kind of request."""
@@ -305,43 +324,56 @@ class Captioner:
 
     def _prepare(self, source: Photo, detections: Any, job: _Job) -> _Prepared:
         photo, digest = open_photo(source)
-        if detections is None and self._detector is not None:
+        result = Result(name_of(source), photo.width, photo.height, sha256=digest)
+        result.preview = preview(photo)
+        name = result.file or "the photo"
+        asked = {"file_name": name, "detections": as_entries(detections), **job.requests}
+        if not job.boxes:
+            return _Prepared(result, [self._view(result, photo, asked, job)])
+        try:
+            crops = [Crop.of(box, (photo.height, photo.width)) for box in job.boxes]
+            each = [asked | crop.in_its_pixels(asked["detections"], job.requests) for crop in crops]
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+        views = [
+            self._view(Result(None), photo.crop(crop.sides), own, job, crop)
+            for crop, own in zip(crops, each, strict=True)
+        ]
+        return _Prepared(result, views)
+
+    def _view(
+        self, result: Result, photo: Image.Image, asked: Input, job: _Job, crop: Crop | None = None
+    ) -> _View:
+        if asked["detections"] is None and self._detector is not None:
             with self._lock:
-                detections = call_detector(self._detector, photo)
+                asked = asked | {"detections": as_entries(call_detector(self._detector, photo))}
         height, width = resized_size((photo.height, photo.width), *self._limits)
         resized = photo.resize((width, height), Image.Resampling.BILINEAR)  # as Detectron2 does
         pixels = convert_PIL_to_numpy(resized, self._format).transpose(2, 0, 1).copy()
         item = {"image": torch.from_numpy(pixels), "height": photo.height, "width": photo.width}
-        item |= {
-            "file_name": name_of(source) or "the photo",
-            "detections": as_entries(detections),
-            "threshold": job.threshold,
-            **job.requests,
-        }
-        result = Result(name_of(source), photo.width, photo.height, sha256=digest)
-        result.preview = preview(photo)
+        item |= {"threshold": job.threshold, **asked}
         with self._lock:
             item, result.detections = self._finder.complete(item, photo, job.names, job.searches)
         # Parsed here, so that a bad request fails for this photo alone, not for its batch.
         request = self.model.branch.request_encoder.read(item)
         self.model.branch.images_per_search([request], job.searches)  # raises past the limit
-        return _Prepared(result, item, request)
+        return _View(result, item, request, crop)
 
-    def _finish(self, batch: Sequence[_Prepared], job: _Job) -> None:
-        """Run the model, and fill in each photo's result."""
-        ready = [(x.result, x.item, x.request) for x in batch if x.item and x.request]
+    def _finish(self, views: Sequence[_View], job: _Job) -> None:
+        """Run the model on a batch, and fill in each view's result."""
         with self._lock:
             if job.details:
-                outputs = [self.model.examine(*x[1:], job.searches) for x in ready]
+                outputs = [self.model.examine(x.item, x.request, job.searches) for x in views]
             else:
-                items, requests = [x[1] for x in ready], [x[2] for x in ready]
+                items, requests = [x.item for x in views], [x.request for x in views]
                 outputs = self.model.caption(items, job.searches, requests)
-        for (result, _, request), output in zip(ready, outputs, strict=True):
-            result.captions = output["captions"]
+        for (result, _, request, _), output in zip(views, outputs, strict=True):
+            result.captions, result.keywords = output["captions"], list(output.get("keywords", []))
             if job.neutral:
                 asked = [x.word or "" for wishes in job.requests.values() for x in wishes]
                 keep = {word for text in asked for word in text.split()}
                 result.captions = [neutralise(x, self._roles, keep) for x in result.captions]
+                result.keywords = _neutral_keywords(result.keywords)
             found = output["instances"].to("cpu")
             result.detections = result.detections or self._detections(request, found)
 
@@ -362,6 +394,16 @@ class Captioner:
         person = lexicon.lookup("person")
         names = [lexicon.names[i] for i in lexicon.by_category[person.category]] if person else []
         return {"person", "people", *(form.split()[-1] for name in names for form in name[1:])}
+
+
+def _neutral_keywords(keywords: Iterable[str]) -> list[str]:
+    """With "person" for "girl", and without words like "her" and "young"."""
+
+    def neutral(text: str) -> str:
+        return neutralise(Caption(text, 0, ""), {"person"}).text.lower()
+
+    words = (neutral(x) if neutral(x) in ("person", "people") else x for x in keywords)
+    return list(dict.fromkeys(x for x in words if neutral(f"{x} person") == f"{x} person".lower()))
 
 
 def _guides(words: Words) -> list[Guide]:

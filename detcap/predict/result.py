@@ -7,6 +7,7 @@ from typing import Any
 
 from PIL import Image
 
+from ..data.photos import read_photo
 from ..structures import Box, Caption, Grounding
 from ..visualization.drawings import draw_attention, draw_captions
 
@@ -37,6 +38,11 @@ class Result:
     """A small JPEG of the photo."""
     sha256: str | None = field(default=None, repr=False)
     """The hash of the photo's file, by which a record finds its photo under any name."""
+    keywords: list[str] = field(default_factory=list)
+    """The words that say most about the photo, best first; none if the model cannot tell."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"keywords": []} | state)  # older pickles have none
 
     @property
     def text(self) -> str:
@@ -47,24 +53,30 @@ class Result:
 
     @property
     def supported(self) -> bool:
-        """Whether there are captions, and each names something that was detected."""
+        """Whether there are captions, and none is a guess."""
         return bool(self.captions) and all(caption.supported for caption in self.captions)
 
     def draw(self) -> Image.Image:
         """The photo, with each grounded word coloured like its box."""
-        return draw_captions(self._photo(), self.captions, (self.width, self.height))
+        photo, size = self._photo()
+        return draw_captions(photo, self.captions, size)
 
     def draw_attention(self, index: int = 0) -> Image.Image:
         """The photo once for each word of a caption, lit where the decoder looked."""
-        photo = self._photo()
+        photo, size = self._photo()
         if not (words := self.captions[index].words):
             raise ValueError("the caption has no `words`; ask for `details=True`")
-        return draw_attention(photo, words, (self.width, self.height))
+        return draw_attention(photo, words, size)
 
-    def _photo(self) -> Image.Image:
+    def _photo(self) -> tuple[Image.Image, tuple[int, int]]:
+        """The preview or else the file's photo, and the size that the boxes refer to."""
         if self.error is not None:
             raise ValueError(self.error)
-        return Image.open(io.BytesIO(self.preview))
+        if not (self.preview or self.file):
+            raise ValueError("the result has no photo to draw on; give it the photo's `file`")
+        file = self.file or ""
+        photo = Image.open(io.BytesIO(self.preview)) if self.preview else read_photo(file)
+        return photo, (self.width or photo.width, self.height or photo.height)
 
     def to_dict(self) -> dict[str, Any]:
         """The record that `detcap caption --jsonl` writes."""
@@ -79,12 +91,13 @@ class Result:
                 {"category": x.category, "score": round(x.score, 4), "box": _rounded(x.box)}
                 for x in self.detections
             ],
+            "keywords": list(self.keywords),
             "supported": self.supported,
             **({"sha256": self.sha256} if self.sha256 else {}),
         }
 
     def _repr_png_(self) -> bytes | None:
-        if self.error is not None:
+        if self.error is not None or not (self.preview or self.file):
             return None
         self.draw().save(file := io.BytesIO(), "PNG")
         return file.getvalue()
@@ -96,21 +109,27 @@ def read_caption(record: dict[str, Any]) -> Caption:
         Grounding(
             *(x["word"], (x["span"][0], x["span"][1]), x["category"], _box(x["box"]), None),
             boxes=tuple(map(_box, x.get("boxes", ()))),
+            score=x.get("score"),
         )
         for x in record.get("groundings", ())
     ]
     known = {key.name for key in dataclasses.fields(Caption)} - {"groundings", "words"}
     defaults: dict[str, Any] = {"score": 0.0, "head": "", "groundings": groundings}
-    return Caption(**defaults | {k: x for k, x in record.items() if k in known})
+    values = defaults | {k: x for k, x in record.items() if k in known}
+    for key, kind in ("region", _box), ("confidence", float):
+        values[key] = None if values.get(key) is None else kind(values[key])
+    return Caption(**values)
 
 
 def _caption_record(caption: Caption) -> dict[str, Any]:
     groundings = [
         {"word": x.word, "span": list(x.span), "category": x.category, "box": _rounded(x.box)}
-        | {"boxes": list(map(_rounded, x.boxes))}
+        | {"boxes": list(map(_rounded, x.boxes)), "score": _share(x.score)}
         for x in caption.groundings
     ]
-    record = {"text": caption.text, "score": round(caption.score, 4), "head": caption.head}
+    record = {"text": caption.text, "score": round(caption.score, 4)}
+    record |= {"confidence": _share(caption.confidence), "head": caption.head}
+    record |= {"region": _rounded(caption.region)} if caption.region else {}
     record |= {} if caption.supported else {"supported": False}
     if caption.words:
         record["words"] = [
@@ -119,6 +138,10 @@ def _caption_record(caption: Caption) -> dict[str, Any]:
             for x in caption.words
         ]
     return record | {"groundings": groundings} | ({"unmet": caption.unmet} if caption.unmet else {})
+
+
+def _share(value: float | None) -> float | None:
+    return None if value is None else round(value, 4)
 
 
 def _rounded(box: Box) -> list[float]:

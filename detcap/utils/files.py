@@ -152,11 +152,13 @@ def strings_in(value: Any) -> Iterator[str]:
             yield from strings_in(part)
 
 
-def short_names(paths: Iterable[str]) -> dict[str, str]:
-    """The name of each file that exists, from the folder that they have in common."""
-    whole = {path: os.path.abspath(path) for path in paths if os.path.isfile(path)}
-    root = os.path.commonpath([os.path.dirname(path) for path in whole.values()] or [os.sep])
-    return {path: os.path.relpath(absolute, root) for path, absolute in whole.items()}
+def common_folder(paths: Iterable[str]) -> str:
+    """The absolute path of the innermost folder that holds all those files that exist."""
+    common = None
+    for path in filter(os.path.isfile, paths):
+        folder = os.path.dirname(os.path.abspath(path))
+        common = folder if common in (None, folder) else os.path.commonpath([common, folder])
+    return common or os.sep
 
 
 def file_digest(path: StrPath | None) -> str | None:

@@ -10,8 +10,9 @@ from typing import IO, Any
 
 from ..data.photos import UnreadablePhoto, is_readable, read_photo
 from ..structures import Caption, Record
-from ..utils.files import StrPath, has_content, short_names, write_whole
-from .drawings import colours_of, preview
+from ..utils.files import StrPath, common_folder, has_content, write_whole
+from .colours import colours_of
+from .drawings import preview
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ figure { margin: 0; background: white; border-radius: 6px; overflow: hidden }
 .photo { position: relative; width: fit-content; margin: auto; overflow: hidden }
 img { display: block; max-width: 100%; max-height: 28rem }
 .box { position: absolute; box-sizing: border-box; border: 2px solid var(--ink) }
+.box.region { border-style: dashed; outline: 1px solid white }
 .box.lit { border-width: 4px; box-shadow: 0 0 0 200rem #0008; z-index: 1 }
 figcaption { padding: .25rem .9rem; overflow-wrap: anywhere }
 p, ul { margin: .5rem 0 }
@@ -37,7 +39,13 @@ ul { padding-left: 1.1rem }
 small, ul { color: #595959; font-size: .85rem }
 .guess { color: #8a4b00; font-size: .85rem }
 .error { color: #b71c1c }
+nav { margin-bottom: 1rem }
 </style>
+<nav hidden><label>Order <select autocomplete="off">
+<option value="0">As listed</option>
+<option value="-1">Most confident first</option>
+<option value="1">Least confident first</option>
+</select></label></nav>
 <main>
 """
 _TAIL = """</main>
@@ -51,6 +59,15 @@ for (const [name, lit] of [["mouseover", true], ["mouseout", false],
       part.classList.toggle("lit", lit);
   });
 }
+const main = document.querySelector("main"), figures = [...main.children];
+const rated = figure => "confidence" in figure.dataset;
+document.querySelector("nav").hidden = !figures.some(rated);
+document.querySelector("select").addEventListener("change", ({target}) => {
+  const sign = Number(target.value);
+  const before = (a, b) => sign && (rated(b) - rated(a)
+    || sign * (a.dataset.confidence - b.dataset.confidence) || 0);
+  for (const figure of [...figures].sort(before)) main.append(figure);
+});
 </script>
 </html>
 """
@@ -60,7 +77,7 @@ class Gallery:
     """A page that is being written. Each figure goes straight to the disk."""
 
     def __init__(self, file: IO[bytes], photos: Iterable[str]) -> None:
-        self._file, self._names = file, short_names(photos)
+        self._file, self._folder = file, os.path.join(common_folder(photos), "")
         self.has_captions = False
 
     def add(
@@ -95,8 +112,10 @@ class Gallery:
         self._write(f'<figure><figcaption><p class="error">{text}</p></figcaption></figure>\n')
 
     def _name(self, path: str) -> str:
+        if os.path.isfile(path) and os.path.abspath(path).startswith(self._folder):
+            return os.path.relpath(path, self._folder)
         # A URL's password and query are left out with its folders.
-        return self._names.get(path) or os.path.basename(path.partition("?")[0])
+        return os.path.basename(path.partition("?")[0])
 
     def _write(self, html: str) -> None:
         self._file.write(html.encode(errors="replace"))
@@ -148,32 +167,40 @@ def _figure(
     references: Sequence[str],
     note: str,
 ) -> str:
-    colours = colours_of(captions)
-    marks = {
-        box: f'data-box="{i}" style="--ink:{ink}' for i, (box, ink) in enumerate(colours.items())
-    }
+    inks = {("box", box): ink for box, ink in colours_of(captions).items()}
+    inks |= {("box region", x.region): "#1c1c1c" for x in captions if x.region}
+    marks = {key: f'data-box="{i}" style="--ink:{ink}' for i, (key, ink) in enumerate(inks.items())}
     boxes = []
-    for box, mark in marks.items():
+    for (kind, box), mark in marks.items():
         x0, y0, x1, y1 = (100 * side / whole for side, whole in zip(box, size * 2, strict=True))
         place = f"left:{x0:.2f}%;top:{y0:.2f}%;width:{x1 - x0:.2f}%;height:{y1 - y0:.2f}%"
-        boxes.append(f'<div class="box" {mark};{place}"></div>')
+        boxes.append(f'<div class="{kind}" {mark};{place}"></div>')
     lines = []
     for caption in captions:
         line, done = "", 0
+        if caption.region:
+            mark = marks["box region", caption.region]
+            line = f'<small class="word" tabindex="0" {mark}">Region</small> '
         for word in sorted(caption.groundings, key=lambda grounding: grounding.span):
             start, end = word.span
             opening = f'<span class="word" tabindex="0" title="{escape(word.category)}" '
-            line += f'{escape(caption.text[done:start])}{opening}{marks[word.box]}">'
+            line += f'{escape(caption.text[done:start])}{opening}{marks["box", word.box]}">'
             line, done = f"{line}{escape(caption.text[start:end])}</span>", end
-        lines.append(f"<p>{line}{escape(caption.text[done:])}</p>")
+        line += escape(caption.text[done:])
+        if caption.confidence is not None:
+            line += f" <small>confidence&nbsp;{caption.confidence:.0%}</small>"
+        lines.append(f"<p>{line}</p>")
         if not caption.supported:
-            lines.append('<p class="guess">A guess: no detection supports this caption</p>')
+            cause = "no detection" if caption.confidence is None else "little in the photo"
+            lines.append(f'<p class="guess">A guess: {cause} supports this caption</p>')
     if references:
         lines.append(f"<ul>{''.join(f'<li>{escape(text)}</li>' for text in references)}</ul>")
     source = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
     photo = f'<img src="{source}" alt="{escape(captions[0].text if captions else name)}">'
     footer = f"<p><small>{escape(' · '.join(filter(None, [note, name])))}</small></p>"
+    first = captions[0].confidence if captions else None
+    order = "" if first is None else f' data-confidence="{first:.4f}"'
     return (
-        f'<figure><div class="photo">{photo}{"".join(boxes)}</div>'
+        f'<figure{order}><div class="photo">{photo}{"".join(boxes)}</div>'
         f"<figcaption>{''.join(lines)}{footer}</figcaption></figure>\n"
     )

@@ -1,3 +1,4 @@
+import csv
 import hashlib
 import json
 import os
@@ -5,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from PIL import Image
 
 from detcap import Captioner, __version__
 from detcap.cli.caption import SHIPPED_DIGESTS
+from detcap.modeling.base import CaptionModel
+from detcap.modeling.tagger import GENDERED
 from detcap.utils.stored import read_stored
 from tests.helpers import ROOT, photo, run, write_json
 
@@ -67,22 +71,54 @@ def test_records_are_the_captioners_and_bad_files_do_not_stop_the_rest(
             "height",
             "captions",
             "detections",
+            "keywords",
             "supported",
             "sha256",
         ]
         assert record["sha256"] == hashlib.sha256((photos / name).read_bytes()).hexdigest()
         (written,) = record["captions"]
         assert written.pop("supported", True) == record["supported"]
-        assert list(written) == ["text", "score", "head", "groundings"]
+        assert list(written) == ["text", "score", "confidence", "head", "groundings"]
         assert written["text"] == captioner(photos / name).text
         for word in written["groundings"]:
             assert written["text"][slice(*word["span"])] == word["word"]
-            assert {"category": word["category"], "box": word["box"]} in [
-                {"category": x["category"], "box": x["box"]} for x in record["detections"]
-            ]
+            assert {key: word[key] for key in ("category", "score", "box")} in record["detections"]
         assert max(Image.open(tmp_path / "drawn" / f"{name}.png").size) < 1500
     assert any(x["captions"][0]["groundings"] for x in found.values())
     assert (tmp_path / "g.html").read_text().count("<figure>") == 9
+
+
+def test_confidence_and_keywords_reach_every_output(
+    caption, cli, photos, tmp_path, monkeypatch, caplog
+):
+    def rated(*args):
+        outputs = real(*args)
+        for x in outputs:
+            x["captions"] = [replace(y, confidence=0.25, supported=False) for y in x["captions"]]
+            x["keywords"] = ["=dog", "girl", "young", "her", *" ".join(GENDERED).split(), "skier"]
+        return outputs
+
+    real = CaptionModel.caption
+    monkeypatch.setattr(CaptionModel, "caption", rated)
+    options = "--jsonl", (out := tmp_path / "out.jsonl"), "--neutral", "--resume"
+    caption(photos / "one", *options)
+    caption(photos / "two", *options, "--csv", tmp_path / "t.csv", "--html", tmp_path / "g.html")
+    assert "3 of 3 photos have a caption with a confidence under" in caplog.text
+    with open(tmp_path / "t.csv", encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    for row, record in zip(rows, records(out.read_text()), strict=True):
+        assert record["keywords"] == ["=dog", "person", "people", "skier"]
+        assert row == {
+            "file": record["file"],
+            "caption": record["captions"][0]["text"],
+            "confidence": "0.2500",
+            "keywords": "'=dog, person, people, skier",
+        }
+    assert (tmp_path / "g.html").read_text().count('data-confidence="0.2500"') == 3
+    monkeypatch.setenv("PATH", "")  # without Java, scoring starts sooner
+    files = "--captions", tmp_path / "t.csv", "--results", out, "--json", tmp_path / "scores"
+    cli("evaluate", *files, "--metrics", "ROUGE-L")
+    assert '"ROUGE-L": 100' in (tmp_path / "scores").read_text()
 
 
 def test_an_existing_file_is_kept_and_any_cut_resumes_to_the_same(caption, photos, tmp_path):

@@ -25,7 +25,8 @@ def page(tmp_path):
     for image, name in enumerate(["good.png", f"{MARKUP}.png"]):
         photo(image).save(tmp_path / name)
         records[image] = {"file_name": str(tmp_path / name), "captions": [MARKUP]}
-    written = {image: [Caption(f"a dog and a cat {MARKUP}", 0, "", words)] for image in records}
+    text = f"a dog and a cat {MARKUP}"
+    written = {i: [Caption(text, 0, "", words, confidence=0.9 - i / 2)] for i in records}
     write_worst_first(tmp_path / "g.html", records, written, {"CIDEr": {0: 90, 1: 10}}, 9)
     return tmp_path / "g.html"
 
@@ -43,7 +44,7 @@ def test_a_page_is_kept_if_no_photo_can_be_read(page):
 
 
 @pytest.mark.slow
-def test_pointing_at_a_word_lights_its_box_and_markup_stays_text(page):
+def test_pointing_lights_a_box_markup_stays_text_and_photos_can_be_sorted(page):
     if not (driver := shutil.which("geckodriver")):
         pytest.skip("needs Firefox and geckodriver, which `make test` installs")
     options = webdriver.FirefoxOptions()
@@ -69,3 +70,6 @@ def test_pointing_at_a_word_lights_its_box_and_markup_stays_text(page):
             (box,) = (x.rect for x in select(".box.lit"))
             place = [box["x"] - frame["x"], box["y"] - frame["y"], box["width"], box["height"]]
             assert place == pytest.approx(expected, abs=1)
+        for choice, expected in (1, ["90", "40"]), (2, ["40", "90"]), (1, ["90", "40"]):
+            select("option")[choice].click()
+            assert re.findall(r"confidence\s(\d+)%", select("main")[0].text) == expected

@@ -32,6 +32,22 @@ Detection = dict[str, Any]
 """One of an input's "detections": a "box", a "label", a "score" and a "like"."""
 
 
+class Entry(NamedTuple):
+    """An object of a results file: its place, itself as written, and its checked form."""
+
+    where: str
+    row: dict[str, Any]
+    checked: DetectionEntry
+
+
+class ClassNames(NamedTuple):
+    """What the numbers of a results file stand for."""
+
+    by_id: dict[int, Any]
+    by_label: dict[int, str]
+    """For a label that is a number. If empty, it counts among the model's classes."""
+
+
 class _Boxes(NamedTuple):
     """The boxes of one entry, and the size and hash of the picture that they were found in."""
 
@@ -56,15 +72,28 @@ def detections_for(
     records = [{"image_id": (i,), "file_name": photo} for i, photo in enumerate(photos)]
     found = load_detections(path, categories, records, classes)
     unnamed = [x["file_name"] for x in records if x["image_id"] not in found]
-    if found and len(unnamed) == len(photos):
-        raise ValueError(
-            f"{path} names none of these photos: it has {a_few(list(found), 3)}, and they are "
-            f'{a_few(photos, 3)}. Give each entry its photo\'s path as "file_name".'
-        )
-    if unnamed:
-        message = "%s has no entry for %d of the %d photos, which get no boxes: %s"
-        logger.warning(message, path, len(unnamed), len(photos), a_few(unnamed, 3))
+    check_unnamed(path, list(found), unnamed, len(unnamed), len(photos))
     return [found.get(record["image_id"], []) for record in records]
+
+
+def check_unnamed(
+    path: str, listed: Sequence[Any], unnamed: Sequence[Any], count: int, total: int
+) -> None:
+    """Warn of the photos that a file has no entry for, and raise if that is all of them.
+
+    Args:
+        path: the file.
+        listed, unnamed: some of the photos that it names, and some that it lacks.
+        count, total: it lacks `count` of `total` photos.
+    """
+    if listed and count == total:
+        raise ValueError(
+            f"{path} names none of these photos: it has {a_few(listed, 3)}, and they are "
+            f'{a_few(unnamed, 3)}. Give each entry its photo\'s path as "file_name".'
+        )
+    if count:
+        message = "%s has no entry for %d of the %d photos, which get no boxes: %s"
+        logger.warning(message, path, count, total, a_few(unnamed, 3))
 
 
 def load_detections(
@@ -84,13 +113,34 @@ def load_detections(
     if ultralytics.holds_results(path):
         boxes = ultralytics.read_results(path, records, classes)
         return {id_key(x["image_id"]): own for x, own in zip(records, boxes, strict=True)}
-    listed, found = _read_detections(path, names, classes), dict[Any, list[Detection]]()
+    with without_collector():
+        entries = checked_entries(_read_objects(path))
+        meant = names_in_file(path, entries, class_numbers(entries), names, classes)
+        return assign_boxes(entries, meant, records, path)
+
+
+def assign_boxes(
+    entries: Sequence[Entry], names: ClassNames, records: Sequence[Record], path: str
+) -> dict[Any, list[Detection]]:
+    """`load_detections` for entries that have been read.
+
+    Args:
+        entries: all those that may be of these records.
+        names: from `names_in_file`.
+        records, path: as for `load_detections`.
+    """
+    listed, found = dict[Reference, list[_Boxes]](), dict[Any, list[Detection]]()
+    for where, row, entry in entries:
+        boxes = _boxes(where, entry, names.by_id)
+        for box in (x for x in boxes.detections if names.by_label and isinstance(x["label"], int)):
+            box["label"] = _named(where, box["label"], names.by_label)
+        listed.setdefault(reference_in(where, row), []).append(boxes)
     positions = _match_boxes(listed, records, path)
-    for reference, entries in listed.items():
+    for reference, parts in listed.items():
         record = records[positions[reference]] if reference in positions else None
-        size = ultralytics.size_of(record) if record and any(x.size for x in entries) else None
+        size = ultralytics.size_of(record) if record and any(x.size for x in parts) else None
         own = found.setdefault(id_key(record["image_id"]) if record else reference, [])
-        own += [detection for entry in entries for detection in _scaled(entry, size)]
+        own += [detection for part in parts for detection in _scaled(part, size)]
         schema.check_box_count(path, reference, len(own))
     return found
 
@@ -111,27 +161,35 @@ def category_names(classes: Sequence[str], ids: Sequence[int | None] = ()) -> di
     return coco_classes() if list(coco_classes().values()) == list(classes) else {}
 
 
-@without_collector()
-def _read_detections(
-    path: str, names: dict[int, Any], classes: str | None
-) -> dict[Reference, list[_Boxes]]:
-    rows = _read_objects(path)
-    given = [entry for _, entry in rows]
-    entries = schema.convert(given, DetectionEntry, lambda i: rows[i][0])
+def checked_entries(rows: Sequence[tuple[str, dict[str, Any]]]) -> list[Entry]:
+    """Check a results file's objects, each given with its place."""
+    checked = schema.convert([row for _, row in rows], DetectionEntry, lambda i: rows[i][0])
+    return [Entry(where, row, x) for (where, row), x in zip(rows, checked, strict=True)]
+
+
+def class_numbers(entries: Sequence[Entry]) -> set[int]:
+    """The category ids of the entries that name no class."""
+    return {x.category_id for _, _, x in entries if not _name(x) and x.category_id is not None}
+
+
+def names_in_file(
+    path: str, sample: Sequence[Entry], numbers: set[int], own: dict[int, Any], classes: str | None
+) -> ClassNames:
+    """Tell what a file's class numbers mean, and refuse it if its boxes are not in pixels.
+
+    Args:
+        path, classes: as for `load_detections`.
+        sample: all its entries, or the first of them.
+        numbers: the `class_numbers` of all.
+        own: the model's label of each category id.
+    """
+    entries = [x.checked for x in sample]
     sides = [entry.bbox for entry in entries if entry.bbox]
     schema.check_pixels(path, [*sides, *(x.box for e in entries for x in e.detections or ())])
-    if numbers := {x.category_id for x in entries if not _name(x) and x.category_id is not None}:
-        is_yolo = ultralytics.is_validation_file(path, given, entries)
-        names = _names_of(numbers, path, names, classes, is_yolo)
-    # A label that is a number counts from 0, among the model's classes or else these.
-    labels = dict(enumerate(read_class_names(classes))) if classes else {}
-    found: dict[Reference, list[_Boxes]] = {}
-    for (where, row), entry in zip(rows, entries, strict=True):
-        boxes = _boxes(where, entry, names)
-        for box in (x for x in boxes.detections if classes and isinstance(x["label"], int)):
-            box["label"] = _named(where, box["label"], labels)
-        found.setdefault(reference_in(where, row), []).append(boxes)
-    return found
+    if numbers:
+        is_yolo = ultralytics.is_validation_file(path, [x.row for x in sample], entries)
+        own = _names_of(numbers, path, own, classes, is_yolo)
+    return ClassNames(own, dict(enumerate(read_class_names(classes))) if classes else {})
 
 
 def _read_objects(path: str) -> list[tuple[str, dict[str, Any]]]:
