@@ -77,7 +77,7 @@ def spell(words: list[str], rules: dict[str, Any]) -> tuple[str, list[str]]:
             form = form[0].title() + form[1:]
         form = forms.get(f"{before} {token} {after}") or forms.get(f"{before} {token}") or form
         tight = token in rules["tight_before"] or before in rules["tight_after"]
-        tight = tight or not before or re.search(rules["no_space"], before[-1] + token[0])
+        tight = tight or not before or bool(re.search(rules["no_space"], before[-1] + token[0]))
         written[owner] += rules["gaps"].get(f"{before} {token}", "" if tight else " ") + form
     text = "".join(written)
     closing = rules["closing"] if text and not re.search(rules["closed"], text) else ""
