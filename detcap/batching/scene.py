@@ -1,6 +1,7 @@
 """From one image's ids to its captions' text and boxes, on the host."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -105,6 +106,35 @@ def compose(
         for position, thing in sorted(inserted.items())
         if thing is not None
     ]
+
+
+def renamed(caption: Caption, names: Mapping[str, str], thing: Located | None) -> Caption:
+    """Put names in place of some words that have no box.
+
+    Args:
+        caption: as a head decodes it.
+        names: the new name of each such word.
+        thing: the object that they then refer to, if it has a box.
+    """
+    grounded, done = {word.span[0]: word for word in caption.groundings}, 0
+    words: list[str] = []
+    inserted: dict[int, Located | None] = {}
+    read = dict(caption.substitutions)
+    for match in re.finditer(r"\S+?(?='s(?!\S))|\S+", caption.text):
+        if match.start() < done:
+            continue
+        word = match[0]
+        if own := grounded.get(match.start()):
+            word, done = own.word, own.span[1]
+            inserted[len(words)] = Located(-1, own.category, own.box, own.instance)
+        elif word in names:
+            read |= {} if names[word] == word else {names[word]: word}
+            word, inserted[len(words)] = names[word], thing
+        words.append(word)
+    text, groundings = compose(words, inserted)
+    guide = names.get(caption.guide or "", caption.guide)
+    guide = guide if guide in words else caption.guide
+    return replace(caption, text=text, groundings=groundings, guide=guide, substitutions=read)
 
 
 def _wrong_article(words: Sequence[str], position: int) -> int | None:

@@ -28,6 +28,9 @@ def _defaults() -> CN:
     # Where the heads start, beside the detector of MODEL.WEIGHTS: "layout", an export or a
     # checkpoint, which also gives their sizes and language; or "new". Empty: from MODEL.WEIGHTS.
     caption.WEIGHTS = ""
+    # For heads that the other keys cannot describe, such as two of different sizes: {NAME, TYPE,
+    # the registered class, and ARGUMENTS of its constructor} each. Saved heads bring their own.
+    caption.HEAD_ARGUMENTS = []
     # Where boxes come from: "detector", "ground_truth" (NBT's oracle) or "none".
     caption.SOURCE = "detector"
     # Train the heads alone, as both papers do.
@@ -42,8 +45,8 @@ def _defaults() -> CN:
     caption.DETECTOR = ""
     # The DETR with which the detector "DetrOnDemand" finds boxes for inputs that bring none.
     caption.DETR = "hf://facebook/detr-resnet-50"
-    # A DINOv2 as "hf://owner/name" or as a folder. It gives a frozen "CaptionedDetector" the
-    # feature map "dinov2".
+    # A SigLIP or DINOv2 as "hf://owner/name" or as a folder. It gives a frozen detector the
+    # feature map "siglip" or "dinov2".
     caption.FEATURES = ""
     # The model's language as JSON, from `Language.to_json`. Empty: that of MODEL.WEIGHTS, or else
     # one counted from DATASETS.TRAIN.
@@ -92,6 +95,8 @@ def _defaults() -> CN:
     # infers in fp16; a CPU trains in fp32, and infers in bf16 if it has instructions for that.
     # "int8" is for inference on a CPU; a training run takes "auto" in its place.
     caption.PRECISION = "auto"
+    # For a `Captioner` over the usual DETR: "auto" means int8 on an x86 CPU.
+    caption.CPU_INT8 = False
     # For "int8": a folder or glob of photos like those to come, of which 16 are used. Empty: the
     # first 16 photos that the model is given.
     caption.CALIBRATION = ""
@@ -142,6 +147,13 @@ def _defaults() -> CN:
     tagger.DOUBT_COST = 0.0
     # The log-odds that the tagger must give a gender before a search may use its words.
     tagger.GENDER_MARGIN = 2.0
+
+    namer = caption.NAMER = CN()
+    # How many embedded names a model with a tagger holds, for subjects that its heads cannot name.
+    # 0: none. projects/starter embeds them, and this size goes with those weights.
+    namer.COUNT = 0
+    # The chance of being right that such a name needs. 1: none is ever used.
+    namer.THRESH = 0.5
 
     critic = caption.SELF_CRITICAL = CN()
     # The heads that learn from rewards for their own samples. Any others then stay as they are.

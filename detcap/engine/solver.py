@@ -94,6 +94,13 @@ def scale_schedule(cfg: CfgNode, scale: float) -> None:
     cfg.SOLVER.LAYOUTS_PER_BATCH = round(cfg.SOLVER.LAYOUTS_PER_BATCH * scale)
 
 
+def freeze_stopped_heads(cfg: CfgNode, model: CaptionModel) -> None:
+    """A head whose STOP_ITER is 0 need not be run in training."""
+    for name, part in _parts(cfg).items():
+        if name in model.caption_heads and part.get("STOP_ITER") == 0:
+            model.caption_heads[name].requires_grad_(False)
+
+
 def build_optimizer(cfg: CfgNode, model: CaptionModel) -> JointOptimizer:
     """The detector's optimiser, unless it is frozen, joined with AdamW for the heads."""
     optimizers: dict[str, Optimizer] = {}

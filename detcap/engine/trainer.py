@@ -76,6 +76,7 @@ class CaptionTrainer(Tester):
         self._model = model = self.prepare_model(resume)
         return_freed_memory()
 
+        solver.freeze_stopped_heads(cfg, model)
         optimizer = self.build_optimizer(cfg, model)
         self._trainer = TrainingLoop(
             TrainingStep(model, optimizer, passes),
@@ -160,6 +161,12 @@ class CaptionTrainer(Tester):
             return super().train()
 
     def before_train(self) -> None:
+        tagger = self._model.branch.caption_tagger
+        if tagger is not None and not tagger.prior.any():
+            raise ValueError(
+                "MODEL.CAPTION.TAGGER.WORDS is set, but the weights hold no tagger, and training "
+                "fits none; start from `starter` or projects/starter/fit_tagger.py, or set it to 0"
+            )
         reseed(self.cfg, self.start_iter)
         if comm.is_main_process():
             self.record_training_images()

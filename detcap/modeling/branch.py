@@ -39,6 +39,7 @@ from ..text.substitutes import Substitutes
 from .branch_heads import Heads, heads_of_config, named_heads
 from .heads import CaptionHead
 from .heads.base import search_options
+from .namer import SURE, Named, Namer
 from .pretrained import Pretrained
 from .regions import RegionPooler, shape_of
 from .self_critical import SelfCritical
@@ -58,6 +59,7 @@ class CaptionIds(NamedTuple):
     picked: Tensor  # (B, G) likewise for the guides' boxes
     heads: dict[str, Any]  # what each head's search returns
     tags: Tensor | None = None  # (B, V) the tagger's log-odds
+    named: Named | None = None
 
 
 class CaptionBranch(Pretrained):
@@ -85,6 +87,7 @@ class CaptionBranch(Pretrained):
         word_vectors: str = "",
         self_critical: SelfCritical | None = None,
         tagger: WordTagger | None = None,
+        namer: Namer | None = None,
         cuda_graph: bool = True,
         config: CfgNode | None = None,
         **regions: Any,
@@ -98,7 +101,7 @@ class CaptionBranch(Pretrained):
             options: the search of calls that give none. Captions are cut to its `max_length`.
             top_beams, captions_per_image, source, classes, held_out, substitutes, word_vectors:
                 as the config keys of these names.
-            tagger: for heads that were built to read its tags.
+            tagger, namer: for heads that were built to read tags.
             cuda_graph: on a GPU, replay the search of a call as a graph.
             config: the one that the parts were built from, which `save_pretrained` keeps.
             regions: `max_regions`, `score_thresh`, `test_score_thresh`, `nms_thresh`,
@@ -113,7 +116,7 @@ class CaptionBranch(Pretrained):
         self.region_pooler = RegionPooler(in_feature, input_shape, **regions)
         heads = named_heads(heads, language, self.region_pooler, self.options.max_length)
         self.caption_heads: Any = nn.ModuleDict(heads)
-        self.caption_tagger, self.self_critical = tagger, self_critical
+        self.caption_tagger, self.caption_namer, self.self_critical = tagger, namer, self_critical
         for name, head in self.caption_heads.items():
             if self_critical is not None:
                 if name in self_critical.heads and not head.self_critical:
@@ -154,6 +157,7 @@ class CaptionBranch(Pretrained):
             "options": search_options(cfg),
             "self_critical": SelfCritical.from_config(cfg, language),
             "tagger": WordTagger.from_config(cfg, language, shape.channels or 0),
+            "namer": Namer.from_config(cfg, language, shape.channels or 0),
             "cuda_graph": options.CUDA_GRAPH,
             "config": cfg,
         }
@@ -231,7 +235,10 @@ class CaptionBranch(Pretrained):
         """Every head's losses. Only self-critical ones read from the device."""
         losses: Losses = {}
         regions = self._with_tags(regions, searching=False)
+        learning = [x for x, head in self.caption_heads.items() if _learns(head)]
         for name, head in self.caption_heads.items():
+            if self.training and learning and name not in learning:
+                continue
             if self.self_critical is None or not self.training:
                 own = head(regions, targets)
             else:
@@ -303,17 +310,22 @@ class CaptionBranch(Pretrained):
     def run_heads(self, regions: Regions, requests: Requests, eager: bool = False) -> CaptionIds:
         """The second half of `search`, whose shapes do not depend on the images'."""
         assert requests.picked is not None
-        found = {}
+        found, seen, named = {}, regions, None
+        if self.caption_namer and self.caption_tagger and regions.tags:
+            named, covered = self.caption_namer(regions, requests)
+            tags = self.caption_tagger.insist(regions.tags, named.stand_ins, SURE)
+            seen = regions._replace(mask=regions.mask & ~covered, tags=tags)
         for name, options in requests.searches:
             noise = requests.noise if options.samples else None
             own = requests._replace(options=options, noise=noise)
             with cast_together([self.caption_heads[name]], regions.scores):
-                found[name] = self.caption_heads[name].search(regions, own, eager)
+                found[name] = self.caption_heads[name].search(seen, own, eager)
         return CaptionIds(
             regions.detection.masked_fill(~regions.mask, -1),
             requests.picked.detection.masked_fill(~requests.picked.mask, -1),
             found,
             None if regions.tags is None else regions.tags.logits,
+            named,
         )
 
     def decode(
@@ -337,19 +349,29 @@ class CaptionBranch(Pretrained):
             for name, own in mine.heads.items():
                 head = self.caption_heads[name]
                 for caption in head.decode(own, scene):
+                    if self.caption_namer is not None:
+                        caption = self.caption_namer.rename(caption, mine.named, scene)
                     caption = scene.finish(replace(caption, head=name), self.language)
-                    output["captions"].append(self.rate(caption, mine.tags))
+                    output["captions"].append(self.rate(caption, mine))
                 for key, value in head.extras(own).items():
                     output[f"{name}.{key}" if key in output else key] = value
             if self.caption_tagger is not None:
-                output["keywords"] = self.caption_tagger.keywords(mine.tags)
+                output["keywords"] = self.caption_tagger.keywords(mine.tags, self._subject(mine))
             outputs.append(output)
         return outputs
 
-    def rate(self, caption: Caption, tags: Tensor | None) -> Caption:
-        """The caption with its `confidence`, given an image's row of `CaptionIds.tags`."""
-        tagger = self.caption_tagger
-        return caption if tagger is None or tags is None else tagger.rate(caption, tags)
+    def rate(self, caption: Caption, ids: CaptionIds) -> Caption:
+        """The caption with its `confidence`, given its image's rows of what `search` returned."""
+        if self.caption_tagger is None or ids.tags is None:
+            return caption
+        confidence = self.caption_tagger.confidence(caption.text, ids.tags, self._subject(ids))
+        return replace(caption, confidence=confidence, supported=confidence >= 0.5)
+
+    def _subject(self, ids: CaptionIds) -> dict[str, float]:
+        """The name that the namer has found for an image, if any, with its log-odds."""
+        if self.caption_namer is None or ids.named is None or ids.named.name < 0:
+            return {}
+        return {self.caption_namer.names[ids.named.name]: float(ids.named.log_odds)}
 
     def _with_tags(self, regions: Regions, searching: bool) -> Regions:
         if self.caption_tagger is None:
@@ -374,3 +396,7 @@ class CaptionBranch(Pretrained):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.graphs.clear()  # a branch that leaves the GPU gives their memory back
         return super()._apply(*args, **kwargs)
+
+
+def _learns(head: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in head.parameters())

@@ -148,8 +148,8 @@ class Inference:
                     if texts is None:
                         output["captions"] += scorer.explain(own)
                     else:
-                        tags = None if ids.tags is None else ids.tags[0]
-                        output["captions"] += [branch.rate(x, tags) for x in scorer.score(texts)]
+                        mine = tree_map_only(Tensor, lambda x: x[0], ids)
+                        output["captions"] += [branch.rate(x, mine) for x in scorer.score(texts)]
                 return output
 
         return self._in_precision(work, 1, shape)

@@ -1,6 +1,7 @@
 """Reading a caption's likely words off the features of a whole photo (Fang et al., 2015)."""
 
-from dataclasses import replace
+import re
+from collections.abc import Collection, Mapping
 
 import torch
 from detectron2.config import CfgNode
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..config import within
-from ..structures import Caption, Tags
+from ..layers.masks import one_hot
+from ..structures import Tags
 from ..text.language import Language
 from ..text.vocabulary import END, UNK
 from .search.penalties import FUNCTION_WORDS
@@ -96,7 +98,18 @@ class WordTagger(nn.Module):
         with torch.autocast(features.device.type, enabled=False):
             features = features.detach().float()
             seen = features.abs().amax(1, keepdim=True) > 0
-            logits = torch.where(seen, self.logits(features), self.prior)
+            return self._tags(torch.where(seen, self.logits(features), self.prior), seen, searching)
+
+    def insist(self, tags: Tags, words: Tensor, log_odds: float) -> Tags:
+        """A search's tags in which the likelier of (B, 2) words, or -1, has at least these odds."""
+        logits = tags.logits[:, : len(self.prior)]
+        chosen = one_hot(words, len(self.prior)).any(1)
+        lack = (log_odds - logits.masked_fill(~chosen, -30).amax(1, keepdim=True)).clamp(min=0)
+        tags = self._tags(logits + chosen * lack, tags.best[:, :1] >= 0, searching=True)
+        return tags._replace(bonuses=tags.bonuses + self._widen(chosen * log_odds))
+
+    def _tags(self, logits: Tensor, seen: Tensor, searching: bool) -> Tags:
+        with torch.autocast(logits.device.type, enabled=False):
             gains, chances = logits - self.prior, logits.sigmoid()
             telling = (chances * gains).masked_fill(~self.is_content, -torch.inf)
             best = telling.topk(self.prompts).indices.masked_fill(~seen, -1)
@@ -104,26 +117,40 @@ class WordTagger(nn.Module):
             bonuses = self._widen(self._bonuses(logits) * seen) if searching else None
             return Tags(self._widen(logits), self._widen(gains), best, (now / usual).log(), bonuses)
 
-    def rate(self, caption: Caption, logits: Tensor) -> Caption:
-        """The caption with its `confidence`, given its photo's (V,) `Tags.logits`."""
+    def ignore(self, words: Collection[str]) -> None:
+        """Have no opinion on these words from now on, as befits those of a fixed phrase."""
+        ids = [x for x in self.language.vocabulary.encode(words) if x < len(self.prior)]
+        self.words.weight[ids], self.words.bias[ids] = 0, 0
+
+    def confidence(self, text: str, logits: Tensor, names: Mapping[str, float]) -> float:
+        """How well a photo bears a text out, from 0 to 1. The arguments are those of `support`."""
         slope, offset = self.calibration.tolist()
-        confidence = float((slope * self.support(caption.text, logits) + offset).sigmoid())
-        return replace(caption, confidence=confidence, supported=confidence >= 0.5)
+        return float((slope * self.support(text, logits, names) + offset).sigmoid())
 
-    def support(self, text: str, logits: Tensor) -> Tensor:
-        """The mean gain of a text's content words, given a photo's (V,) log-odds."""
-        ids = torch.tensor(self.language.vocabulary.encode(self.language.tokenize(text))).long()
-        ids = ids[ids < len(self.prior)]
-        ids = ids[self.is_content.cpu()[ids]]
-        return (logits[ids] - self.prior.cpu()[ids]).sum() / max(len(ids), 1)
+    def support(self, text: str, logits: Tensor, names: Mapping[str, float]) -> Tensor:
+        """The mean gain of a text's content words.
 
-    def keywords(self, logits: Tensor) -> list[str]:
-        """The words that say most about a photo, best first."""
+        Args:
+            text: any sentence.
+            logits: (V,) its photo's `Tags.logits`.
+            names: the log-odds of rare names, which count as the tagger's rarest word would.
+        """
+        tokenize, prior, gains = self.language.tokenize, self.prior.cpu(), []
+        words = f" {' '.join(tokenize(text))} "
+        for name, log_odds in names.items():
+            words, count = re.subn(f" {re.escape(' '.join(tokenize(name)))}(e?s)? ", " ", words)
+            gains += [log_odds - float(prior[-1])] * count
+        ids = [x for x in self.language.vocabulary.encode(words.split()) if x < len(prior)]
+        gains += filter(None, ((logits[ids] - prior[ids]) * self.is_content[ids].cpu()).tolist())
+        return torch.tensor(sum(gains) / max(len(gains), 1))
+
+    def keywords(self, logits: Tensor, names: Collection[str] = ()) -> list[str]:
+        """Any `names`, and then the words that say most about a photo with these (V,) logits."""
         logits = logits[: len(self.prior)].to(self.prior.device)
         allowed = self.is_content & (self._bonuses(logits[None])[0] > _FORBIDDEN)
         telling = (logits.sigmoid() * (logits - self.prior)).masked_fill(~allowed, -torch.inf)
         best = telling.topk(min(_KEYWORDS, int(allowed.sum()))).indices.tolist()
-        return [self.language.vocabulary.words[i] for i in best]
+        return list(dict.fromkeys([*names, *(self.language.vocabulary.words[i] for i in best)]))
 
     def _bonuses(self, logits: Tensor) -> Tensor:
         shares = (logits.sigmoid() @ self.genders.T + 1e-6).log()

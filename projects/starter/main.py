@@ -27,6 +27,19 @@ class Muon(torch.optim.Muon):
 class StarterTrainer(CaptionTrainer):
     """Trains the Transformers' matrices with Muon, which no CUDA graph can hold."""
 
+    def resume_or_load(self, resume: bool = True) -> None:
+        """If the weights have no CGO head, both of its decoders start as NBT's."""
+        super().resume_or_load(resume)
+        if "caption_heads.CGO.right.scene" not in self.checkpointer.unloaded:
+            return
+        heads = self.model.caption_heads
+        learned = heads["NBT"].decoder.state_dict()
+        for decoder in heads["CGO"].left, heads["CGO"].right:
+            for key, value in decoder.state_dict().items():
+                if key in learned:  # NBT's embedding has rows for its slots too
+                    value.copy_(learned[key][: len(value)])
+            torch.nn.init.zeros_(decoder.hint.weight)
+
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: Any) -> JointOptimizer:
         named = model.caption_heads.named_parameters()
