@@ -12,6 +12,12 @@ MODEL:
     CAPTIONS_PER_IMAGE: 1
     SELF_CRITICAL:
       HEADS: []
+    # Your captions decide which words and names are used.
+    TAGGER:
+      DOUBT_COST: 0.0
+      GENDER_MARGIN: -100.0
+    NAMER:
+      THRESH: 1.0
 DATASETS:
   DECLARE: []
   TRAIN: ()

@@ -11,7 +11,8 @@ from ..batching.scene import QUANTITIES
 from ..layers.masks import front
 from ..modeling.heads import CGO, NBT, CaptionHead, SequenceHead
 from ..modeling.heads.cgo.decoding import printed_name
-from ..text.inflection import is_plural
+from ..modeling.namer import Named, Namer
+from ..text.inflection import is_plural, plural_of
 from ..text.language import Language
 from ..text.tokenizer import article
 from ..text.vocabulary import END
@@ -32,12 +33,19 @@ class TensorDecode:
         head: one whose `decode` is NBT's, CGO's or `SequenceHead`'s.
         language: the model's.
         read_as: the class that the decoder reads for each class.
+        namer: the model's, if it has one.
 
     Attributes:
         words: the vocabulary, and then the names that it lacks. A name of two words is one entry.
     """
 
-    def __init__(self, head: CaptionHead, language: Language, read_as: Sequence[int]) -> None:
+    def __init__(
+        self,
+        head: CaptionHead,
+        language: Language,
+        read_as: Sequence[int],
+        namer: Namer | None = None,
+    ) -> None:
         builders = {
             NBT.decode: self._slots,
             CGO.decode: self._guide,
@@ -54,15 +62,26 @@ class TensorDecode:
         self._ids = {word: i for i, word in enumerate(self.words)}
         self._names: set[str] = set()
         self._of_head = build()
+        self._open = self._forms((x, plural_of(x)) for x in (namer.names if namer else ()))
         self._articles = {word: self._id(word) for word in ("a", "an")}
         self._is_article = self._table(lambda x: x in self._articles)
         self._is_quantity = self._table(lambda x: x in QUANTITIES)
         self._is_plural = self._table(lambda x: x in self._names and is_plural(x))
         self._article_of = self._table(lambda x: self._articles[article(x)])
 
-    def __call__(self, ids: Any, labels: Tensor) -> DecodedWords:
-        """`ids` are one image's rows of the search, and `labels` its (R,) regions' classes."""
+    def __call__(self, ids: Any, labels: Tensor, named: Named | None = None) -> DecodedWords:
+        """One image's first caption.
+
+        Args:
+            ids, named: its rows of the head's search, and of the namer's.
+            labels: (R,) its regions' classes.
+        """
         words, inserted, regions = self._of_head(ids, labels)
+        if named is not None:  # as in `Namer.rename`
+            one, several = ((words == named.stand_ins[:, None]) & (regions < 0)).unbind()
+            name = self._open[2 * named.name.clamp(min=0) + several]
+            words, inserted = torch.where(one | several, name, words), inserted | one | several
+            regions = torch.where(one | several, named.region, regions)
         # As in `compose`: an article agrees with a name that was put in, or is dropped.
         is_article = self._is_article[words]
         after_article, plural = _shift(is_article, 1), inserted & self._is_plural[words]

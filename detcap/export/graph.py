@@ -58,7 +58,7 @@ class CaptionGraph(nn.Module):
         request = branch.request_encoder.read({"image": torch.empty(3, 1, 1)})
         self._requests = branch.encode([request], ((self._head, replace(options, n_best=1)),))
         self._decode = TensorDecode(
-            model.caption_heads[self._head], model.language, request.read_as
+            model.caption_heads[self._head], model.language, request.read_as, branch.caption_namer
         )
 
     def forward(self, image: Tensor, size: Tensor) -> tuple[Tensor, ...]:
@@ -75,10 +75,9 @@ class CaptionGraph(nn.Module):
             )
         missing = ids.regions[0] < 0
         boxes, scores, labels = (take(x, ids.regions.clamp(min=0))[0] for x in found[:3])
+        mine = tree_map_only(Tensor, operator.itemgetter(0), ids)
         return (
-            *self._decode(
-                tree_map_only(Tensor, operator.itemgetter(0), ids.heads[self._head]), labels
-            ),
+            *self._decode(mine.heads[self._head], labels, mine.named),
             (boxes / extents(sizes)[0]).masked_fill(missing[:, None], 0),
             scores.masked_fill(missing, 0),
             labels.masked_fill(missing, -1),

@@ -122,6 +122,8 @@ class FineTuner(CaptionTrainer):
         self.style = self.style.as_written(texts, start.language)
         logger.info("%r", self.style)
 
+        if (tagger := model.branch.caption_tagger) is not None:
+            tagger.ignore(self.style.habitual)
         vocabulary = model.language.vocabulary
         self.new_words = vocabulary.words[self._known :]
         _train_only(model, {*self.new_words, *(x for x in self.style.habitual if x in vocabulary)})

@@ -6,18 +6,19 @@ DATASETS.TRAIN_LAYOUTS with simulated features. DATASETS.TEST calibrates its con
 
 import argparse
 import logging
+from collections.abc import Sequence
 
 import torch
 from detectron2.engine import default_argument_parser
+from fitting import logistic_regression, start
 from simulated_features import Bridge, fit_bridge, read_photos, shares, training_photos, word_ids
 from torch import Tensor
 from torch.nn import functional as F
 
-from detcap import CaptionTrainer
 from detcap.data.build import load_records, training_records
-from detcap.engine.caching import prepare_cache
-from detcap.engine.setup import load_config, start_process
 from detcap.modeling.tagger import WordTagger
+from detcap.runtime.execution import Execution
+from detcap.structures import Record
 
 logger = logging.getLogger("detcap")
 
@@ -44,9 +45,11 @@ def fit(tagger: WordTagger, bridge: Bridge, layouts: Tensor, ids: Tensor, featur
     effects = bridge.weights[:words] @ whiten
     axes = torch.linalg.svd(effects * frequency[:, None] ** 0.25, full_matrices=False).Vh
     whiten = whiten @ axes.T
-    for layer in tagger.embed, tagger.refine[2], tagger.words:
-        layer.weight.zero_(), layer.bias.zero_()
-    tagger.refine[0].reset_parameters()
+    widen, _, narrow = tagger.refine
+    for layer in tagger.embed, narrow, tagger.words:
+        layer.weight.zero_()
+        layer.bias.zero_()
+    widen.reset_parameters()
     tagger.embed.weight.fill_diagonal_(1)
     tagger.words.weight.copy_(0.02 * effects @ axes[:hidden].T)
 
@@ -54,6 +57,7 @@ def fit(tagger: WordTagger, bridge: Bridge, layouts: Tensor, ids: Tensor, featur
     groups = [{"params": [first], "lr": 1e-3}, {"params": others, "lr": 4e-3}]
     optimizer = torch.optim.AdamW(groups, weight_decay=0.2, fused=True)
     rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min(i / 20, 1 - i / STEPS))
+    has_bf16 = Execution().dtype(features.device, training=False) == torch.bfloat16
     for _ in range(STEPS):
         drawn, real = (
             layouts[torch.randint(len(layouts), [LAYOUTS])],
@@ -62,30 +66,41 @@ def fit(tagger: WordTagger, bridge: Bridge, layouts: Tensor, ids: Tensor, featur
         noisy = features[real] + _PHOTO_NOISE * bridge.errors(PHOTOS)
         inputs = torch.cat([bridge.draw(drawn, _LAYOUT_NOISE), noisy])
         targets = torch.cat([shares(drawn, words), shares(ids[real], words)])
-        with torch.autocast("cpu", torch.bfloat16, torch.cpu._is_avx512_bf16_supported()):
+        with torch.autocast("cpu", torch.bfloat16, has_bf16):
             logits = tagger.logits((inputs - mean) @ whiten)
         logits.backward((logits.detach().sigmoid() - targets) / len(targets))  # cross-entropy's
-        optimizer.step(), optimizer.zero_grad(), rates.step()
+        optimizer.step()
+        optimizer.zero_grad()
+        rates.step()
     tagger.requires_grad_(False)
     tagger.embed.weight.copy_(tagger.embed.weight @ whiten.T)
     tagger.embed.bias.sub_(tagger.embed.weight @ mean)
 
 
+def calibrate(tagger: WordTagger, records: Sequence[Record], features: Tensor) -> None:
+    """Make its confidence the chance that a caption is a photo's own, and not its neighbour's."""
+    logits, centred = tagger.logits(features), F.normalize(features - features.mean(0))
+    neighbours = (centred @ centred.T).fill_diagonal_(-1).argmax(1).tolist()
+    rows = [
+        (float(tagger.support(text, logits[photo], {})), 1.0, photo == own)
+        for own, record in enumerate(records)
+        for text in record["captions"]
+        for photo in (own, neighbours[own])
+    ]
+    inputs, is_own = torch.tensor(rows).split(2, 1)
+    tagger.calibration.copy_(logistic_regression(inputs, is_own[:, 0]))
+
+
 def main(args: argparse.Namespace) -> None:
-    cfg = load_config(args.config_file, [*args.opts, "MODEL.DEVICE", "cpu"])
-    start_process(cfg, training=False)
-    trainer = CaptionTrainer(cfg)
-    trainer.resume_or_load(resume=False)
-    trainer.record_training_images()
-    model = trainer.model
-    cache = prepare_cache(cfg, model, [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST])
-    assert cache is not None
+    trainer, cache = start(args)
+    cfg, model, tagger = trainer.cfg, trainer.model, trainer.model.branch.caption_tagger
     photos = read_photos(model, cache, training_photos(cfg))
     layouts = [x["captions"] for x in training_records(cfg)[-1]]
-    tagger = model.caption_tagger
     fit(tagger, fit_bridge(model, *photos), word_ids(model.language, layouts), *photos)
 
-    ids, features = read_photos(model, cache, load_records(cfg, cfg.DATASETS.TEST[0]))
+    records = [x for x in load_records(cfg, cfg.DATASETS.TEST[0]) if x.get("captions")]
+    ids, features = read_photos(model, cache, records)
+    calibrate(tagger, records, features)
     logits, targets = tagger.logits(features), shares(ids, len(tagger.prior))
     before, after = (
         F.binary_cross_entropy_with_logits(x, targets) * len(tagger.prior)

@@ -20,6 +20,7 @@ class FilledTemplates(NamedTuple):
     names: Tensor  # (B, K, T) likewise
     wanted: Tensor  # (B, Q) the region that each constraint asks for, or -1
     positions: Tensor  # (B, K, Q) where each constraint is met, or -1
+    distinct: Tensor  # (B,) how many distinct texts to take of the K; 0: all, as of samples
 
 
 def decode_template(ids: FilledTemplates, k: int, scene: Scene, language: Language) -> Caption:

@@ -3,6 +3,7 @@
 An action is one of the V words, or V + r to point at region r.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -181,7 +182,8 @@ class NBT(CaptionHead):
         )
 
     def search(self, regions: Regions, requests: Requests, eager: bool = False) -> FilledTemplates:
-        options, noise, read = requests.options, requests.noise, as_read(regions, requests)
+        noise, read = requests.noise, as_read(regions, requests)
+        options = _with_spare_beams(requests.options)
         memory, nouns = self._encode(read), self.nouns[read.labels]
         words = None if requests.nouns is None else requests.nouns.gather(1, regions.labels)
         if words is not None:
@@ -190,9 +192,12 @@ class NBT(CaptionHead):
         own = self.decoder.start(memory, 1, options.max_length + 1)
         state = (memory.regions[:, :1], ~regions.mask[:, None], *own)
         step = self._step(memory, read.labels, words, requests.banned)
+        is_constrained = self.constraints or requests.required.mask.shape[1]
+        if options.n_best > 1 and not is_constrained:
+            step = _one_slot_a_class(step, regions.labels)
         step, state = self.penalties(step, state, options, nouns, word_bonuses(regions))
         rest: dict[str, Any] = {"eager": eager, "keep_outputs": True}
-        if self.constraints or requests.required.mask.shape[1]:
+        if is_constrained:
             if noise is not None:
                 raise ValueError("required words and constraints need the beam search, not samples")
             wanted, phrases = self._constraints(regions, requests)
@@ -213,14 +218,21 @@ class NBT(CaptionHead):
             for row, x in enumerate(choices, 1)
         )
         scores = self.penalties.log_probs(found, options, nouns, word_bonuses(regions))
-        return FilledTemplates(found.actions, scores, plural, names, wanted, positions)
+        distinct = torch.full_like(regions.labels[:, 0], requests.options.n_best * (noise is None))
+        return FilledTemplates(found.actions, scores, plural, names, wanted, positions, distinct)
 
     def hypotheses(self, request: Request, options: SearchOptions) -> int:
         subsets = 2 ** max(self.constraints, len(request.required))
-        return subsets * super().hypotheses(request, options)
+        return subsets * super().hypotheses(request, _with_spare_beams(options))
 
     def decode(self, ids: FilledTemplates, scene: Scene) -> list[Caption]:
-        return [decode_template(ids, k, scene, self.language) for k in found_rows(ids.scores)]
+        found = [decode_template(ids, k, scene, self.language) for k in found_rows(ids.scores)]
+        if not ids.distinct:
+            return found
+        firsts: dict[tuple[str, ...], Caption] = {}
+        for caption in found:
+            firsts.setdefault(tuple(self.language.words(caption.text)), caption)
+        return list(firsts.values())[: ids.distinct]
 
     def _encode(self, regions: Regions) -> Memory:
         return self.decoder.encode(regions, self.slots.label_vectors(regions.labels))
@@ -305,6 +317,27 @@ class NBT(CaptionHead):
         # A word with no region of its own is written as text.
         pointing = F.pad(self.num_words + wanted[..., None], (0, phrases.shape[2] - 1), value=-1)
         return wanted, torch.where(wanted[..., None] >= 0, pointing, phrases)
+
+
+def _with_spare_beams(options: SearchOptions) -> SearchOptions:
+    """Templates that differ can read alike, so a list of distinct texts needs more of them."""
+    if options.n_best == 1:
+        return options
+    count = min(max(options.beam_size, 3 * options.n_best), 10_000)
+    return replace(options, beam_size=count, n_best=count)
+
+
+def _one_slot_a_class(step: Step, labels: Tensor) -> Step:
+    """A step that points only at the likeliest of the (B, R) regions that share a label."""
+    others = (labels[:, :, None] != labels[:, None])[:, None]
+
+    def narrowed(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
+        log_probs, state = step(last, state, t)
+        words, slots = log_probs.split([log_probs.shape[2] - labels.shape[1], labels.shape[1]], 2)
+        best = slots[:, :, None].masked_fill(others, -torch.inf).amax(-1)
+        return torch.cat([words, slots.masked_fill(slots < best, -torch.inf)], 2), state
+
+    return narrowed
 
 
 def _at(values: Tensor, slots: Tensor) -> Tensor:
