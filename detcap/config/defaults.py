@@ -152,8 +152,9 @@ def _defaults() -> CN:
     # How many embedded names a model with a tagger holds, for subjects that its heads cannot name.
     # 0: none. projects/starter embeds them, and this size goes with those weights.
     namer.COUNT = 0
-    # The chance of being right that such a name needs. 1: none is ever used.
-    namer.THRESH = 0.5
+    # The best name is used if those that the heads lack have this share of the softmax over all
+    # the names. 1: none ever is.
+    namer.THRESH = 0.7
 
     critic = caption.SELF_CRITICAL = CN()
     # The heads that learn from rewards for their own samples. Any others then stay as they are.

@@ -58,7 +58,7 @@ class Namer(nn.Module):
     categories: Tensor
     class_rows: Tensor
 
-    def __init__(self, language: Language, channels: int, count: int, thresh: float = 0.5) -> None:
+    def __init__(self, language: Language, channels: int, count: int, thresh: float = 0.7) -> None:
         super().__init__()
         self.language, self.count, self.thresh = language, count, thresh
         stored = {
@@ -67,7 +67,7 @@ class Namer(nn.Module):
             "says": torch.arange(count),  # the name that is printed for each, or -1 for a rival
             "scale": torch.ones(()),  # the encoder's, from a cosine to a logit
             "of_name": torch.zeros(3),  # logistic regressions on `name_features`
-            "of_region": torch.zeros(4),  # and on `region_features`
+            "of_region": torch.zeros(6),  # and on `region_features`
         }
         for key, value in stored.items():
             self.register_buffer(key, value)
@@ -95,35 +95,41 @@ class Namer(nn.Module):
         self.says.copy_(torch.tensor([names.index(x) if x else -1 for x in says]))
         self._index()
 
-    def name_features(self, photos: Tensor) -> tuple[Tensor, Tensor]:
-        """(B,) the name that fits each of (B, channels) photos best, and (B, 3) the evidence."""
+    def name_features(self, photos: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For (B, channels) photos: the best name, (B, 3) its evidence, and open names' share."""
         logits = photos @ self.vectors.T * self.scale
         rows = torch.where(self.says < 0, torch.arange(self.count, device=logits.device), self.says)
         shares = logits.softmax(1)
         shares = torch.zeros_like(shares).scatter_add(1, rows.expand_as(shares), shares)
         share, name = shares.max(1)
-        return name, torch.stack([torch.ones_like(share), logits.amax(1), share.logit(1e-4)], 1)
+        evidence = torch.stack([torch.ones_like(share), logits.amax(1), share.logit(1e-4)], 1)
+        return name, evidence, (shares * self.is_open).sum(1)
 
     def region_features(self, regions: Regions, name: Tensor) -> Tensor:
-        """(B, R, 4) the evidence that a region shows the (B,) name, and not its own class."""
+        """(B, R, 6) the evidence that a region shows the (B,) name, and not its own class."""
         wanted, features = self.vectors[name][:, None], regions.features.float()
-        own = self.vectors[self.class_rows[regions.labels.clamp(max=len(self.class_rows) - 1)]]
-        fit, rival = ((features * x).sum(-1) * self.scale for x in (wanted, own))
+        own = self.class_rows[regions.labels.clamp(max=len(self.class_rows) - 1)]
+        fit, rival = ((features * x).sum(-1) * self.scale for x in (wanted, self.vectors[own]))
         whole = (regions.grid.float().mean(1, keepdim=True) * wanted).sum(-1) * self.scale
         size = (area(regions.boxes) + 1e-3).log()
-        return torch.stack([torch.ones_like(fit), fit - rival, fit - whole, size], -1)
+        alike = (self.apart[name][:, None] * self.apart[own]).sum(-1)
+        is_person = (regions.labels == self._person).float()
+        columns = torch.ones_like(fit), fit - rival, fit - whole, size, alike, is_person
+        return torch.stack(columns, -1)
 
     def forward(self, regions: Regions, requests: Requests) -> tuple[Named, Tensor]:
         """Each photo's subject, and (B, R) all the regions that show it."""
         assert regions.tags is not None
         with torch.autocast(regions.mask.device.type, enabled=False):
-            name, evidence = self.name_features(regions.grid.float().mean(1))
+            name, evidence, share = self.name_features(regions.grid.float().mean(1))
             log_odds = evidence @ self.of_name
-            found = self.is_open[name] & (log_odds.sigmoid() > self.thresh)
+            found = self.is_open[name] & (share.clamp(max=1) > self.thresh)
             found = found & _asks_nothing(regions, requests, len(self.class_rows))
             shows = self.region_features(regions, name) @ self.of_region
             covered = regions.mask & (shows > 0) & found[:, None]
             stand_ins = self._stand_ins(name, regions, regions.mask & ~covered)
+        found = found & (stand_ins[:, 0] >= 0)
+        covered = covered & found[:, None]
         region = shows.masked_fill(~covered, -torch.inf).argmax(1).masked_fill(~covered.any(1), -1)
         name, stand_ins = name.masked_fill(~found, -1), stand_ins.masked_fill(~found[:, None], -1)
         return Named(name, log_odds, stand_ins, region), covered
@@ -145,7 +151,8 @@ class Namer(nn.Module):
         taken = (regions.labels[..., None] == self.categories) & remaining[..., None]
         unfit = (self.forms[:, 0] < 0) | taken.any(1)
         nearness = (self.apart[name] @ self.apart.T).masked_fill(unfit, -torch.inf)
-        forms = self.forms[nearness.topk(min(_NEAREST, self.count)).indices]
+        nearness, rows = nearness.topk(min(_NEAREST, self.count))
+        forms = self.forms[rows].masked_fill(nearness[..., None] == -torch.inf, -1)
         logits = regions.tags.logits.gather(1, forms.flatten(1).clamp(min=0)).view_as(forms)
         best = logits.masked_fill(forms < 0, -torch.inf).amax(2).argmax(1)
         return forms.gather(1, best[:, None, None].expand(-1, 1, 2))[:, 0]
@@ -160,9 +167,9 @@ class Namer(nn.Module):
             map(language.lexicon.lookup, self.names),
         )
         categories = [-1 if mention is None else mention.category for mention in mentions]
-        forms, is_open = [], []
+        self._person, forms, is_open = person.category if person else -1, [], []
         for row, (name, category) in enumerate(zip(self.names, categories, strict=True)):
-            usable = says[row] == row and not (person and category == person.category)
+            usable = says[row] == row and not (person and category == self._person)
             ids = vocabulary.encode(language.tokenize(name))
             is_open.append(usable and (UNK in ids or max(ids, default=0) >= _COMMON))
             is_noun = usable and len(ids) == 1 and UNK < ids[0] < 2 * _COMMON

@@ -77,7 +77,8 @@ class WordTagger(nn.Module):
             for word in (max(vocabulary.encode(form.split())) for form in name[1:]):
                 class_words[word if UNK < word < words else END, name.category] = 1
         class_words[END] = 0
-        genders = torch.tensor([[x in each.split() for x in known] for each in GENDERED]).float()
+        lists = [set(each.split()) for each in GENDERED]
+        genders = torch.tensor([[x in each for x in vocabulary.words] for each in lists]).float()
         tables = {"is_content": is_content, "class_words": class_words, "genders": genders}
         for key, table in tables.items():
             self.register_buffer(key, table, persistent=False)
@@ -106,7 +107,7 @@ class WordTagger(nn.Module):
         chosen = one_hot(words, len(self.prior)).any(1)
         lack = (log_odds - logits.masked_fill(~chosen, -30).amax(1, keepdim=True)).clamp(min=0)
         tags = self._tags(logits + chosen * lack, tags.best[:, :1] >= 0, searching=True)
-        return tags._replace(bonuses=tags.bonuses + self._widen(chosen * log_odds))
+        return tags._replace(bonuses=tags.bonuses + self._widen(chosen * log_odds / 2))
 
     def _tags(self, logits: Tensor, seen: Tensor, searching: bool) -> Tags:
         with torch.autocast(logits.device.type, enabled=False):
@@ -114,7 +115,7 @@ class WordTagger(nn.Module):
             telling = (chances * gains).masked_fill(~self.is_content, -torch.inf)
             best = telling.topk(self.prompts).indices.masked_fill(~seen, -1)
             now, usual = (x @ self.class_words + 1e-6 for x in (chances, self.prior.sigmoid()))
-            bonuses = self._widen(self._bonuses(logits) * seen) if searching else None
+            bonuses = self._bonuses(logits) * seen if searching else None
             return Tags(self._widen(logits), self._widen(gains), best, (now / usual).log(), bonuses)
 
     def ignore(self, words: Collection[str]) -> None:
@@ -147,16 +148,16 @@ class WordTagger(nn.Module):
     def keywords(self, logits: Tensor, names: Collection[str] = ()) -> list[str]:
         """Any `names`, and then the words that say most about a photo with these (V,) logits."""
         logits = logits[: len(self.prior)].to(self.prior.device)
-        allowed = self.is_content & (self._bonuses(logits[None])[0] > _FORBIDDEN)
+        allowed = self.is_content & (self._bonuses(logits[None])[0, : len(logits)] > _FORBIDDEN)
         telling = (logits.sigmoid() * (logits - self.prior)).masked_fill(~allowed, -torch.inf)
         best = telling.topk(min(_KEYWORDS, int(allowed.sum()))).indices.tolist()
         return list(dict.fromkeys([*names, *(self.language.vocabulary.words[i] for i in best)]))
 
     def _bonuses(self, logits: Tensor) -> Tensor:
-        shares = (logits.sigmoid() @ self.genders.T + 1e-6).log()
+        shares = (self._widen(logits.sigmoid()) @ self.genders.T + 1e-6).log()
         unclear = (shares - shares.flip(1) < self.gender_margin).float() @ self.genders
         doubt = F.logsigmoid(logits + 3) * self.is_content
-        return self.doubt_cost * doubt + _FORBIDDEN * unclear
+        return self.doubt_cost * self._widen(doubt) + _FORBIDDEN * unclear
 
     def _widen(self, values: Tensor) -> Tensor:
         return F.pad(values, (0, len(self.language.vocabulary) - values.shape[1]))

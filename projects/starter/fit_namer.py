@@ -1,6 +1,6 @@
 """Give a model its list of names, and save it as OUTPUT_DIR/with_namer.pth.
 
-It takes the arguments of main.py. The namer's seven numbers are fitted to DATASETS.TRAIN.
+It takes the arguments of main.py. The namer's nine numbers are fitted to DATASETS.TRAIN.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from detcap.text.names import read_names
 
 logger = logging.getLogger("detcap")
 
-_PHOTOS_FOR_REGIONS = 1500
+_PHOTOS_FOR_REGIONS = 1000
 
 
 def listed_names(language: Language) -> dict[str, str]:
@@ -34,13 +34,15 @@ def listed_names(language: Language) -> dict[str, str]:
     entries = [x.split("=") for line in lines if line[:1] not in "#" for x in line.split(",")]
     own = {entry[0].strip(): entry[-1].strip() for entry in entries}
     names = [thing[0].lower() for thing in read_names("lvis")]
-    names += [*(name.singular for name in language.lexicon.names), *filter(None, own.values())]
-    return {name: own.get(name, name) for name in names}
+    listed = {name: own.get(name, name) for name in [*names, *filter(None, own.values())]}
+    # The lexicon's other names, such as "kitty", speak for their class.
+    lexicon = language.lexicon
+    return {x.singular: lexicon.own_name(x.category).singular for x in lexicon.names} | listed
 
 
 def name_examples(namer: Namer, records: Sequence[Record], photos: Tensor) -> tuple[Tensor, Tensor]:
     """For photos whose best name is of no class: its evidence, and whether a caption has it."""
-    names, evidence = namer.name_features(photos)
+    names, evidence, _ = namer.name_features(photos)
     rows = ((namer.categories[names] < 0) & (namer.says[names] == names)).nonzero()[:, 0].tolist()
     texts = (" " + " ".join(records[i]["captions"]).lower() for i in rows)
     heads = (namer.names[names[i]].split()[-1] for i in rows)
@@ -54,9 +56,9 @@ def region_examples(model: Any, stored: Tensor, record: Record) -> tuple[Tensor,
     """
     namer, maps = model.caption_namer, stored[None].float()
     whole = model.encoder.pool(maps)
-    name, _ = namer.name_features(whole)
+    name, *_ = namer.name_features(whole)
     boxes, labels = map(torch.from_numpy, true_boxes(record))
-    if not (held_out := labels == namer.categories[name]).any():
+    if not (held_out := labels == namer.categories[name]).any() or namer.forms[name, 0] < 0:
         return None
     boxes = (boxes / torch.tensor([record["width"], record["height"]] * 2)).float()[None]
     features = model.encoder.pool(maps, boxes)

@@ -10,6 +10,7 @@ from detectron2.structures import BoxMode
 from fit_box_noise import fit_box_noise
 
 from detcap.data.box_noise import BoxNoise
+from detcap.data.build import _set_captions_aside
 from detcap.data.layouts import LayoutMapper, true_boxes
 from tests.helpers import ROOT
 
@@ -125,3 +126,12 @@ def test_a_stored_fit_opens_and_large_boxes_are_found_more_often():
         return np.mean([2 in noise(box, label)[2] for _ in range(300)])
 
     assert found(0.02) < 0.8 < 0.9 < found(0.6)
+
+
+def test_features_are_simulated_from_captions_that_are_not_trained_on():
+    captions = list("abcde")
+    item = {"captions": captions, "phrases": [[x] for x in captions]}
+    aside = _set_captions_aside(item)
+    assert len(aside) == 3 and sorted(aside + item["captions"]) == captions == list("abcde")
+    assert item["phrases"] == [[x] for x in item["captions"]]
+    assert _set_captions_aside(only := {"captions": ["a"]}) == [] and only == {"captions": ["a"]}

@@ -103,7 +103,7 @@ def test_a_layout_head_starts_one_that_sees(make_cfg, layout_weights, tmp_path, 
     blind = Captioner.from_pretrained(layout_weights, "cpu", precision="fp32").model(inputs)
     with pytest.raises(ValueError, match=r"projects/starter/main\.py"):
         start(cfg)
-    features = {"FeatureSimulator": lambda photos, cache: lambda captions: torch.rand(16)}
+    features = {"FeatureSimulator": lambda *_: lambda captions: torch.rand(1, 16)}
     monkeypatch.setattr(LAYOUT_FEATURES_REGISTRY, "_obj_map", features)
     trainer = start(cfg)
     for ours, theirs in zip(trainer.model.eval()(inputs), blind, strict=True):

@@ -1,5 +1,6 @@
 """Exported graphs, run as their users run them, against `Captioner`."""
 
+import copy
 import importlib.util
 import json
 import random
@@ -12,7 +13,7 @@ import pytest
 import torch
 from PIL import Image, ImageCms
 
-from detcap import Caption, CaptionCheckpointer, Captioner, Grounding, Language
+from detcap import Caption, CaptionCheckpointer, Captioner, CaptionRCNN, Grounding, Language
 from detcap.batching.images import Padding, pad_images
 from detcap.checkpoint.export import export, stored_config
 from detcap.data.mapper import resized_size
@@ -21,17 +22,20 @@ from detcap.export.graph import CaptionGraph, trace
 from detcap.text.tokenizer import detokenize
 from tests.helpers import (
     FIXTURES,
+    HEADS,
     ROOT,
     TOY_MODEL,
     TRANSFORMER,
     hub_file,
     photo,
+    picture,
     read_json,
     run,
     tiny_config,
     tiny_model,
     with_short_left_parts,
 )
+from tests.open_models import save_siglip, seeing_config
 from tests.predict.test_pretrained import detector, layout  # noqa: F401
 from tests.released import portrait
 from tests.text.test_spelling import WRITTEN
@@ -97,6 +101,22 @@ def test_what_is_traced_gives_the_models_captions(script, tiny_weights, head):
     ours, theirs = (Captioner.from_pretrained(tiny_weights, "cpu", precision="fp32") for _ in "ab")
     graph = CaptionGraph(ours.model, stored_config(str(tiny_weights)), head)
     assert_all_same(with_function(script, graph.description(), graph), theirs, head=head)
+
+
+@pytest.mark.parametrize("head, boxed", [("nbt", 9), ("nbt", -9), ("cgo", 9)])
+def test_what_is_traced_has_the_open_names(script, tmp_path, head, boxed):
+    names = ["dog", "car", "okapi"]
+    options = HEADS, ["NBT", "CGO"], "MODEL.CAPTION.NAMER.COUNT", 3, "MODEL.CAPTION.WORD_BONUS", 1.0
+    cfg = seeing_config(save_siglip(tmp_path), *options, "MODEL.CAPTION.TAGGER.WORDS", 18)
+    model = with_short_left_parts(CaptionRCNN(cfg))
+    model.roi_heads.box_predictor.cls_score.weight.data.mul_(60)
+    namer, seen = model.caption_namer, model.encoder.embed(picture()["image"].float())
+    namer.set_names(names, torch.stack([-seen, seen.roll(1), seen]), names)
+    namer.scale.fill_(10)
+    namer.of_name[0], namer.of_region[0] = 9, boxed
+    ours, graph = Captioner(copy.deepcopy(model), cfg), CaptionGraph(model, cfg, head)
+    assert_all_same(with_function(script, graph.description(), graph), ours, head=head)
+    assert "okapi" in ours(photo(), head=head).text.lower()
 
 
 def test_one_pt2_file_serves_every_shape(script, tiny_weights, cli, tmp_path):

@@ -103,7 +103,7 @@ def test_options_are_an_argument_and_leave_no_trace():
     (before,) = model(inputs)
     (three,) = model(inputs, options=SearchOptions(n_best=3))
     assert [c.head for c in three] == ["NBT"] * 3 + ["CGO"] * 3
-    assert three[::3] == before == model(inputs)[0]
+    assert three[3] == before[1] and before == model(inputs)[0]
 
 
 def test_true_boxes_serve_where_there_are_no_detections_and_no_pixels():

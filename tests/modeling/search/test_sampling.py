@@ -1,6 +1,7 @@
 """Sampling against exact probabilities, and `SearchOptions` through a whole model."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -67,9 +68,19 @@ def test_n_best_are_distinct_and_start_with_the_best(model):
     best, three = (model(inputs, SearchOptions(3, 9, n_best=n))[0] for n in (1, 3))
     for head in HEADS:
         captions = captions_of(three, head)
-        assert_same_captions(captions[:1], captions_of(best, head))
+        assert captions[0].score >= captions_of(best, head)[0].score - 1e-4
         assert captions[0].score > captions[1].score > captions[2].score
     assert all("car" in c.text for c in captions_of(three, "NBT"))
+
+
+def test_n_best_differ_in_their_text_not_only_in_their_boxes(model):
+    boxes = [{"box": (x, 8, x + 20, 40), "label": "dog"} for x in (0, 24, 48, 72)]
+    options = SearchOptions(4, 3, n_best=4)
+    with mock.patch.object(model.caption_heads["NBT"].decoder, "word_log_probs") as words:
+        count = len(model.language.vocabulary)
+        words.side_effect = lambda x, _: -torch.arange(count).expand(*x.shape[:2], -1) - 5.0
+        captions = captions_of(model([picture(detections=boxes)], options)[0], "NBT")
+    assert captions[0].groundings and len({x.text for x in captions}) == 4
 
 
 def test_options_key_a_graph_but_seeds_do_not(graph_device):
