@@ -143,7 +143,8 @@ class Namer(nn.Module):
         names = {words[one]: name}
         if several >= 0 and words[several] in caption.text.split():  # inflecting takes a second
             names[words[several]] = plural_of(name)
-        return renamed(caption, names, scene.regions[named.region] if named.region >= 0 else None)
+        region = int(named.region)
+        return renamed(caption, names, scene.regions[region] if region >= 0 else None)
 
     def _stand_ins(self, name: Tensor, regions: Regions, remaining: Tensor) -> Tensor:
         assert regions.tags is not None

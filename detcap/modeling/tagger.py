@@ -107,6 +107,7 @@ class WordTagger(nn.Module):
         chosen = one_hot(words, len(self.prior)).any(1)
         lack = (log_odds - logits.masked_fill(~chosen, -30).amax(1, keepdim=True)).clamp(min=0)
         tags = self._tags(logits + chosen * lack, tags.best[:, :1] >= 0, searching=True)
+        assert tags.bonuses is not None
         return tags._replace(bonuses=tags.bonuses + self._widen(chosen * log_odds / 2))
 
     def _tags(self, logits: Tensor, seen: Tensor, searching: bool) -> Tags:

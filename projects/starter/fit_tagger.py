@@ -37,7 +37,8 @@ def fit(tagger: WordTagger, bridge: Bridge, layouts: Tensor, ids: Tensor, featur
         features: (photos, channels).
     """
     words, hidden = tagger.words.weight.shape
-    frequency = sum(shares(x, words).sum(0) for x in layouts.split(4096)) / len(layouts)
+    counts = torch.stack([shares(x, words).sum(0) for x in layouts.split(4096)])
+    frequency = counts.sum(0) / len(layouts)
     tagger.prior.copy_(frequency.logit(1e-6))
     # It learns on whitened features, along the axes on which common words differ most.
     mean, (variances, axes) = features.mean(0), torch.linalg.eigh(features.T.cov())
@@ -45,7 +46,7 @@ def fit(tagger: WordTagger, bridge: Bridge, layouts: Tensor, ids: Tensor, featur
     effects = bridge.weights[:words] @ whiten
     axes = torch.linalg.svd(effects * frequency[:, None] ** 0.25, full_matrices=False).Vh
     whiten = whiten @ axes.T
-    widen, _, narrow = tagger.refine
+    widen, narrow = (x for x in tagger.refine if isinstance(x, torch.nn.Linear))
     for layer in tagger.embed, narrow, tagger.words:
         layer.weight.zero_()
         layer.bias.zero_()

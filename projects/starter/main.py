@@ -19,9 +19,8 @@ class Muon(torch.optim.Muon):
 
     found_inf: torch.Tensor | None = None
 
-    def step(self, closure: Any = None) -> None:
-        if not self.found_inf:
-            super().step(closure)
+    def step(self, closure: Any = None) -> Any:
+        return None if self.found_inf else super().step(closure)
 
 
 class StarterTrainer(CaptionTrainer):

@@ -109,8 +109,8 @@ class TransformerDecoder(Decoder):
             self.prompt = nn.Linear(3, hidden)
             self.class_gain = nn.Linear(2, hidden, bias=False)
             self.trust = nn.Linear(hidden, 1)
-            for weight in self.class_gain.weight, self.trust.weight:
-                nn.init.zeros_(weight)
+            nn.init.zeros_(self.class_gain.weight)
+            nn.init.zeros_(self.trust.weight)
             nn.init.constant_(self.trust.bias, 0.5)
 
     def region_vectors(self, regions: Regions, labels: Tensor | None = None) -> Tensor:

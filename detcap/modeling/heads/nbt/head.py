@@ -130,7 +130,8 @@ class NBT(CaptionHead):
         steps = torch.where(visual, (pointer[..., 1:] * share).sum(-1), textual)
         filling = self.slots.log_probs(
             *(outputs, share @ memory.regions[:, None], template.categories),
-            *(template.plural, template.names, visual if targets.eager else None, regions.tags),
+            *(template.plural, template.names, visual if targets.eager else None),
+            tags=regions.tags,
         )
         return {
             "template": masked_mean(-steps, template.mask),
@@ -169,7 +170,8 @@ class NBT(CaptionHead):
         pointer = pointer.masked_fill(~template.positives, MASKED)
         filling = self.slots.log_probs(
             *(decoded.output, _at(memory.regions, pointer.argmax(-1)), template.categories),
-            *(template.plural, template.names, None, regions.tags),
+            *(template.plural, template.names, None),
+            tags=regions.tags,
         )
         textual = sentinel[..., 0] + decoder.log_prob_of(memory, decoded.output, template.words)
         steps = torch.where(visual, pointer.logsumexp(-1) + filling.sum(-1), textual)
