@@ -10,6 +10,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 import detcap_cli
 from detcap import CaptionCheckpointer, Captioner
+from detcap.checkpoint.export import stored_config
 from detcap.data.toy import write_toy_scenes
 from detcap.runtime.graphs import GraphCache
 from tests.graph_emulator import emulate_graphs
@@ -123,8 +124,14 @@ def make_cfg(scenes, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def starter():
-    hub_file("facebook/detr-resnet-50"), hub_file("facebook/dinov2-small")
+def starter_files():
+    """Skips without the hub models that the starter reads."""
+    options = stored_config("starter").MODEL.CAPTION
+    return [hub_file(x.removeprefix("hf://")) for x in (options.DETR, options.FEATURES)]
+
+
+@pytest.fixture(scope="session")
+def starter(starter_files):
     return Captioner.from_pretrained(device="cpu", precision="fp32")
 
 

@@ -133,7 +133,7 @@ def _fine_tune(args: argparse.Namespace, resume: bool, scratch: str) -> tuple[Fi
     precision = asked.get("MODEL.CAPTION.PRECISION", "auto")
     if precision == "int8":
         raise ValueError("int8 cannot train; fit without it, and caption with --precision int8")
-    start, cfg = load_pretrained(weights, device, precision, *detector)
+    start, cfg = load_pretrained(weights, device, precision, *detector, to_train=True)
     cfg = tuning_config(cfg, os.path.abspath(args.output), overrides)
     train, val = read_parts(
         start.language,

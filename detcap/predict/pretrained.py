@@ -34,6 +34,7 @@ def load_pretrained(
     overrides: Sequence[str] = (),
     *,
     calibration: str = "",
+    to_train: bool = False,
 ) -> tuple[CaptionModel, CfgNode]:
     """Build the model of `Captioner.from_pretrained`, and return it with its config.
 
@@ -43,6 +44,7 @@ def load_pretrained(
         folder: holds the files of the model's hub detector.
         detector_config, detector_weights: another detector, for heads that fit any.
         overrides: `KEY VALUE ...` for the stored config.
+        to_train: "auto" never means int8.
     """
     if detector_weights and not detector_config:
         raise ValueError("--detector-weights needs --detector-config")
@@ -62,7 +64,7 @@ def load_pretrained(
         options.DETECTOR = os.path.abspath(folder)
     cfg = overridden(cfg, overrides)
     options = cfg.MODEL.CAPTION
-    if precision == "auto" and _takes_int8(cfg, device):
+    if precision == "auto" and not to_train and _takes_int8(cfg, device):
         precision = "int8"
     cfg.MODEL.DEVICE, options.PRECISION, options.CALIBRATION = device, precision, calibration
     # Photos come without the labels that some experiments read.
@@ -84,7 +86,7 @@ def _takes_int8(cfg: CfgNode, device: str) -> bool:
     Any other detector would calibrate on the first photos, and its boxes depend on those.
     """
     options = cfg.MODEL.CAPTION
-    if not options.get("CPU_INT8") or torch.device(device).type != "cpu":
+    if not options.CPU_INT8 or torch.device(device).type != "cpu":
         return False
     if not declared(cfg).stored_as or not torch.cpu._is_avx2_supported():
         return False

@@ -99,7 +99,7 @@ def test_no_other_model_stands_in_for_one_that_cannot_be_downloaded(monkeypatch,
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: unreachable())
     for name in "config.json", "model.safetensors":
         (tmp_path / name).touch()
-    with pytest.raises(OSError, match=r"facebook/dinov2-small \(.*no network.*--weights layout"):
+    with pytest.raises(OSError, match=r"(siglip|dinov2)\S+ \(.*no network.*--weights layout"):
         load(detector=tmp_path)
     with pytest.raises(OSError, match=r"model\.safetensors from .*detr-resnet-50.*--detector"):
         load("layout")(photo())

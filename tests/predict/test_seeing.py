@@ -1,6 +1,7 @@
 """Heads of the starter's kind, with SigLIP and a tagger, over a Faster R-CNN and over DETR."""
 
 import json
+import pickle
 import shutil
 import sys
 
@@ -8,9 +9,10 @@ import pytest
 import torch
 from detectron2.modeling import build_model
 
-from detcap import CaptionCheckpointer, Captioner
+from detcap import CaptionCheckpointer, Captioner, CaptionMapper
 from detcap.checkpoint.export import export, stored_config
 from detcap.engine.caching import cache_photos
+from detcap.predict.pretrained import load_pretrained
 from detcap.utils import hub
 from tests.export.test_graph import assert_all_same, script, with_function  # noqa: F401
 from tests.helpers import ROOT, assert_same_captions, hub_file, photo, picture, run
@@ -24,13 +26,13 @@ def seeing(tmp_path_factory):
     siglip = save_siglip(folder / "siglip")
     options = "MODEL.META_ARCHITECTURE", "CaptionedDetector", "MODEL.CAPTION.DETECTOR", "GivenBoxes"
     cfg = seeing_config(siglip, *options, "MODEL.CAPTION.REGIONS.SCORE_THRESH", 0.3)
-    cfg.MODEL.CAPTION.CPU_INT8 = True
     model = build_model(cfg)
     for weight in model.caption_heads["NBT"].decoder.features.parameters():
         torch.nn.init.normal_(weight)
     CaptionCheckpointer(model, str(folder), cfg=cfg).save("heads")
     path = folder / "heads.safetensors"
-    export(str(folder / "heads.pth"), path, False, ["MODEL.CAPTION.FEATURES", str(siglip)])
+    overrides = "MODEL.CAPTION.FEATURES", str(siglip), "MODEL.CAPTION.CPU_INT8", "True"
+    export(str(folder / "heads.pth"), path, False, overrides)
     return path
 
 
@@ -50,13 +52,20 @@ def test_an_rcnn_the_encoder_and_the_heads_are_one_graph(seeing, detector, graph
         assert a["captions"][0].confidence == pytest.approx(b["captions"][0].confidence, abs=1e-3)
 
 
+def test_a_pickled_captioner_pools_with_its_own_copy_of_the_head(seeing, detector):  # noqa: F811
+    captioner = load(seeing, **detector)
+    copied = pickle.loads(pickle.dumps(captioner))
+    assert copied(photo()) == captioner(photo())
+    assert copied.model.region_pooler.shape.head is copied.model.encoder.tower.head
+
+
 def test_the_cache_holds_what_the_encoder_gives(seeing, tmp_path):
     cfg = stored_config(str(seeing))
     cfg.MODEL.CAPTION.FEATURE_CACHE = str(tmp_path / "cache")
     photo().save(path := str(tmp_path / "a.png"))
     model = build_model(cfg).eval()
     stored, _ = cache_photos(cfg, model, [{"file_name": path}], given=True).read(path)
-    _, item, _ = (captioner := Captioner(model, cfg))._prepare(path, [], captioner._job())
+    item = CaptionMapper(cfg, is_train=False)({"file_name": path})
     expected = model.inference.detect_alone(item).feature
     torch.testing.assert_close(stored.feature.float(), expected, atol=5e-3, rtol=0)
     cfg.MODEL.CAPTION.COMPACT_CACHE = True
@@ -73,6 +82,8 @@ def test_int8_is_the_default_only_with_the_detr_whose_ranges_ship(seeing, detect
     assert precision() == ("int8" if torch.cpu._is_avx2_supported() else "auto")
     assert precision(precision="bf16") == "bf16"
     assert precision(**detector) == precision(detector=tmp_path) == "auto"
+    _, cfg = load_pretrained(str(seeing), "cpu", "auto", None, None, None, to_train=True)
+    assert cfg.MODEL.CAPTION.PRECISION == "auto"
 
 
 @pytest.mark.quality

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.helpers import ROOT, hub_file, run
+from tests.helpers import ROOT, run
 
 CONFIGS = "nbt_R101", "cgo_R101", "nbt_cgo_R101", "nbt_transformer_R101"
 
@@ -42,9 +42,8 @@ def test_nothing_in_a_graph_waits_for_the_device_and_a_planted_read_is_caught():
     reason="needs g++ and a CPU build of PyTorch",
 )
 @pytest.mark.parametrize("weights", ["starter", "layout"])
-def test_the_shipped_models_are_one_graph_with_their_detr(weights):
+def test_the_shipped_models_are_one_graph_with_their_detr(weights, starter_files):
     pytest.importorskip("triton")
-    hub_file("facebook/detr-resnet-50"), hub_file("facebook/dinov2-small")
     command = [sys.executable, "tools/count_cuda_ops.py", "--weights", weights]
     output = run([*command, "--size", "128", "192"], TRITON_INTERPRET="0", PYTHONPATH=str(ROOT))
     report = json.loads(output.splitlines()[-1])

@@ -9,6 +9,7 @@ from detectron2.modeling import build_model
 from torchvision.ops import box_convert, roi_align
 
 from detcap.batching.images import pad_images
+from detcap.modeling.detectors.detr_transformer import Transformer, unsupported, weight_name
 from tests.helpers import (
     HEADS,
     SHORT,
@@ -79,3 +80,17 @@ def test_heads_train_on_dinov2s_map_of_each_image_alone(tmp_path):
         expected = roi_align(seen, box, 1, 1 / 32, aligned=True)
         torch.testing.assert_close(features[0], expected.flatten(), atol=1e-4, rtol=0)
     assert not losses and not model.encoder.training
+
+
+def test_the_transformer_is_that_of_transformers():
+    sizes = {"d_model": 16, "encoder_layers": 2, "decoder_layers": 2, "num_queries": 5}
+    sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 8}
+    trunk = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 6], depths=[1, 1])
+    config = transformers.DetrConfig(backbone_config=trunk, init_std=0.3, **sizes)
+    theirs, maps = transformers.DetrForObjectDetection(config).eval(), []
+    theirs.model.input_projection.register_forward_pre_hook(lambda _, args: maps.extend(args))
+    output = theirs(torch.randn(2, 3, 40, 56))
+    ours, state = Transformer(config.to_dict(), 6), theirs.state_dict()
+    ours.load_state_dict({weight_name(k): x for k, x in state.items() if "backbone" not in k})
+    torch.testing.assert_close(ours(maps[0]), (output.logits, output.pred_boxes))
+    assert unsupported(config.to_dict()) is None and "dilation" in unsupported({"dilation": True})
