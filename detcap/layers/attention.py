@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .backend import fused
+from .cpu_kernels import tanh_
 
 # Stands for minus infinity under a softmax; finite, so that a fully masked row gives no NaN.
 MASKED = -1e9
@@ -22,7 +23,7 @@ def additive_scores(queries: Tensor, keys: Tensor, weight: Tensor) -> Tensor:
         keys: (B, 1 or K, N, A).
         weight: (A,).
     """
-    return (torch.tanh(keys + queries[:, :, None]) @ weight).float()
+    return (tanh_(keys + queries[:, :, None]) @ weight).float()
 
 
 @fused(lambda _, a, b, *__: max(a.shape[1], b.shape[1]) <= MAX_FUSED_KEYS, differentiable=True)

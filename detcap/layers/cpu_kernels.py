@@ -102,10 +102,20 @@ def plain_if_small(module: nn.Module) -> AbstractContextManager:
 
 def gelu_tanh(x: Tensor) -> Tensor:
     """GELU's tanh approximation. As a sigmoid, it takes a CPU less than half the time."""
-    if not x.is_cpu or x.dtype != torch.float32 or x.requires_grad or torch.compiler.is_compiling():
+    if not _suits_sigmoid(x):
         return F.gelu(x, approximate="tanh")
     factor = 2 * math.sqrt(2 / math.pi)
     return x.square().mul_(0.044715 * factor).add_(factor).mul_(x).sigmoid_().mul_(x)
+
+
+def tanh_(x: Tensor) -> Tensor:
+    """tanh, which may overwrite its input. As a sigmoid, it takes a CPU a third of the time."""
+    return x.mul_(2).sigmoid_().mul_(2).sub_(1) if _suits_sigmoid(x) else x.tanh()
+
+
+def _suits_sigmoid(x: Tensor) -> bool:
+    is_plain = x.is_cpu and x.dtype == torch.float32 and not x.requires_grad
+    return is_plain and not torch.compiler.is_compiling()
 
 
 def _has_kernels_for(x: Tensor) -> bool:

@@ -135,3 +135,9 @@ def test_a_copy_is_freed_with_its_weight():
     del weight
     gc.collect()
     assert copy() is None
+
+
+def test_tanh_and_gelu_as_sigmoids_equal_pytorchs():
+    x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e4, 0, 1e4])])
+    torch.testing.assert_close(cpu_kernels.gelu_tanh(x), nn.GELU("tanh")(x))
+    torch.testing.assert_close(cpu_kernels.tanh_(x.clone()), x.tanh(), atol=1e-6, rtol=0)

@@ -116,3 +116,12 @@ def test_on_a_gpu_nothing_waits_for_the_device(seeing, detector):  # noqa: F811
     output = run([*command, "--size", "128", "192"], TRITON_INTERPRET="0", PYTHONPATH=str(ROOT))
     report = json.loads(output.splitlines()[-1])
     assert report["problems"] == 0 and {"box head", "encoder", "search"} <= set(report["stages"])
+
+
+@pytest.mark.quality
+def test_the_command_imports_neither_transformers_nor_the_compiler(seeing, tmp_path):
+    hub_file("facebook/detr-resnet-50")
+    photo().save(path := tmp_path / "a.png")
+    command = sys.executable, "-X", "importtime", "detcap_cli.py", "caption", "--weights", seeing
+    imported = {line.split("|")[-1].strip() for line in run([*command, path]).splitlines()}
+    assert "torch.nn" in imported and not {"transformers", "timm", "torch._dynamo"} & imported
