@@ -24,8 +24,9 @@ demo: env
 test: env $(BROWSER)/.created
 	$(RUN):"$(abspath $(BROWSER))/bin" python -m pytest -n 2 -m "not quality" $(ARGS)
 
-# The long checks that models learn.
+# The long checks that models learn, and those on Ray, which CI has no time for.
 quality: env
+	$(RUN) python -m pip install --quiet --editable ".[ray]"
 	$(RUN) python -m pytest -m quality $(ARGS)
 
 # The doctor, the GPU tests and the benchmark, in 8 minutes at most. Without a GPU, a rehearsal.
