@@ -150,7 +150,7 @@ def test_the_docs_example_and_a_model_that_is_missing(job, photos, cluster, tiny
     folder, expected = photos(3)
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/scaling.md").read_text(), re.S)
     code = code.replace('"starter"', repr(str(tiny_weights)))
-    output = run([sys.executable, "-c", code], cwd=folder.parent)
+    output = run([sys.executable, "-c", code.replace("/data/photos", str(folder))])
     assert all(f"'caption': {text!r}" in output for _, text, *_ in expected)
     assert "gone.pth" in job.run(folder, "--weights", "gone.pth", "--actors", 1, status=1)
 
