@@ -164,10 +164,12 @@ def _defaults() -> CN:
     # Under 1, samples lie nearer to what a beam search finds, and a short run gains more.
     critic.TEMPERATURE = 0.6
     # A name in REWARD_REGISTRY. Empty: CIDEr-D (0 to 10), less these costs for each object that
-    # is absent from the image, and for each that is not grounded on a true box.
+    # is absent from the image, for each that is not grounded on a true box, and for a tagger's
+    # doubt of the words that no reference has.
     critic.REWARD = ""
     critic.ABSENT_COST = 0.35
     critic.UNGROUNDED_COST = 0.25
+    critic.DOUBT_COST = 0.1
 
     nbt = caption.NBT = CN()
     # Which true regions of its class a slot learns to point at: "all" alike, as in the paper, or

@@ -1,6 +1,6 @@
 """Naming a photo's subject from a long list, where the heads never learned its name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -161,7 +161,7 @@ class Namer(nn.Module):
     def _index(self) -> None:
         """Derive from the stored list all that depends on the language."""
         language, vocabulary = self.language, self.language.vocabulary
-        self.names = [bytes(row).rstrip(b"\0").decode() for row in self.letters.tolist()]
+        self.names = _spelled(self.letters)
         rows, says = {name: row for row, name in enumerate(self.names)}, self.says.tolist()
         person, mentions = (
             language.lexicon.lookup("person"),
@@ -194,6 +194,18 @@ class Namer(nn.Module):
     def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
         self._index()
+
+
+def stored_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The unit vector of each name that the namer in a model's state dict holds."""
+    letters, codes = (state.get(f"caption_namer.{key}") for key in ("letters", "codes"))
+    if letters is None or codes is None:
+        return {}
+    return dict(zip(_spelled(letters), F.normalize(codes.float(), dim=1), strict=True))
+
+
+def _spelled(letters: Tensor) -> list[str]:
+    return [bytes(row).rstrip(b"\0").decode() for row in letters.tolist()]
 
 
 def _asks_nothing(regions: Regions, requests: Requests, classes: int) -> Tensor:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
@@ -26,6 +26,7 @@ from ..text.cider import CiderD
 from ..text.language import Language
 from .heads import CAPTION_HEADS_REGISTRY, CaptionHead
 from .heads.visual_words import true_regions
+from .tagger import doubt_of
 
 REWARD_REGISTRY = Registry("REWARD")
 REWARD_REGISTRY.__doc__ = "Functions from a `Sample` to its reward, for self-critical training."
@@ -48,11 +49,14 @@ class Sample:
     ungrounded: int
     """Slots that miss every true box of their class, and detected classes named without a slot.
     Always 0 for a head that grounds no word."""
+    doubt: float = 0.0
+    """How unlikely a tagger finds those of its words that no reference has. 0 without one."""
 
 
-def truthful_cider(sample: Sample, absent_cost: float, ungrounded_cost: float) -> float:
-    """The default reward: CIDEr-D, less a cost for each absent or ungrounded object."""
-    return sample.cider - absent_cost * sample.absent - ungrounded_cost * sample.ungrounded
+def truthful_cider(sample: Sample, absent: float, ungrounded: float, doubt: float) -> float:
+    """The default reward: CIDEr-D, less these costs for each unit of the sample's faults."""
+    costs = absent * sample.absent + ungrounded * sample.ungrounded + doubt * sample.doubt
+    return sample.cider - costs
 
 
 @dataclass
@@ -81,7 +85,7 @@ class SelfCritical:
         )
         reward: Any = partial(_registered, options.REWARD)
         if not options.REWARD:
-            costs = {"absent_cost": options.ABSENT_COST, "ungrounded_cost": options.UNGROUNDED_COST}
+            costs = {x: options[f"{x.upper()}_COST"] for x in ("absent", "ungrounded", "doubt")}
             reward = partial(truthful_cider, **costs)
         return cls(list(options.HEADS), language, search, reward, partial(training_captions, cfg))
 
@@ -114,6 +118,9 @@ class SelfCritical:
         for i, (item, request, *own) in itertools.compress(enumerate(columns), usable.tolist()):
             mine = tree_map_only(Tensor, itemgetter(i), on_host)
             samples = self._samples(head, mine, item, request, *own)
+            if regions.tags is not None:
+                doubts = doubt_of(regions.tags.logits[i]).cpu()
+                samples = [self._with_doubt(sample, doubts) for sample in samples]
             rewards[i] = torch.tensor([float(self.reward(sample)) for sample in samples])
         rewards = rewards.to(usable.device)
         with suppress(AssertionError):  # outside a trainer there is no event storage
@@ -128,6 +135,11 @@ class SelfCritical:
 
     def _words(self, text: str) -> list[str]:
         return [*self.language.words(text), _END]
+
+    def _with_doubt(self, sample: Sample, doubts: Tensor) -> Sample:
+        words = self.language.words
+        own = set(words(sample.caption.text)).difference(*map(words, sample.item["captions"]))
+        return replace(sample, doubt=float(doubts[self.language.vocabulary.encode(own)].sum()))
 
     def _samples(
         self,

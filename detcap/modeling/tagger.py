@@ -28,6 +28,11 @@ _FORBIDDEN = -30.0
 _KEYWORDS = 8
 
 
+def doubt_of(logits: Tensor) -> Tensor:
+    """How far log-odds fall under those of a word that one caption in twenty has, smoothly."""
+    return F.softplus(-3 - logits)
+
+
 class WordTagger(nn.Module):
     """Gives each word the chance that a caption of the photo has it. Training leaves it as it is.
 
@@ -157,8 +162,8 @@ class WordTagger(nn.Module):
     def _bonuses(self, logits: Tensor) -> Tensor:
         shares = (self._widen(logits.sigmoid()) @ self.genders.T + 1e-6).log()
         unclear = (shares - shares.flip(1) < self.gender_margin).float() @ self.genders
-        doubt = F.logsigmoid(logits + 3) * self.is_content
-        return self.doubt_cost * self._widen(doubt) + _FORBIDDEN * unclear
+        doubts = self._widen(doubt_of(logits) * self.is_content)
+        return _FORBIDDEN * unclear - self.doubt_cost * doubts
 
     def _widen(self, values: Tensor) -> Tensor:
         return F.pad(values, (0, len(self.language.vocabulary) - values.shape[1]))

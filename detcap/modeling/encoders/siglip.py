@@ -15,6 +15,8 @@ from ...layers.cpu_kernels import CpuKernels
 from ...layers.resize import squash
 from ...runtime.int8.engine import int8_backbone
 from ...utils import hub
+from ...utils.stored import read_stored
+from ..namer import stored_names
 from ..regions import OwnPooling
 from .base import KEY, Encoder
 from .hub_model import HubModel
@@ -123,6 +125,14 @@ class SiglipTexts(ImageTextModel):
     def __init__(self, reference: str = DEFAULT, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(reference, OPTION, dtype)
         self._sizes = _sizes(self, "text_config", OPTION)
+
+    def embed(self, names: Sequence[str]) -> Tensor:
+        """(names, D) unit vectors. Those that the starter holds, such as LVIS's, take no time."""
+        is_usual = self.sha256 == hub.USUAL_SIGLIP[1] and self.prompt == ImageTextModel.prompt
+        known = stored_names(read_stored("starter")["model"]) if is_usual else {}
+        if new := [name.lower() for name in names if name.lower() not in known]:
+            known |= zip(new, super().embed(new), strict=True)
+        return torch.stack([known[name.lower()].to(self.device) for name in names])
 
     def _embed(self, prompts: Sequence[str]) -> Tensor:
         ids = torch.tensor([x.ids for x in self._tokenizer.encode_batch(prompts)])
