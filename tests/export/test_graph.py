@@ -106,7 +106,14 @@ def test_what_is_traced_gives_the_models_captions(script, tiny_weights, head):
 @pytest.mark.parametrize("head, boxed", [("nbt", 9), ("nbt", -9), ("cgo", 9)])
 def test_what_is_traced_has_the_open_names(script, tmp_path, head, boxed):
     names = ["dog", "day", "okapi"]
-    options = HEADS, ["NBT", "CGO"], "MODEL.CAPTION.NAMER.COUNT", 3, "MODEL.CAPTION.REPEAT_PENALTY", 9.0
+    options = (
+        HEADS,
+        ["NBT", "CGO"],
+        "MODEL.CAPTION.NAMER.COUNT",
+        3,
+        "MODEL.CAPTION.REPEAT_PENALTY",
+        9.0,
+    )
     cfg = seeing_config(save_siglip(tmp_path), *options, "MODEL.CAPTION.TAGGER.WORDS", 18)
     model = with_short_left_parts(CaptionRCNN(cfg))
     model.roi_heads.box_predictor.cls_score.weight.data.mul_(60)
