@@ -21,6 +21,7 @@ from detcap.text.inflection import both_numbers
 from detcap.text.tokenizer import tokenize
 
 ABSENT = 5
+LISTS = "plain", "lvis", "own"
 
 
 def names_any(text: str, names: Iterable[str]) -> bool:
@@ -36,10 +37,19 @@ def absent_names(names: Sequence[str], references: Sequence[str], position: int)
     return [name for name in turned if not names_any(" . ".join(references), [name])][:ABSENT]
 
 
-def on_subjects(captioner: Captioner, accepted: dict[str, list[str]]) -> dict[str, float]:
-    """For no list, LVIS and the photos' own names: the captions that name the subject, and time."""
+def on_subjects(
+    captioner: Captioner, accepted: dict[str, list[str]], lists: Iterable[str] = LISTS
+) -> dict[str, float]:
+    """The share of captions that name the subject, and their time.
+
+    Args:
+        captioner: the model, with its object finder.
+        accepted: for each photo, the names of its subject.
+        lists: among "plain" (no list), "lvis" and "own" (the photos' first names).
+    """
     own, figures = [names[0] for names in accepted.values()], {}
-    for key, objects in ("plain", None), ("lvis", "lvis"), ("own", own):
+    for key in lists:
+        objects = {"plain": None, "lvis": "lvis", "own": own}[key]
         captioner(next(iter(accepted)), objects=objects)  # loads and embeds
         start = time.process_time()
         texts = [result.text for result in captioner.stream(list(accepted), objects=objects)]
@@ -93,6 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("photos", help="the folder of photos of things outside the model's classes")
     add("names", help="the names file")
+    add("--lists", nargs="+", choices=LISTS, default=LISTS, help="those to try on the photos")
     add("--others", nargs=2, metavar=("DIR", "CAPTIONS"), help="more photos, and COCO captions")
     add("--count", type=int, help="use only the first of the others, by file name")
     add("--detections", metavar="FILE", help="the others' boxes, to save the detector's time")
@@ -102,7 +113,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     models = {key: getattr(args, key) for key in ("object_detector", "object_classifier")}
     captioner = Captioner.from_pretrained(args.weights, **models)
     accepted = {os.path.join(args.photos, k): x["names"] for k, x in _read(args.names).items()}
-    figures = on_subjects(captioner, accepted)
+    figures = on_subjects(captioner, accepted, args.lists)
     if args.others:
         folder, path = args.others
         records = sorted(read_captions(path, _read(path)), key=lambda x: x["file_name"])

@@ -72,7 +72,7 @@ class Substitutes:
         Returns:
             None if nothing is similar, which with `nouns` never happens.
         """
-        words = self.language.tokenize(phrase)
+        words = self.language.words(phrase)
         mentions = self.language.lexicon.mentions(words)
         last = mentions[-1] if mentions and mentions[-1].end == len(words) else None
         if last and self.read_as[last.category] in self._trained:
@@ -205,7 +205,7 @@ class NounEmbeddings:
         cosines = self._vectors @ vector
         if has_box and cosines[:count].max() >= NEAR_CLASS_COSINE:
             return StandIn(of_class)
-        words = self._language.tokenize(name)
+        words = self._language.words(name)
         if len(words) == 1 and words[0] in self._language.vocabulary:
             return StandIn(of_class, words[0])
         best = int(cosines.argmax())

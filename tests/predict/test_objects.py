@@ -1,61 +1,73 @@
 import json
+import math
 import pickle
+import shutil
 
 import pytest
+import safetensors.torch
 import torch
+from detectron2.modeling import build_model
 from torchvision.ops import box_iou
 
 from detcap import Captioner
 from detcap.modeling.encoders.image_text import ImageTextModel
+from detcap.modeling.encoders.siglip_towers import ImageTower
 from detcap.predict.objects import rules
 from detcap.predict.objects.catalog import Catalog
+from detcap.predict.objects.finder import ObjectFinder
 from detcap.text.language import Language
 from detcap.text.substitutes import NounEmbeddings, StandIn, Substitutes
 from detcap.utils import hub
 from tests.helpers import photo, write_json
-from tests.open_models import save_owl, save_siglip
+from tests.open_models import save_owl, save_siglip, seeing_config
 
 BIG, PART, RIDER = (0.1, 0.3, 0.7, 1.0), (0.1, 0.4, 0.2, 0.5), (0.3, 0.0, 0.6, 0.7)
-ASIDE = 0.8, 0.1, 0.9, 0.2
+ASIDE, SEATED = (0.8, 0.1, 0.9, 0.2), (0.3, 0.3, 0.6, 0.7)
 
 
-def evidence(rows, fits=None, class_fit=-9.0):
-    """Each box has its scores for two things, and then for two classes."""
-    scores = torch.tensor(list(rows.values()))
-    seen = rules.Evidence(torch.tensor(list(rows)), scores[:, :2], scores[:, 2:])
-    return seen if fits is None else seen._replace(fits=torch.tensor(fits), class_fit=class_fit)
+def evidence(rows, fits=None):
+    """Each box has its scores for two classes, and then for two things."""
+    boxes, scores = torch.tensor(list(rows)), torch.tensor(list(rows.values()))
+    return rules.Evidence(2, boxes, scores, fits and torch.tensor([fits] * (1 + len(rows))))
 
 
 def found(seen, threshold=rules.THRESHOLD):
     return [(x.name, x.box) for x in rules.find_things(seen, threshold)]
 
 
-def test_a_large_box_is_the_subject_and_its_surer_part_is_left_out():
-    assert found(evidence({PART: (0, 0.5, 0, 0), BIG: (0.4, 0, 0, 0)})) == [(0, 1)]
-    assert found(evidence({ASIDE: (0, 0.5, 0, 0), BIG: (0.4, 0, 0, 0)})) == [(0, 1), (1, 0)]
+def test_a_large_box_comes_first_and_its_surer_part_is_left_out():
+    for small, others in (PART, []), (ASIDE, [(1, 0)]):
+        assert found(evidence({small: (0.1, 0, 0, 0.6), BIG: (0, 0, 0.4, 0)})) == [(0, 1), *others]
+
+
+def test_a_thing_has_further_boxes_only_if_they_are_nearly_as_good():
+    for score, others in (0.5, [(0, 1)]), (0.1, []):
+        seen = evidence({BIG: (0.01, 0, 0.5, 0), RIDER: (0, 0, score, 0)})
+        assert found(seen) == [(0, 0), *others]
 
 
 def test_the_classifier_mends_a_near_miss_and_refuses_what_is_absent():
-    rows = {BIG: (0.4, 0.2, 0, 0)}
-    assert found(evidence(rows, [-8.0, -2.0])) == [(1, 0)]
-    assert not found(evidence(rows, [-15.0, -14.0]))
+    rows = {BIG: (0.02, 0, 0.4, 0.2)}
+    assert found(evidence(rows, [-9.0, -9.0, -8.0, -2.0])) == [(1, 0)]
+    assert not found(evidence(rows, [-9.0, -9.0, -15.0, -14.0]))
 
 
 def test_a_class_that_fits_better_keeps_its_box():
-    assert not found(evidence({BIG: (0.3, 0, 0.6, 0)}))
-    assert not found(evidence({BIG: (0.3, 0, 0.6, 0)}, [-4.0, -12.0], class_fit=-1.0))
+    assert found(evidence({BIG: (0.02, 0, 0.1, 0)}))
+    assert not found(evidence({BIG: (0.6, 0, 0.1, 0)}))
+    assert not found(evidence({BIG: (0.6, 0, 0.1, 0)}, [-1.0, -9.0, -6.0, -12.0]))
 
 
-def test_the_threshold_decides_for_faint_things():
-    seen = evidence({BIG: (0.01, 0, 0, 0)})
-    assert not found(seen) and found(seen, 0.001) == [(0, 0)]
+def test_the_threshold_decides_for_faint_things_but_never_for_an_empty_box():
+    seen = evidence({BIG: (0.1, 0, 0.01, 0), (0.9, 0.9, 0.9, 1.0): (0, 0, 0, 1)})
+    assert not found(seen) and found(seen, 0) == [(0, 0)]
 
 
-def test_a_camel_displaces_the_horse_and_not_its_rider():
-    seen = evidence({BIG: (0.5, 0, 0.3, 0), RIDER: (0, 0, 0, 0.4)})
-    boxes, classes = torch.tensor([BIG, RIDER, ASIDE]), torch.tensor([0, 1, 0])
+def test_a_camel_displaces_the_horse_and_its_parts_and_not_its_rider():
+    seen = evidence({BIG: (0.6, 0, 0.5, 0), SEATED: (0, 0.4, 0.01, 0), PART: (0.01, 0, 0.02, 0)})
+    boxes, classes = torch.tensor([BIG, SEATED, PART, ASIDE]), torch.tensor([0, 1, 0, 0])
     gone = rules.displaced(seen, rules.find_things(seen, 0.5), boxes, classes)
-    assert gone.tolist() == [True, False, False]
+    assert gone.tolist() == [True, False, True, False]
 
 
 def test_a_stand_in_is_the_nearest_of_all_learned_nouns():
@@ -85,11 +97,11 @@ def sees(monkeypatch):
     """Random models see nothing, so a test says what the first listed thing scores in `BIG`."""
 
     def set_score(score):
-        def look(catalog, image):
-            seen = usual(catalog, image)
-            scores = torch.zeros_like(seen.scores[:1])
-            scores[0, 0] = score
-            return rules.Evidence(torch.tensor([BIG]), scores, 0 * seen.class_scores[:1])
+        def look(*arguments):
+            seen = usual(*arguments)
+            scores = torch.full_like(seen.scores[:1], 0.01)
+            scores[0, seen.classes] = score
+            return rules.Evidence(seen.classes, torch.tensor([BIG]), scores)
 
         monkeypatch.setattr(Catalog, "look", look)
 
@@ -115,6 +127,24 @@ def test_absent_things_and_known_classes_change_nothing(captioner, sees):
     plain = [x.text for x in captioner(photos)]
     for objects in "okapi, harp", ["dog"]:
         assert [x.text for x in captioner(photos, objects=objects, batch_size=2)] == plain
+
+
+@pytest.mark.parametrize("input_format", ["BGR", "RGB"])
+def test_a_model_lends_its_own_siglip(input_format, models, tmp_path, monkeypatch):
+    cfg = seeing_config(str(models["object_classifier"]), "INPUT.FORMAT", input_format)
+    captioner = Captioner(build_model(cfg), cfg)
+    other = shutil.copytree(models["object_classifier"], tmp_path / "other")
+    weights = safetensors.torch.load_file(other / hub.WEIGHTS) | {"unused": torch.zeros(1)}
+    safetensors.torch.save_file(weights, other / hub.WEIGHTS)
+    towers, forward = [], ImageTower.forward
+    monkeypatch.setattr(ImageTower, "forward", lambda *x: towers.append(x[0]) or forward(*x))
+    captioner.model.execution.precision, scores = "fp32", []
+    for classifier, passes in (models["object_classifier"], 1), (other, 2):
+        towers.clear()
+        captioner._finder = ObjectFinder(captioner.model, models["object_detector"], classifier)
+        scores.append(captioner(photo(), objects="okapi", threshold=0).detections[0].score)
+        assert len(towers) == passes and towers[0] is captioner.model.encoder.tower
+    assert math.log(scores[0]) == pytest.approx(math.log(scores[1]), rel=1e-3)
 
 
 def test_unknown_words_need_no_like(captioner, caplog):

@@ -23,7 +23,7 @@ def test_the_figures_when_the_first_thing_is_seen_everywhere(
     tiny_weights, tmp_path, monkeypatch, capsys
 ):
     def first(seen, _):
-        return [rules.Thing(0, int(box_area(seen.boxes).argmax()), 1.0, True)]
+        return [rules.Thing(0, int(box_area(seen.boxes).argmax()), 9.0)]
 
     monkeypatch.setattr(rules, "find_things", first)
     for seed, name in enumerate("ab"):
@@ -40,3 +40,5 @@ def test_the_figures_when_the_first_thing_is_seen_everywhere(
     figures = json.loads(capsys.readouterr().out)
     assert [figures[f"{key}: % named"] for key in ("plain", "lvis", "own")] == [0, 0, 50]
     assert figures["absent: % gained"] == 100
+    evaluate_objects.main([*map(str, arguments[:4]), "--lists", "plain"])
+    assert {key.split(":")[0] for key in json.loads(capsys.readouterr().out)} == {"plain"}

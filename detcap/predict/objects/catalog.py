@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torchvision.ops import box_area
 
 from ...modeling.detectors.owl import Owl
 from ...modeling.encoders.siglip import SiglipImages, SiglipTexts
@@ -10,10 +11,8 @@ from ...text.names import Names
 from ...text.substitutes import learned_names
 from .rules import Evidence
 
-# The most used names of classes, which the classifier gets as rivals.
-_COMMON = 64
-# The detector's share of its own image side. Either way the models take less time than the starter.
-_SCALE_ALONE, _SCALE_WITH_CLASSIFIER = 2 / 3, 1 / 2
+# These bound the time: the detector's share of its own image side, and its boxes that are kept.
+_SCALE, _BOXES = 2 / 3, 64
 
 
 class Catalog:
@@ -25,7 +24,7 @@ class Catalog:
         names: the things, each with its synonyms.
         language: the captioning model's.
         owl: says where a thing is.
-        classifier: says what the whole photo is of; None does without.
+        classifier: says what the photo and each box are of; None does without.
     """
 
     def __init__(
@@ -51,40 +50,35 @@ class Catalog:
         for name, column in zip(listed, columns, strict=True):
             if mention := lexicon.lookup(name):
                 column_of[lexicon.names[mention.name].singular] = column
-        self._columns = torch.tensor(columns + [column_of[name] for name in rivals])
+        of_rivals = [column_of[name] for name in rivals]
+        self._columns = torch.tensor(columns + of_rivals)
         self._queries = torch.cat([owl.embed(x) for x in (listed, rivals) if x])
-        if classifier is not None:
-            # A name takes it twenty times as long to embed, so it gets no synonyms or rare rivals.
-            usual = list(dict.fromkeys([*rivals[:_COMMON], *_one_of_each_class(rivals, language)]))
-            self._vectors = torch.cat([classifier[1].embed(x) for x in (self.things, usual) if x])
-            own_columns = range(self._classes, self._classes + len(self.things))
-            self._fit_columns = torch.tensor([*own_columns, *(column_of[x] for x in usual)])
+        if classifier is not None:  # a name takes it much longer to embed, so it gets no synonyms
+            self._vectors = torch.cat([classifier[1].embed(x) for x in (self.things, rivals) if x])
+            of_things = range(self._classes, self._classes + len(self.things))
+            self._fit_columns = torch.tensor([*of_things, *of_rivals])
         self.vectors = dict(zip(listed, self._queries, strict=False))
         """The detector's embedding of each listed name."""
 
-    def look(self, image: Tensor) -> Evidence:
-        """What the models make of a (3, H, W) RGB image."""
-        scale = _SCALE_ALONE if self._classifier is None else _SCALE_WITH_CLASSIFIER
-        boxes, scores = (x.cpu() for x in self._owl(image, self._queries, scale))
-        boxes, count = boxes / torch.tensor(image.shape[:0:-1] * 2), self._classes
-        scores = self._best(scores, self._columns, 0)
-        seen = Evidence(boxes, scores[:, count:], scores[:, :count])
+    def look(self, image: Tensor, feature: Tensor | None = None) -> Evidence:
+        """What the models make of a (3, H, W) RGB image, given its classifier's map or not."""
+        boxes, scores = (x.cpu() for x in self._owl(image, self._queries, _SCALE))
+        kept = (scores.amax(1) * (box_area(boxes) > 0)).argsort(descending=True)[:_BOXES]
+        boxes = boxes[kept] / torch.tensor(image.shape[:0:-1] * 2)
+        seen = Evidence(self._classes, boxes, self._best(scores[kept], self._columns))
         if self._classifier is None:
             return seen
         images, texts = self._classifier
-        with torch.autocast(texts.device.type, texts.dtype, texts.dtype.itemsize == 2):
-            vector = images.embed(image)
-        logits = images.logits(vector, self._vectors).cpu()
-        fits = self._best(logits[None], self._fit_columns, -torch.inf)[0]
-        return seen._replace(fits=fits[count:], class_fit=float(fits[:count].max()))
+        if feature is None:
+            pixels, size = image[None].to(texts.device), torch.tensor([image.shape[1:]])
+            with torch.autocast(texts.device.type, texts.dtype, texts.dtype.itemsize == 2):
+                feature = images(pixels, size.to(texts.device))[0]
+        maps = feature[None]
+        vectors = torch.cat([images.pool(maps), images.pool(maps, boxes[None].to(maps.device))[0]])
+        logits = images.logits(vectors, self._vectors).cpu()
+        return seen._replace(fits=self._best(logits, self._fit_columns))
 
-    def _best(self, values: Tensor, columns: Tensor, empty: float) -> Tensor:
-        """From a column for each name to one for each class and thing."""
-        best = values.new_full((len(values), self._classes + len(self.things)), empty)
+    def _best(self, values: Tensor, columns: Tensor) -> Tensor:
+        """From a column for each name to one for each class and thing. A nameless class is last."""
+        best = values.amin(1, keepdim=True).repeat(1, self._classes + len(self.things))
         return best.scatter_reduce(1, columns.expand_as(values), values, "amax")
-
-
-def _one_of_each_class(names: list[str], language: Language) -> list[str]:
-    """The first of each class's names."""
-    categories = {name.singular: name.category for name in language.lexicon.names}
-    return list({categories[name]: name for name in reversed(names)}.values())

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from ...batching.searches import Searches
 from ...modeling.base import CaptionModel
 from ...modeling.detectors import owl
 from ...modeling.encoders import siglip
+from ...runtime.execution import Execution
 from ...structures import Box, Guide, Precomputed
 from ...text.names import Names
 from ...text.substitutes import NounEmbeddings, StandIn
@@ -100,14 +101,15 @@ class ObjectFinder:
             item = item | {"detections": list(map(self._with_stand_in, item["detections"]))}
         if names is None or not (catalog := self._catalog_of(names)).things:
             return item, []
-        threshold = item["threshold"]
+        threshold, detected = item["threshold"], self._detect(item)
+        is_shared = self._siglip is not None and self._siglip[0] is self._model.encoder
         with torch.no_grad(), torch.autocast(self._model.device.type, enabled=False):
             small = photo.resize(image_sizes([item])[0][::-1], Image.Resampling.BILINEAR)
-            seen = catalog.look(torch.from_numpy(np.array(small)).permute(2, 0, 1))
+            image = torch.from_numpy(np.array(small)).permute(2, 0, 1)
+            seen = catalog.look(image, detected.feature if is_shared else None)
         things = rules.find_things(seen, rules.THRESHOLD if threshold is None else threshold)
 
         # Every photo of a batch must bring "precomputed", or none.
-        detected = self._detect(item)
         item = item | {"precomputed": detected}
         if not things:
             return item, []
@@ -123,8 +125,7 @@ class ObjectFinder:
         ]
         own = self._remaining(item, detected.instances, seen, things)
         item["detections"] = entries + own
-        if things[0].is_subject or len(catalog.things) <= rules.SHORT_LIST:
-            item |= self._requests_to_name(added[0].box, item, searches)
+        item |= self._requests_to_name(added[0].box, item, searches)
         least = min(0.5, self._model.region_pooler.score_thresh) if threshold is None else threshold
         listed = [Detection(x["label"], x["score"], x["box"]) for x in own if x["score"] >= least]
         return item, added + listed
@@ -157,7 +158,7 @@ class ObjectFinder:
         return entries
 
     def _requests_to_name(self, box: Box, item: Input, searches: Searches) -> Input:
-        """The requests by which captions name the subject, unless the user has made others."""
+        """The requests by which captions name the best thing, unless the user made others."""
         requests: Input = {}
         for name, options in searches:
             accepts = self._model.caption_heads[name].accepts
@@ -209,11 +210,16 @@ class ObjectFinder:
         if self._classifier == "none":
             return None
         texts = siglip.SiglipTexts(self._classifier, self._dtype).to(self._model.device)
+        own, level = self._model.encoder, self._model.region_pooler.in_feature
+        if own is not None and (own.sha256, own.map_name) == (texts.sha256, level):
+            return cast(siglip.SiglipImages, own), texts
         return siglip.SiglipImages(self._classifier, key=siglip.OPTION).to(texts.device), texts
 
     @property
     def _dtype(self) -> torch.dtype:
-        return self._model.execution.dtype(self._model.device, training=False)
+        execution, device = self._model.execution, self._model.device
+        # These models have no int8, and fp32 would be the slowest choice.
+        return (Execution() if execution.uses_int8(device) else execution).dtype(device, False)
 
 
 def _reference(model: StrPath) -> str:
