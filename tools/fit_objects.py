@@ -109,7 +109,8 @@ def cases(
         there = [c for c in labels.unique().tolist() if c != person and subject in (c, None)]
         chosen = rng.choices(there, [1 + said[c] for c in there]) if there else []
         # In the last turn its things are neither known nor listed, which LVIS's always are.
-        turns = [(chosen, [])] * len(chosen) + [([], []), ([], labels.tolist())]
+        turns: list[tuple[list[int], list[int]]] = [(chosen, [])] if chosen else []
+        turns += [([], []), ([], labels.tolist())]
         for held, unknown in turns:
             own = torch.tensor(held).long()
             overlaps = box_iou(seen.boxes, boxes[torch.isin(labels, own)])
@@ -161,7 +162,7 @@ def fit(train: Sequence[Case], cost: float) -> rules.Weights:
 
 def measure(val: Sequence[Case], weights: rules.Weights) -> dict[str, float]:
     """Percentages for each kind of list."""
-    events = defaultdict(list)
+    events: dict[str, list[bool]] = defaultdict(list)
     for case in val:
         found = rules.find_things(case.seen, rules.THRESHOLD, weights)
         right = [bool(case.on_it[x.box] and case.its_names[x.name]) for x in found]
