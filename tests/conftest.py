@@ -1,7 +1,5 @@
 import logging
 import random
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -14,7 +12,16 @@ from detcap.checkpoint.export import stored_config
 from detcap.data.toy import write_toy_scenes
 from detcap.runtime.graphs import GraphCache
 from tests.graph_emulator import emulate_graphs
-from tests.helpers import ROOT, SHARED, SMALL, TOY_MODEL, config, hub_file, tiny_config, tiny_model
+from tests.helpers import (
+    SHARED,
+    SMALL,
+    TOY_MODEL,
+    config,
+    hub_file,
+    shipped_with,
+    tiny_config,
+    tiny_model,
+)
 
 
 def pytest_configure():
@@ -138,14 +145,7 @@ def starter(starter_files):
 @pytest.fixture(scope="session")
 def old_starter(tmp_path_factory):
     """The starter that a38ffc1 shipped: LSTM heads over a frozen DETR."""
-    command = "git", "show", "a38ffc1:detcap/starter/model.safetensors"
-    shown = shutil.which("git") and subprocess.run(command, cwd=ROOT, capture_output=True)
-    if not shown or shown.returncode:
-        pytest.skip("needs git, and commit a38ffc1 in the history")
-    hub_file("facebook/detr-resnet-50")
-    path = tmp_path_factory.mktemp("a38ffc1") / "model.safetensors"
-    path.write_bytes(shown.stdout)
-    return Captioner.from_pretrained(path, "cpu", precision="fp32")
+    return shipped_with("a38ffc1", "model", tmp_path_factory.mktemp("a38ffc1"))
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import Boxes, Instances
 from PIL import Image
 
-from detcap import CaptionRCNN, CaptionTrainer
+from detcap import Captioner, CaptionRCNN, CaptionTrainer
 from detcap.engine.setup import load_config
 from detcap.text.vocabulary import END
 from detcap.utils import hub
@@ -177,6 +177,17 @@ def hub_file(repo):
         return str(Path(hub.download(hub.PREFIX + repo), hub.WEIGHTS))
     except OSError as error:
         pytest.skip(f"needs {repo} from the Hugging Face hub: {error}")
+
+
+def shipped_with(commit, name, folder):
+    """The captioner of weights that an earlier release shipped."""
+    command = "git", "show", f"{commit}:detcap/starter/{name}.safetensors"
+    shown = shutil.which("git") and subprocess.run(command, cwd=ROOT, capture_output=True)
+    if not shown or shown.returncode:
+        pytest.skip(f"needs git, and commit {commit} in the history")
+    hub_file("facebook/detr-resnet-50")
+    (path := folder / "model.safetensors").write_bytes(shown.stdout)
+    return Captioner.from_pretrained(path, "cpu", precision="fp32")
 
 
 def _plain(value):

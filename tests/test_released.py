@@ -4,9 +4,8 @@ import pytest
 from detectron2.config import CfgNode
 from safetensors.torch import load_file
 
-from detcap import Captioner
 from tests import released
-from tests.helpers import FIXTURES, hub_file, read_json
+from tests.helpers import FIXTURES, hub_file, read_json, shipped_with
 
 RECORD = FIXTURES / "a38ffc1"
 
@@ -65,12 +64,10 @@ def test_the_starter_does_so_on_coco_photos(shared, old_starter, name, guide):
 
 
 @pytest.mark.parametrize("name", ["starter", "layout"])
-def test_the_shipped_models_write_the_same_captions_and_boxes(shared, request, name):
-    hub_file("facebook/detr-resnet-50")
+def test_the_models_that_it_shipped_write_the_same_captions_and_boxes(shared, tmp_path, name):
     if name == "starter":
-        captioner = request.getfixturevalue("starter")
-    else:
-        captioner = Captioner.from_pretrained(name, "cpu", precision="fp32")
+        hub_file("facebook/dinov2-small")
+    captioner = shipped_with("d006d88", name.replace("starter", "model"), tmp_path)
     expected = read_json(FIXTURES / "d006d88" / f"{name}.json")
     for photo, guide in released.COCO_PHOTOS.items():
         found = released.starter_captions(captioner, shared / "coco-sample/images" / photo, guide)

@@ -132,7 +132,7 @@ class TensorDecode:
             [printed_name(language, label, name, _text(ids, known)) for ids in pair]
             for label, (name, pair) in enumerate(zip(language.class_names, read, strict=True))
         )
-        several = read[:, 1].clone()
+        several, usual = read[:, 1].clone(), read[:, :, 0].clone()
 
         def decode(ids: Any, labels: Tensor) -> tuple[Tensor, ...]:
             words, width, label = ids.words[0], ids.widths[0], ids.labels[:1].clamp(min=0)
@@ -142,7 +142,9 @@ class TensorDecode:
             differs = in_guide & (words != expected[place.clamp(0, len(expected) - 1)])
             plural = ~differs.any() & ((expected >= 0).sum() == width)
             first = in_guide & (place == 0)
-            words = torch.where(first, forms[2 * label + plural], words.masked_fill(in_guide, END))
+            is_fine = (words[:, None] != usual[label]).all(1)  # as `printed_name` has it
+            name = torch.where(is_fine, words, forms[2 * label + plural])
+            words = torch.where(first, name, words.masked_fill(in_guide, END))
             return words, first, torch.where(first, ids.regions[0], -1)
 
         return decode

@@ -40,7 +40,8 @@ def template(head, request, labels):
     names = [random.choice(by_category[request.read_as[labels[slot]]]) for slot in slots]
     plural, nothing = torch.randint(2, (1, STEPS)), torch.zeros(1, 0).long()
     scores = torch.tensor([-1.0])
-    return FilledTemplates(padded(actions), scores, plural, padded(names), nothing[0], nothing)
+    rest = nothing[0], nothing, torch.tensor(1)
+    return FilledTemplates(padded(actions), scores, plural, padded(names), *rest)
 
 
 def guided(head, request, labels):

@@ -190,3 +190,16 @@ def test_the_names_travel_in_the_state_dict():
     second.load_state_dict(first.state_dict())
     assert second.names == NAMES
     torch.testing.assert_close(dict(second.named_buffers()), dict(first.named_buffers()))
+
+
+@pytest.mark.parametrize("boxes, guide", [(1, "horse"), (2, "horses")])
+def test_cgos_own_guide_has_the_name_and_number_that_the_photo_suggests(boxes, guide):
+    branch, (maps, found, inputs) = build(), scene("horse")
+    branch.caption_heads["CGO"].classifier.source = "detector"
+    branch.caption_heads["CGO"].classifier.p_o = 0.5
+    say(branch.caption_tagger, horse=0, horses=1, man=3, her=-5, person=0)
+    found[0].pred_classes = torch.tensor([1, 1])
+    assert branch(maps, [found[0][:boxes]], inputs)[0][1].guide == guide
+    found[0].pred_classes = torch.tensor([0, 0])
+    (caption,) = (x for x in branch(maps, [found[0][:boxes]], inputs)[0] if x.head == "CGO")
+    assert caption.guide == "man" == caption.groundings[0].word.lower()

@@ -65,5 +65,8 @@ def printed_name(language: Language, label: int, name: str, read: str) -> str:
         # The class "skis" is read in the plural for one object too.
         usual = mention and read == language.trained_name(mention.category)
         return plural_of(name) if plural and not usual else name
+    usual_names = language.trained_name(label), language.trained_name(label, True)
+    if mention and mention.category == label and read not in usual_names:
+        return read  # a fine-grained name, which a tagger chose
     own = language.lexicon.own_name(label)
     return own.plural if plural else own.singular

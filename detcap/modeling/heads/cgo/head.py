@@ -19,7 +19,7 @@ from ....batching.scene import Scene
 from ....config import one_of, within
 from ....layers.boxes import take
 from ....layers.masks import compact, masked_mean, one_hot
-from ....structures import Caption, CaptionTargets, Guides, Regions, Requests, SearchOptions
+from ....structures import Caption, CaptionTargets, Guides, Regions, Requests, SearchOptions, Tags
 from ....text.language import Language
 from ....text.vocabulary import END
 from ...decoders import build_decoder
@@ -37,7 +37,7 @@ from ..base import (
 from ..visual_words import word_regions
 from .classifier import SOURCES, ObjectChooser, best_thresholds, top_labels
 from .decoding import GuidedSentences, decode_guided
-from .targets import draw, guide_span, leftwards, name_table
+from .targets import draw, fine_name_table, guide_span, leftwards, name_table
 from .writer import Writer
 
 
@@ -51,6 +51,7 @@ class CGO(CaptionHead):
     right: Any
     class_words: Tensor
     plural_words: Tensor
+    name_words: Tensor
 
     @configurable
     def __init__(
@@ -91,6 +92,8 @@ class CGO(CaptionHead):
         self._longest_name = max(names, key=lambda name: len(name.split()))
 
         size = decoder_sizes(language, channels, sizes)
+        if size.tagged:
+            self.register_buffer("name_words", fine_name_table(language), persistent=False)
         for side in "left", "right":
             self.add_module(side, built := build_decoder(decoder, size, len(language.vocabulary)))
             # Added to the inputs, it tells the decoder which region the guide refers to.
@@ -242,6 +245,10 @@ class CGO(CaptionHead):
         seen = ((labels[..., None] == regions.labels[:, None]) & regions.mask[:, None]).sum(-1)
         plural = ~by_user & (seen > 1)
         words = torch.where(plural[..., None], _words_of(plural_words, labels), words)
+        if regions.tags is not None:
+            known = labels.clamp(0, len(self.class_words) - 1)
+            own = ~by_user & (requests.read_as.gather(1, known) == labels)
+            words = torch.where(own[..., None], self._likeliest(regions.tags, known, plural), words)
         guided = words[..., 0] >= 0
 
         # Variant v has the v likeliest other objects in its sequence S.
@@ -255,6 +262,18 @@ class CGO(CaptionHead):
         exists = exists & ((others >= 0).sum(-1) == variant) & (guided | (variant == 0))
         sequence = torch.cat([asked.sequence, added], -1)
         return Guides(exists, words, labels, asked.boxes, asked.has_box & mine, sequence), slot
+
+    def _likeliest(self, tags: Tags, labels: Tensor, several: Tensor) -> Tensor:
+        """(B, G, P) the name of each class that the tagger favours; a plural only of `several`."""
+        names = self.name_words[labels]  # (B, G, 2, names, P)
+        logits = tags.logits.masked_fill(tags.gains == 0, -20)  # words that it does not know
+        logits = logits if tags.bonuses is None else logits + tags.bonuses
+        last = names.gather(-1, ((names >= 0).sum(-1, keepdim=True) - 1).clamp(min=0))[..., 0]
+        scores = logits.gather(1, last.flatten(1).clamp(min=0)).view_as(last)
+        unfit = (last < 0) | torch.stack([torch.zeros_like(several), ~several], -1)[..., None]
+        best = scores.masked_fill(unfit, -torch.inf).flatten(2).argmax(2)
+        index = best[..., None, None].expand(-1, -1, 1, names.shape[-1])
+        return names.flatten(2, 3).gather(2, index)[:, :, 0]
 
 
 def _words_of(label_words: Tensor, labels: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """CGO's training sequences, drawn anew at each step with tensor operations."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,9 @@ from ....layers.masks import compact, one_hot
 from ....structures import CaptionTargets
 from ....text.language import Language
 from ....text.vocabulary import END
+
+# Of each class, the most used.
+_FINE_NAMES = 12
 
 
 class Leftwards(NamedTuple):
@@ -66,3 +70,22 @@ def leftwards(targets: CaptionTargets, guide: Tensor, class_words: Tensor) -> Le
     position = torch.arange(length, device=guide.device)
     scored = (position >= total - left.sum(-1, keepdim=True)) & (position <= total)
     return Leftwards(tokens.masked_fill(tokens < 0, END), scored & guide.any(-1, keepdim=True))
+
+
+def fine_name_table(language: Language) -> Tensor:
+    """(classes, 2, names, P) ids of each class's singular and plural names, padded with -1.
+
+    The first is that of `name_table`. If that is one word, the other such names follow.
+    """
+    first = torch.stack([name_table(language, None), name_table(language, True)], 1)
+    lexicon, trained = language.lexicon, language.trained_names
+    table = first.new_full((*first.shape[:2], _FINE_NAMES, first.shape[2]), -1)
+    table[:, :, 0] = first
+    for category, number in itertools.product(range(len(first)), (0, 1)):
+        forms = {lexicon.names[i][1 + number] for i in lexicon.by_category[category]}
+        usable = [x for x in sorted(forms) if x in trained and x in language.vocabulary]
+        usable = sorted(usable, key=trained.__getitem__, reverse=True)[: _FINE_NAMES - 1]
+        if usable and (first[category, 0] >= 0).sum() == 1:
+            ids = torch.tensor(language.vocabulary.encode(usable))
+            table[category, number, 1 : 1 + len(ids), 0] = ids
+    return table
