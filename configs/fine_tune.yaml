@@ -13,6 +13,7 @@ MODEL:
     SELF_CRITICAL:
       HEADS: []
     # Your captions decide which words and names are used.
+    GENDERED: True
     TAGGER:
       DOUBT_COST: 0.0
       GENDER_MARGIN: -100.0

@@ -2,7 +2,7 @@
 # the tagger's log-odds, so a better tagger can take the place of the one that they trained with.
 _BASE_: 5_tags_cgo.yaml
 MODEL:
-  WEIGHTS: output/starter/6_photos/model_final.pth
+  WEIGHTS: output/starter/6_tags_self_critical/model_final.pth
   CAPTION:
     NAMER:
       COUNT: 1753

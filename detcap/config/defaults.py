@@ -67,6 +67,9 @@ def _defaults() -> CN:
     # early. Neither counts towards a caption's score.
     caption.REPEAT_PENALTY = 0.0
     caption.WORD_BONUS = 0.0
+    # False: a search uses no word for a gender unless it is asked to. For heads without pixels,
+    # which could only guess.
+    caption.GENDERED = True
     # Captions per image from UpDown, or from any other SequenceHead: the best of its beams.
     caption.TOP_BEAMS = 1
 
@@ -146,7 +149,7 @@ def _defaults() -> CN:
     # In search, the factor on a word's cost for being unlikely in the photo.
     tagger.DOUBT_COST = 0.0
     # The log-odds that the tagger must give a gender before a search may use its words.
-    tagger.GENDER_MARGIN = 2.0
+    tagger.GENDER_MARGIN = 1.75
 
     namer = caption.NAMER = CN()
     # How many embedded names a model with a tagger holds, for subjects that its heads cannot name.

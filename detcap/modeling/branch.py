@@ -39,13 +39,14 @@ from ..text.substitutes import Substitutes
 from .branch_heads import Heads, heads_of_config, named_heads
 from .heads import CaptionHead
 from .heads.base import search_options
-from .namer import SURE, Named, Namer
+from .namer import Named, Namer
 from .pretrained import Pretrained
 from .regions import RegionPooler, shape_of
+from .search.penalties import FORBIDDEN
 from .self_critical import SelfCritical
 from .stored_language import StoredLanguage
 from .stored_notes import Notes
-from .tagger import WordTagger
+from .tagger import WordTagger, gendered_words
 
 _KEY = "MODEL.CAPTION"
 _USUAL_STEPS = 21  # 20 words and an end
@@ -69,6 +70,8 @@ class CaptionBranch(Pretrained):
     Its state dict carries the language. `from_pretrained` gives trained heads.
     """
 
+    _of_a_gender: Tensor
+
     @configurable
     def __init__(
         self,
@@ -85,6 +88,7 @@ class CaptionBranch(Pretrained):
         held_out: Sequence[str] = (),
         substitutes: Sequence[Sequence[str]] = (),
         word_vectors: str = "",
+        gendered: bool = True,
         self_critical: SelfCritical | None = None,
         tagger: WordTagger | None = None,
         namer: Namer | None = None,
@@ -99,8 +103,8 @@ class CaptionBranch(Pretrained):
             heads: names in CAPTION_HEADS_REGISTRY, which get the papers' sizes, or built heads.
                 A mapping names them.
             options: the search of calls that give none. Captions are cut to its `max_length`.
-            top_beams, captions_per_image, source, classes, held_out, substitutes, word_vectors:
-                as the config keys of these names.
+            top_beams, captions_per_image, source, classes, held_out, substitutes, word_vectors,
+                gendered: as the config keys of these names.
             tagger, namer: for heads that were built to read tags.
             cuda_graph: on a GPU, replay the search of a call as a graph.
             config: the one that the parts were built from, which `save_pretrained` keeps.
@@ -132,7 +136,8 @@ class CaptionBranch(Pretrained):
             within(f"{_KEY}.CAPTIONS_PER_IMAGE", captions_per_image, 1),
             [language.class_index(name, f"{_KEY}.HELD_OUT") for name in held_out],
         )
-        self.source, self.classes = source, classes
+        self.source, self.classes, self.gendered = source, classes, gendered
+        self.register_buffer("_of_a_gender", gendered_words(language).any(0), persistent=False)
         self.substitutes = Substitutes(language, substitutes, word_vectors)
         self.execution, self.graphs = Execution(cuda_graph=cuda_graph), GraphCache()
         self.notes = Notes(config, held_out, substitutes, captions_per_image)
@@ -149,6 +154,7 @@ class CaptionBranch(Pretrained):
         return {
             **{key.lower(): options[key] for key in keys.split()},
             **{key.lower(): regions[key] for key in region_keys.split()},
+            "gendered": options.GENDERED,
             "max_regions": regions.MAX_PER_IMAGE,
             "test_score_thresh": regions.SCORE_THRESH_TEST,
             "language": language,
@@ -234,7 +240,7 @@ class CaptionBranch(Pretrained):
     def losses(self, regions: Regions, targets: CaptionTargets) -> Losses:
         """Every head's losses. Only self-critical ones read from the device."""
         losses: Losses = {}
-        regions = self._with_tags(regions, searching=False)
+        regions = self._with_tags(regions)
         learning = [x for x, head in self.caption_heads.items() if _learns(head)]
         for name, head in self.caption_heads.items():
             if self.training and learning and name not in learning:
@@ -305,16 +311,12 @@ class CaptionBranch(Pretrained):
         picked = self.region_pooler.pick(features, found, sizes, requests.guides.boxes)
         found = found._replace(mask=found.mask & requests.allowed.gather(1, found.labels))
         regions = self.region_pooler(features, found, sizes, eager, requests.min_scores)
-        return self._with_tags(regions, searching=True), requests._replace(picked=picked)
+        return self._with_tags(regions), requests._replace(picked=picked)
 
     def run_heads(self, regions: Regions, requests: Requests, eager: bool = False) -> CaptionIds:
         """The second half of `search`, whose shapes do not depend on the images'."""
         assert requests.picked is not None
-        found, seen, named = {}, regions, None
-        if self.caption_namer and self.caption_tagger and regions.tags:
-            named, covered = self.caption_namer(regions, requests)
-            tags = self.caption_tagger.insist(regions.tags, named.stand_ins, SURE)
-            seen = regions._replace(mask=regions.mask & ~covered, tags=tags)
+        found, (seen, named) = {}, self._steered(regions, requests)
         for name, options in requests.searches:
             noise = requests.noise if options.samples else None
             own = requests._replace(options=options, noise=noise)
@@ -373,10 +375,24 @@ class CaptionBranch(Pretrained):
             return {}
         return {self.caption_namer.names[ids.named.name]: float(ids.named.log_odds)}
 
-    def _with_tags(self, regions: Regions, searching: bool) -> Regions:
+    def _steered(self, regions: Regions, requests: Requests) -> tuple[Regions, Named | None]:
+        """The regions as searches see them, with their bonuses; and what the namer has found."""
+        tagger, mask, tags = self.caption_tagger, regions.mask, regions.tags
+        bonuses, named = None, None
+        if tagger and tags and self.caption_namer:
+            named, covered = self.caption_namer(regions, requests)
+            mask, (tags, bonuses) = mask & ~covered, tagger.insist(tags, named.stand_ins)
+        elif tagger and tags:
+            bonuses = tagger.bonuses(tags.logits)
+        if not self.gendered:
+            banned = FORBIDDEN * self._of_a_gender.expand(len(mask), -1)
+            bonuses = banned if bonuses is None else bonuses + banned
+        return regions._replace(mask=mask, tags=tags, bonuses=bonuses), named
+
+    def _with_tags(self, regions: Regions) -> Regions:
         if self.caption_tagger is None:
             return regions
-        return regions._replace(tags=self.caption_tagger(regions.grid.mean(1), searching))
+        return regions._replace(tags=self.caption_tagger(regions.grid.mean(1)))
 
     def _usual_search(self, head: CaptionHead) -> SearchOptions:
         usual = head.default_options(self.options)

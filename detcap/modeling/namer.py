@@ -20,8 +20,6 @@ _BYTES = 32
 _COMMON = 1000
 # The stand-in is the tagger's favourite among this many nouns that are nearest to the name.
 _NEAREST = 8
-# The log-odds that the stand-in is raised to, and what a search adds to it.
-SURE = 2.0
 
 
 class Named(NamedTuple):

@@ -131,6 +131,8 @@ class StoredHeads:
         cfg, language = self._for_building(), Language.from_state_dict(self.state)
         options = cfg.MODEL.CAPTION
         shapes, options.REGIONS.IN_FEATURE = self._map_among(input_shape, in_feature)
+        if options.REGIONS.IN_FEATURE and not self.cfg.MODEL.CAPTION.REGIONS.IN_FEATURE:
+            options.GENDERED = True  # they will learn to see
         if heads is not None:
             names = [heads] if isinstance(heads, str) else heads
             options.HEADS = [one_of(f"a head of {self.name}", x, options.HEADS) for x in names]

@@ -103,6 +103,7 @@ def write_notes(branch: Any, state: Any, prefix: str, metadata: dict[str, Any]) 
         "WORD_BONUS": options.length_bonus,
         "TOP_BEAMS": branch.top_beams,
         "SOURCE": branch.source,
+        "GENDERED": branch.gendered,
         "GRAD_SCALE": pooler.grad_scale,
         "REGIONS.IN_FEATURE": pooler.in_feature,
         "REGIONS.MAX_PER_IMAGE": pooler.max_regions,

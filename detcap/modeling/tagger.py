@@ -13,7 +13,7 @@ from ..layers.masks import one_hot
 from ..structures import Tags
 from ..text.language import Language
 from ..text.vocabulary import END, UNK
-from .search.penalties import FUNCTION_WORDS
+from .search.penalties import FORBIDDEN, FUNCTION_WORDS
 
 _KEY = "MODEL.CAPTION.TAGGER"
 # Both lists are model-labelled.
@@ -23,9 +23,15 @@ GENDERED = (
     "woman women girl girls lady ladies female females she her hers herself mother mom daughter "
     "sister wife bride womans",
 )
-# No search overcomes this, and a word that the user asks for still has a finite score.
-_FORBIDDEN = -30.0
+# The log-odds that `insist` raises a word to. A search gives it half of that as a bonus.
+_SURE = 2.0
 _KEYWORDS = 8
+
+
+def gendered_words(language: Language) -> Tensor:
+    """(2, V) which words are male, and which female."""
+    lists = [set(each.split()) for each in GENDERED]
+    return torch.tensor([[x in each for x in language.vocabulary.words] for each in lists])
 
 
 def doubt_of(logits: Tensor) -> Tensor:
@@ -56,7 +62,7 @@ class WordTagger(nn.Module):
         hidden_dim: int = 384,
         prompts: int = 16,
         doubt_cost: float = 0.0,
-        gender_margin: float = 2.0,
+        gender_margin: float = 1.75,
     ) -> None:
         super().__init__()
         if not channels:
@@ -71,7 +77,7 @@ class WordTagger(nn.Module):
         self.words = nn.Linear(hidden_dim, within(f"{_KEY}.WORDS", words, 3, len(vocabulary)))
         self.requires_grad_(False)
         self.register_buffer("prior", torch.zeros(words))  # log-odds in any photo's caption
-        self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
+        self.register_buffer("calibration", torch.tensor([1.0, 0.0]))  # a slope and an offset
 
         known, function = vocabulary.words[:words], FUNCTION_WORDS.split()
         is_content = torch.tensor([x not in function and x[0].isalnum() for x in known])
@@ -82,8 +88,7 @@ class WordTagger(nn.Module):
             for word in (max(vocabulary.encode(form.split())) for form in name[1:]):
                 class_words[word if UNK < word < words else END, name.category] = 1
         class_words[END] = 0
-        lists = [set(each.split()) for each in GENDERED]
-        genders = torch.tensor([[x in each for x in vocabulary.words] for each in lists]).float()
+        genders = gendered_words(language)
         tables = {"is_content": is_content, "class_words": class_words, "genders": genders}
         for key, table in tables.items():
             self.register_buffer(key, table, persistent=False)
@@ -99,30 +104,29 @@ class WordTagger(nn.Module):
         hidden = self.embed(features)
         return self.words(hidden + self.refine(hidden)) + self.prior
 
-    def forward(self, features: Tensor, searching: bool = False) -> Tags:
+    def forward(self, features: Tensor) -> Tags:
         """The tags of (B, channels) features. Zeros, as a layout has, favour no word."""
         with torch.autocast(features.device.type, enabled=False):
             features = features.detach().float()
             seen = features.abs().amax(1, keepdim=True) > 0
-            return self._tags(torch.where(seen, self.logits(features), self.prior), seen, searching)
+            return self._tags(torch.where(seen, self.logits(features), self.prior), seen)
 
-    def insist(self, tags: Tags, words: Tensor, log_odds: float) -> Tags:
-        """A search's tags in which the likelier of (B, 2) words, or -1, has at least these odds."""
-        logits = tags.logits[:, : len(self.prior)]
-        chosen = one_hot(words, len(self.prior)).any(1)
-        lack = (log_odds - logits.masked_fill(~chosen, -30).amax(1, keepdim=True)).clamp(min=0)
-        tags = self._tags(logits + chosen * lack, tags.best[:, :1] >= 0, searching=True)
-        assert tags.bonuses is not None
-        return tags._replace(bonuses=tags.bonuses + self._widen(chosen * log_odds / 2))
-
-    def _tags(self, logits: Tensor, seen: Tensor, searching: bool) -> Tags:
+    def insist(self, tags: Tags, words: Tensor) -> tuple[Tags, Tensor]:
+        """Steer a search to (B, 2) words, or -1: tags that are sure of one, and (B, V) bonuses."""
+        logits, chosen = tags.logits[:, : len(self.prior)], one_hot(words, len(self.prior)).any(1)
+        lack = (_SURE - logits.masked_fill(~chosen, -30).amax(1, keepdim=True)).clamp(min=0)
         with torch.autocast(logits.device.type, enabled=False):
-            gains, chances = logits - self.prior, logits.sigmoid()
-            telling = (chances * gains).masked_fill(~self.is_content, -torch.inf)
-            best = telling.topk(self.prompts).indices.masked_fill(~seen, -1)
-            now, usual = (x @ self.class_words + 1e-6 for x in (chances, self.prior.sigmoid()))
-            bonuses = self._bonuses(logits) * seen if searching else None
-            return Tags(self._widen(logits), self._widen(gains), best, (now / usual).log(), bonuses)
+            tags = self._tags(logits + chosen * lack, tags.best[:, :1] >= 0)
+        return tags, self.bonuses(tags.logits).masked_fill(self._widen(chosen), _SURE / 2)
+
+    def bonuses(self, logits: Tensor) -> Tensor:
+        """(B, V) what a search adds to each word, given `Tags.logits`."""
+        logits = logits[:, : len(self.prior)]
+        shares = ((self._widen(logits.sigmoid())[:, None] * self.genders).sum(2) + 1e-6).log()
+        unclear = shares - shares.flip(1) < self.gender_margin
+        forbidden = (unclear[..., None] & self.genders).any(1)
+        doubts = self._widen(doubt_of(logits) * self.is_content)
+        return FORBIDDEN * forbidden - self.doubt_cost * doubts
 
     def ignore(self, words: Collection[str]) -> None:
         """Have no opinion on these words from now on, as befits those of a fixed phrase."""
@@ -131,11 +135,11 @@ class WordTagger(nn.Module):
 
     def confidence(self, text: str, logits: Tensor, names: Mapping[str, float]) -> float:
         """How well a photo bears a text out, from 0 to 1. The arguments are those of `support`."""
-        slope, offset = self.calibration.tolist()
+        slope, offset = self.calibration
         return float((slope * self.support(text, logits, names) + offset).sigmoid())
 
-    def support(self, text: str, logits: Tensor, names: Mapping[str, float]) -> Tensor:
-        """The mean gain of a text's content words.
+    def support(self, text: str, logits: Tensor, names: Mapping[str, float]) -> float:
+        """The mean gain of a text's distinct content words.
 
         Args:
             text: any sentence.
@@ -146,24 +150,25 @@ class WordTagger(nn.Module):
         words = f" {' '.join(tokenize(text))} "
         for name, log_odds in names.items():
             words, count = re.subn(f" {re.escape(' '.join(tokenize(name)))}(e?s)? ", " ", words)
-            gains += [log_odds - float(prior[-1])] * count
-        ids = [x for x in self.language.vocabulary.encode(words.split()) if x < len(prior)]
+            gains += [log_odds - float(prior[-1])] * bool(count)
+        ids = sorted({x for x in self.language.vocabulary.encode(words.split()) if x < len(prior)})
         gains += filter(None, ((logits[ids] - prior[ids]) * self.is_content[ids].cpu()).tolist())
-        return torch.tensor(sum(gains) / max(len(gains), 1))
+        return sum(gains) / max(len(gains), 1)
 
     def keywords(self, logits: Tensor, names: Collection[str] = ()) -> list[str]:
         """Any `names`, and then the words that say most about a photo with these (V,) logits."""
         logits = logits[: len(self.prior)].to(self.prior.device)
-        allowed = self.is_content & (self._bonuses(logits[None])[0, : len(logits)] > _FORBIDDEN)
+        allowed = self.is_content & (self.bonuses(logits[None])[0, : len(logits)] > FORBIDDEN)
         telling = (logits.sigmoid() * (logits - self.prior)).masked_fill(~allowed, -torch.inf)
         best = telling.topk(min(_KEYWORDS, int(allowed.sum()))).indices.tolist()
         return list(dict.fromkeys([*names, *(self.language.vocabulary.words[i] for i in best)]))
 
-    def _bonuses(self, logits: Tensor) -> Tensor:
-        shares = (self._widen(logits.sigmoid()) @ self.genders.T + 1e-6).log()
-        unclear = (shares - shares.flip(1) < self.gender_margin).float() @ self.genders
-        doubts = self._widen(doubt_of(logits) * self.is_content)
-        return _FORBIDDEN * unclear - self.doubt_cost * doubts
+    def _tags(self, logits: Tensor, seen: Tensor) -> Tags:
+        gains, chances = logits - self.prior, logits.sigmoid()
+        telling = (chances * gains).masked_fill(~self.is_content, -torch.inf)
+        best = telling.topk(self.prompts).indices.masked_fill(~seen, -1)
+        now, usual = (x @ self.class_words + 1e-6 for x in (chances, self.prior.sigmoid()))
+        return Tags(self._widen(logits), self._widen(gains), best, (now / usual).log())
 
     def _widen(self, values: Tensor) -> Tensor:
         return F.pad(values, (0, len(self.language.vocabulary) - values.shape[1]))

@@ -48,7 +48,6 @@ class Tags(NamedTuple):
     gains: Tensor  # (B, V) those, less its log-odds in any photo; 0 for a word that it lacks
     best: Tensor  # (B, prompts) the words that say most about the photo; -1 without a photo
     classes: Tensor  # (B, classes) the gain of each class's names together
-    bonuses: Tensor | None = None  # (B, V) what a search adds to each word's log-probability
 
 
 class Regions(NamedTuple):
@@ -62,6 +61,7 @@ class Regions(NamedTuple):
     detection: Tensor  # (B, R) index into the detections
     grid: Tensor  # (B, cells, channels) pooled over the unpadded image
     tags: Tags | None = None  # where the branch has a tagger
+    bonuses: Tensor | None = None  # (B, V) what a search adds to each word's log-probability
 
 
 class CaptionTargets(NamedTuple):

@@ -15,7 +15,8 @@ from simulated_features import Bridge, fit_bridge, read_photos, shares, training
 from torch import Tensor
 from torch.nn import functional as F
 
-from detcap.data.build import load_records, training_records
+from detcap.data.build import build_test_loader, training_records
+from detcap.modeling.search.penalties import FUNCTION_WORDS
 from detcap.modeling.tagger import WordTagger
 from detcap.runtime.execution import Execution
 from detcap.structures import Record
@@ -78,18 +79,31 @@ def fit(tagger: WordTagger, bridge: Bridge, layouts: Tensor, ids: Tensor, featur
     tagger.embed.bias.sub_(tagger.embed.weight @ mean)
 
 
-def calibrate(tagger: WordTagger, records: Sequence[Record], features: Tensor) -> None:
-    """Make its confidence the chance that a caption is a photo's own, and not its neighbour's."""
+def calibrate(
+    tagger: WordTagger, records: Sequence[Record], features: Tensor, written: Sequence[str]
+) -> None:
+    """Fit its confidence to sentences that are taken to be true or false.
+
+    A photo's references are true of it, and false of the most similar other photo. The model's own
+    caption is true if its references have all of its content words but one.
+
+    Args:
+        tagger: fitted to other photos.
+        records, features, written: of each photo.
+    """
     logits, centred = tagger.logits(features), F.normalize(features - features.mean(0))
     neighbours = (centred @ centred.T).fill_diagonal_(-1).argmax(1).tolist()
-    rows = [
-        (float(tagger.support(text, logits[photo], {})), 1.0, photo == own)
-        for own, record in enumerate(records)
-        for text in record["captions"]
-        for photo in (own, neighbours[own])
-    ]
-    inputs, is_own = torch.tensor(rows).split(2, 1)
-    tagger.calibration.copy_(logistic_regression(inputs, is_own[:, 0]))
+    words, rows = tagger.language.words, []
+    for photo, (record, own) in enumerate(zip(records, written, strict=True)):
+        unmatched = set(words(own)).difference(
+            FUNCTION_WORDS.split(), *map(words, record["captions"])
+        )
+        for text in record["captions"]:
+            rows += [(text, photo, True), (text, neighbours[photo], False)]
+            rows += [(own, photo, len(unmatched) <= 1)] * 2  # so that both kinds weigh the same
+    inputs = torch.tensor([(tagger.support(text, logits[photo], {}), 1) for text, photo, _ in rows])
+    tagger.calibration.copy_(logistic_regression(inputs, torch.tensor([x[2] for x in rows])))
+    logger.info("The confidence's weights are %s", tagger.calibration.tolist())
 
 
 def main(args: argparse.Namespace) -> None:
@@ -99,9 +113,11 @@ def main(args: argparse.Namespace) -> None:
     layouts = [x["captions"] for x in training_records(cfg)[-1]]
     fit(tagger, fit_bridge(model, *photos), word_ids(model.language, layouts), *photos)
 
-    records = [x for x in load_records(cfg, cfg.DATASETS.TEST[0]) if x.get("captions")]
+    batches = list(build_test_loader(cfg, cfg.DATASETS.TEST[0], cache))
+    records = [x for batch in batches for x in batch]
+    written = [x["captions"][0].text for batch in batches for x in model.eval()(batch)]
     ids, features = read_photos(model, cache, records)
-    calibrate(tagger, records, features)
+    calibrate(tagger, records, features, written)
     logits, targets = tagger.logits(features), shares(ids, len(tagger.prior))
     before, after = (
         F.binary_cross_entropy_with_logits(x, targets) * len(tagger.prior)

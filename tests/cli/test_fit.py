@@ -10,7 +10,7 @@ from detcap import Captioner, Language
 from detcap.text.cider import CiderD
 from detcap.text.tokenizer import tokenize
 from detcap.utils.stored import read_stored
-from tests.helpers import CAPTIONS, FIXTURES, TOY_MODEL, hub_file, photo, read_json
+from tests.helpers import CAPTIONS, FIXTURES, TOY_MODEL, photo, read_json
 
 FP32 = "MODEL.CAPTION.PRECISION", "fp32", "MODEL.DEVICE", "cpu"
 
@@ -128,8 +128,9 @@ def test_bad_options_leave_no_run(fit, tmp_path):
 
 @pytest.mark.quality
 @pytest.mark.parametrize("form", FORMS)
-def test_the_starter_takes_up_a_style_and_keeps_the_rest(cli, shared, tmp_path, form):
-    hub_file("facebook/detr-resnet-50"), hub_file("facebook/dinov2-small")
+def test_the_starter_takes_up_a_style_and_keeps_the_rest(
+    cli, shared, starter_files, tmp_path, form
+):
     root, form = shared / "coco-sample", FORMS[form]
     train, val = (captioned(root / f"annotations/captions_{x}.json") for x in ("train", "val"))
     rows = [(name, form.format(texts[0])) for name, texts in list(train.items())[:60]]

@@ -92,6 +92,7 @@ def test_detrs_training_set_is_found_under_other_file_names(shared, tmp_path):
     options = "DATASETS.DECLARE", [], *NO_SETS, "OUTPUT_DIR", tmp_path
     cfg = config("starter/evaluate.yaml", *options, "MODEL.WEIGHTS", "layout")
     cfg.MODEL.CAPTION.FEATURES = cfg.MODEL.CAPTION.REGIONS.IN_FEATURE = ""
+    cfg.MODEL.CAPTION.TAGGER.WORDS = cfg.MODEL.CAPTION.NAMER.COUNT = 0
     history = history_of(cfg, CaptionTrainer.load_trained(cfg))
     register_coco_captions("toy_small", shared / "coco-train2017-photos/captions.json.gz")
     register_coco_captions("toy_other", shared / "coco-sample/annotations/captions_test.json")

@@ -26,7 +26,6 @@ from tests.helpers import (
     ROOT,
     TOY_MODEL,
     TRANSFORMER,
-    hub_file,
     photo,
     picture,
     read_json,
@@ -287,7 +286,6 @@ def test_onnx_of_layout_over_a_faster_rcnn(script, layout, detector, cli, tmp_pa
 @pytest.mark.quality
 @pytest.mark.parametrize("kind, head", [("starter", "nbt"), ("old_starter", "cgo")])
 def test_onnx_of_detr(script, request, cli, tmp_path, kind, head):
-    hub_file("facebook/dinov2-small")
     weights, person = request.getfixturevalue(kind).weights, read_photo(portrait())
     cli("export", weights, tmp_path / "out", "--format", "onnx", "--head", head, *limit(4))
     photos = [person, person.crop((0, 0, 512, 301)), person.resize((900, 20))]

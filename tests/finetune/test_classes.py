@@ -46,8 +46,10 @@ def test_a_tagger_survives_other_classes_more_words_and_every_file(fit, scenes, 
     siglip = save_siglip(tmp_path / "siglip")
     alone = "MODEL.META_ARCHITECTURE", "CaptionedDetector", "MODEL.CAPTION.DETECTOR", "GivenBoxes"
     model = build_model(cfg := seeing_config(siglip, *alone))
+    model.caption_tagger.prior.fill_(-3)
     CaptionCheckpointer(model, str(tmp_path), cfg=cfg).save("start")
-    tagger = model.branch.caption_tagger.state_dict()
+    # But for its rows of words, of which those of a style are cleared.
+    tagger = {k: x for k, x in model.caption_tagger.state_dict().items() if "words" not in k}
 
     (tmp_path / "classes.txt").write_text("forklift")
     start = "--weights", tmp_path / "start.pth"
@@ -65,5 +67,5 @@ def test_a_tagger_survives_other_classes_more_words_and_every_file(fit, scenes, 
     again = CaptionBranch.from_pretrained(tmp_path / "folder", {"siglip": other.encoder.shape})
     for branch in other.branch, again:
         assert "circle" in branch.language.class_names and "of" in branch.language.vocabulary
-        torch.testing.assert_close(branch.caption_tagger.state_dict(), tagger, rtol=0, atol=0)
+        assert all(x.equal(branch.caption_tagger.state_dict()[k]) for k, x in tagger.items())
         assert branch.notes.seen()["seen"] == read_stored(str(tuned))["detcap"]["seen"]

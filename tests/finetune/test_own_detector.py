@@ -1,7 +1,7 @@
 import pytest
 from detectron2.config import get_cfg
 
-from detcap.finetune.own_detector import _class_names
+from detcap.finetune.own_detector import detector_classes
 from tests.helpers import write_json
 from tests.paper_data import CATEGORIES
 
@@ -13,7 +13,7 @@ def names(tmp_path, listed, count=80, trained_on="coco_2017_train", classes=None
     detector.MODEL.ROI_HEADS.NUM_CLASSES, detector.DATASETS.TRAIN = count, (trained_on,)
     categories = [{"id": i, "name": name} for i, name in enumerate(listed)]
     path = write_json(tmp_path / "boxes.json", {"categories": categories})
-    return _class_names(detector, str(path), classes)
+    return detector_classes(detector, str(path), classes)
 
 
 @pytest.mark.parametrize(

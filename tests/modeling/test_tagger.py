@@ -85,9 +85,20 @@ def test_tags_and_confidence_are_those_of_the_equations():
 
 
 def test_a_layout_has_no_tags():
-    tags = build().caption_tagger(torch.zeros(1, len(NAMES)), searching=True)
+    tags = build().caption_tagger(torch.zeros(1, len(NAMES)))
     assert (tags.best == -1).all()
-    assert not any(x.any() for x in (tags.gains, tags.classes, tags.bonuses))
+    assert not any(x.any() for x in (tags.gains, tags.classes))
+
+
+def test_a_branch_can_do_without_gendered_words():
+    branch, (maps, found, inputs) = build(gender_margin=-100), scene("horse")
+    found[0].pred_classes = torch.tensor([0, 0])
+    for branch.gendered in True, False:
+        (captions,) = branch(maps, found, inputs, SearchOptions(max_length=7, samples=30, seed=0))
+        words = {word for caption in captions for word in branch.language.words(caption.text)}
+        assert words & {"man", "woman", "her"} == (
+            {"man", "woman", "her"} if branch.gendered else set()
+        )
 
 
 @pytest.mark.parametrize("name", ["NBT", "CGO", "UpDown"])
@@ -149,7 +160,7 @@ def test_a_box_found_as_a_horse_becomes_an_alpaca():
     assert {x.head for x in captions if "alpaca" in x.text} == set(branch.caption_heads)
     for caption in captions:
         words = [x for x in caption.groundings if x.category == "horse"]
-        assert len(words) == caption.text.lower().count("alpaca")
+        assert len(words) == caption.text.lower().count("alpaca") <= 1
         assert "horse" not in caption.text.lower()
         for word in words:
             assert caption.text[slice(*word.span)].lower() in ("alpaca", "alpacas")

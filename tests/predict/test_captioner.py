@@ -161,10 +161,11 @@ def test_a_newer_export_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name, stage", [("layout", "2_layouts_self_critical"), ("starter", "4_photos_self_critical")]
+    "name, stage", [("layout", "3_layouts_self_critical"), ("starter", "7_finish")]
 )
-def test_a_shipped_model_is_its_configs_with_the_search_that_its_readme_gives(name, stage):
-    readme = (ROOT / "detcap/starter/README.md").read_text().replace("\\\n", "")
+def test_a_shipped_model_is_its_configs_with_the_search_that_its_recipe_gives(name, stage):
+    readme = (ROOT / "projects/starter/README.md").read_text().replace("\\\n", "")
+    readme = readme.replace("$USUAL", readme.split('USUAL="')[1].split('"')[0])
     (command,) = (x for x in readme.splitlines() if f"export output/starter/{stage}/" in x)
     search = [word for option in command.split("--set")[1:] for word in option.split()]
     ours = stored_config(str(SHIPPED[name])).MODEL.CAPTION

@@ -77,7 +77,8 @@ def test_the_recipe_runs_from_layouts_to_a_model_that_rates_its_captions(
     first = {"MODEL.WEIGHTS": "output/starter/1_layouts/model_final.pth"}
     with pytest.raises(ValueError, match="hold no tagger"):
         experiment.main(arguments("4_tags", seeing | first), main.StarterTrainer)
-    fit_tagger.main(arguments("4_tags", seeing | first | {"DATASETS.TEST": [names["val"]]}))
+    val = {"DATASETS.TEST": [names["val"]], "MODEL.CAPTION.SOURCE": "ground_truth"}
+    fit_tagger.main(arguments("4_tags", seeing | first | val))
     for stage in "4_tags", "5_tags_cgo":
         experiment.main(arguments(stage, seeing), main.StarterTrainer)
 

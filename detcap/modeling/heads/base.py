@@ -147,11 +147,6 @@ def score_words(decoder: Decoder, regions: Regions, words: Tensor) -> WordScores
     return WordScores(decoder.log_prob_of(memory, decoded.output, words), decoded.attention)
 
 
-def word_bonuses(regions: Regions) -> Tensor | None:
-    """(B, words) what the tagger adds to each word in a search, if there is one."""
-    return None if regions.tags is None else regions.tags.bonuses
-
-
 def as_read(regions: Regions, requests: Requests) -> Regions:
     """The regions with each label replaced by the trained class that stands in for it."""
     return regions._replace(labels=requests.read_as.gather(1, regions.labels))

@@ -29,7 +29,6 @@ from .base import (
     decoder_arguments,
     decoder_sizes,
     score_words,
-    word_bonuses,
 )
 
 _OfWords = Callable[..., Tensor]
@@ -114,7 +113,7 @@ class SequenceHead(CaptionHead):
     def search(self, regions: Regions, requests: Requests, eager: bool = False) -> Sentences:
         options, (step, state) = requests.options, self._first_step(regions, requests)
         noise = None if requests.noise is None else requests.noise[:, :, 0]
-        bonuses = word_bonuses(regions)
+        bonuses = regions.bonuses
         step, state = self.penalties(step, state, options, bonuses=bonuses)
         found = search(step, state, options, noise, eager=eager)
         return Sentences(found.actions, self.penalties.log_probs(found, options, bonuses=bonuses))

@@ -7,6 +7,8 @@ from ...structures import SearchOptions
 from ...text.vocabulary import END, Vocabulary
 from .beam import Hypotheses, State, Step
 
+# No search overcomes this, and a word that the user asks for still has a finite score.
+FORBIDDEN = -30.0
 # Sound sentences repeat these. The list is model-labelled.
 FUNCTION_WORDS = "<end> a an the and of on in with to at is are his her their its it 's two person"
 
@@ -35,22 +37,27 @@ class Penalties(nn.Module):
             step, state: as in `beam_search`.
             options: has the penalties.
             aliases: (N, extra) the word that each action past the vocabulary counts as.
-            bonuses: (N, V) for each word, beside the length bonus.
+            bonuses: (N, V) for each word, beside the length bonus. Those with a positive one are
+                forms of one wanted word, which a sentence has once at most.
         """
         if not (options.repetition_penalty or options.length_bonus or bonuses is not None):
             return step, state
-        words = self._words(len(state[0]), aliases)
+        words, wanted = self._words(len(state[0]), aliases), None
         costs = (self.counts[words] * options.repetition_penalty)[:, None]
         added = options.length_bonus * (torch.arange(words.shape[1], device=words.device) != END)
         if bonuses is not None:
-            added = added + bonuses.gather(1, words)[:, None]
+            own = bonuses.gather(1, words)[:, None]
+            added, wanted = added + own, own > 0
 
         def penalised(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             log_probs, after = step(last, state[:-1], t)
             seen = state[-1]
             if t:
                 seen = seen | (words.gather(1, last)[..., None] == words[:, None])
-            return log_probs + added - seen * costs, (*after, seen)
+            log_probs = log_probs + added - seen * costs
+            if wanted is not None:
+                log_probs = log_probs + FORBIDDEN * (wanted & (seen & wanted).any(2, keepdim=True))
+            return log_probs, (*after, seen)
 
         return penalised, (*state, torch.zeros_like(words[:, None], dtype=torch.bool))
 

@@ -19,7 +19,7 @@ from ....batching.scene import Scene
 from ....config import one_of, within
 from ....layers.boxes import take
 from ....layers.masks import compact, masked_mean, one_hot
-from ....structures import Caption, CaptionTargets, Guides, Regions, Requests, SearchOptions, Tags
+from ....structures import Caption, CaptionTargets, Guides, Regions, Requests, SearchOptions
 from ....text.language import Language
 from ....text.vocabulary import END
 from ...decoders import build_decoder
@@ -32,7 +32,6 @@ from ..base import (
     decoder_arguments,
     decoder_sizes,
     score_words,
-    word_bonuses,
 )
 from ..visual_words import word_regions
 from .classifier import SOURCES, ObjectChooser, best_thresholds, top_labels
@@ -162,7 +161,7 @@ class CGO(CaptionHead):
         region = torch.where(of_label.any(-1), of_label.to(torch.uint8).argmax(-1), -1)
         read, picked = as_read(regions, requests), as_read(requests.picked, requests)
         picked = picked._replace(grid=regions.grid, tags=regions.tags)
-        if (bonuses := word_bonuses(regions)) is not None:
+        if (bonuses := regions.bonuses) is not None:
             bonuses = _repeat(bonuses[:, None], slot.shape[1]).flatten(0, 1)
 
         def writer(decoder: Any) -> Writer:
@@ -170,7 +169,9 @@ class CGO(CaptionHead):
             detected = take(memory.regions, region.clamp(min=0)) * (region >= 0)[..., None]
             chosen = take(decoder.region_vectors(picked), slot)
             hints = decoder.hint(torch.where(guides.has_box[..., None], chosen, detected))
-            return Writer(decoder, memory, hints.flatten(0, 1)[:, None], bonuses, eager)
+            return Writer(
+                decoder, self.penalties, memory, hints.flatten(0, 1)[:, None], bonuses, eager
+            )
 
         words = guides.words.flatten(0, 1)
         widths = (words >= 0).sum(1)
@@ -180,9 +181,7 @@ class CGO(CaptionHead):
         before = left.actions[:, 0].flip(1)
         starts = (before != END).sum(1)
         prefix = compact(torch.cat([before.masked_fill(before == END, -1), words], 1))
-        right = writer(self.right).rightwards(
-            prefix, starts, widths, self.penalties, options, noise
-        )
+        right = writer(self.right).rightwards(prefix, starts, widths, options, noise)
 
         images, count = len(slot), options.n_best
         sentences = right.actions.reshape(images, -1, right.actions.shape[2])
@@ -248,7 +247,7 @@ class CGO(CaptionHead):
         if regions.tags is not None:
             known = labels.clamp(0, len(self.class_words) - 1)
             own = ~by_user & (requests.read_as.gather(1, known) == labels)
-            words = torch.where(own[..., None], self._likeliest(regions.tags, known, plural), words)
+            words = torch.where(own[..., None], self._likeliest(regions, known, plural), words)
         guided = words[..., 0] >= 0
 
         # Variant v has the v likeliest other objects in its sequence S.
@@ -263,11 +262,12 @@ class CGO(CaptionHead):
         sequence = torch.cat([asked.sequence, added], -1)
         return Guides(exists, words, labels, asked.boxes, asked.has_box & mine, sequence), slot
 
-    def _likeliest(self, tags: Tags, labels: Tensor, several: Tensor) -> Tensor:
+    def _likeliest(self, regions: Regions, labels: Tensor, several: Tensor) -> Tensor:
         """(B, G, P) the name of each class that the tagger favours; a plural only of `several`."""
-        names = self.name_words[labels]  # (B, G, 2, names, P)
+        tags, names = regions.tags, self.name_words[labels]  # (B, G, 2, names, P)
+        assert tags is not None
         logits = tags.logits.masked_fill(tags.gains == 0, -20)  # words that it does not know
-        logits = logits if tags.bonuses is None else logits + tags.bonuses
+        logits = logits if regions.bonuses is None else logits + regions.bonuses
         last = names.gather(-1, ((names >= 0).sum(-1, keepdim=True) - 1).clamp(min=0))[..., 0]
         scores = logits.gather(1, last.flatten(1).clamp(min=0)).view_as(last)
         unfit = (last < 0) | torch.stack([torch.zeros_like(several), ~several], -1)[..., None]

@@ -1,6 +1,6 @@
 """CGO's two searches. Their N rows are the guides of all images, image by image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from ....text.vocabulary import END
 from ...decoders import Decoder, Memory
 from ...search import search
 from ...search.beam import Hypotheses, Rules, State
-from ...search.penalties import Penalties
+from ...search.penalties import FORBIDDEN, Penalties
 
 
 @dataclass
@@ -20,6 +20,7 @@ class Writer:
     """One of CGO's decoders, with the images that it has encoded."""
 
     decoder: Decoder
+    penalties: Penalties
     memory: Memory
     hints: Tensor  # (N, 1, embed)
     bonuses: Tensor | None  # (N, words) the tagger's
@@ -52,21 +53,25 @@ class Writer:
 
         def step(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             output, state = self._advance(self.decoder.embed(last) + self.hints, state)
-            log_probs = self._next_words(output)
-            return log_probs if self.bonuses is None else log_probs + self.bonuses[:, None], state
+            return self._next_words(output), state
 
+        bonuses = self.bonuses
+        if bonuses is not None:  # a wanted word that is the guide has been said
+            said = ((bonuses > 0).gather(1, words.clamp(min=0)) & (words >= 0)).any(1, keepdim=True)
+            bonuses = bonuses.masked_fill(said & (bonuses > 0), FORBIDDEN)
+        plain = replace(options, repetition_penalty=0, length_bonus=0)
+        penalised, state = self.penalties(step, state, plain, bonuses=bonuses)
         widths = (words >= 0).sum(1)
         limits = (options.max_length - widths) * (widths > 0)
         rules = Rules(options.max_length - 1, allow_empty=True, limits=limits)
         noise, first = None if noise is None else noise[:, :, 1], prompt[:, -1].clamp(min=0)
-        return search(step, state, options, noise, rules, start=first, eager=self.eager)
+        return search(penalised, state, options, noise, rules, start=first, eager=self.eager)
 
     def rightwards(
         self,
         prefix: Tensor,
         starts: Tensor,
         widths: Tensor,
-        penalties: Penalties,
         options: SearchOptions,
         noise: Tensor | None,
     ) -> Hypotheses:
@@ -75,7 +80,6 @@ class Writer:
         Args:
             prefix: (N, length) the left parts and their guides, padded with -1.
             starts, widths: (N,) each guide's position and number of words.
-            penalties: the head's.
             options, noise: as in `leftwards`.
         """
         steps = torch.arange(options.max_length + 1, device=starts.device)[:, None]
@@ -87,11 +91,11 @@ class Writer:
             return self._next_words(output), state
 
         state = self._start(options.max_length + 1)
-        penalised, state = penalties(step, state, options, bonuses=self.bonuses)
+        penalised, state = self.penalties(step, state, options, bonuses=self.bonuses)
         noise = None if noise is None else noise[:, :, 0]
         rules = Rules(options.max_length, prefix=prefix)
         found = search(penalised, state, options, noise, rules, eager=self.eager)
-        return found._replace(scores=penalties.log_probs(found, options, bonuses=self.bonuses))
+        return found._replace(scores=self.penalties.log_probs(found, options, bonuses=self.bonuses))
 
     def _next_words(self, output: Tensor) -> Tensor:
         by_image = output.reshape(len(self.memory.mask), -1, output.shape[2])

@@ -35,7 +35,6 @@ from ..base import (
     as_read,
     decoder_arguments,
     decoder_sizes,
-    word_bonuses,
 )
 from ..sequence import chosen_steps, first_steps, found_rows
 from ..visual_words import as_template, build_template
@@ -197,7 +196,7 @@ class NBT(CaptionHead):
         is_constrained = self.constraints or requests.required.mask.shape[1]
         if options.n_best > 1 and not is_constrained:
             step = _one_slot_a_class(step, regions.labels)
-        step, state = self.penalties(step, state, options, nouns, word_bonuses(regions))
+        step, state = self.penalties(step, state, options, nouns, regions.bonuses)
         rest: dict[str, Any] = {"eager": eager, "keep_outputs": True}
         if is_constrained:
             if noise is not None:
@@ -212,14 +211,15 @@ class NBT(CaptionHead):
         assert found.outputs is not None
         slots = found.actions - self.num_words
         pointed = _at(memory.regions, slots), _at(read.labels, slots)
-        choices = self.slots(found.outputs, *pointed, self.slots.evidence(regions.tags, True))
+        evidence = self.slots.evidence(regions.tags, regions.bonuses)
+        choices = self.slots(found.outputs, *pointed, evidence)
         plural, names = (
             x.argmax(-1)
             if noise is None
             else draw_index(x, noise[:, :, row, : slots.shape[2]], options)
             for row, x in enumerate(choices, 1)
         )
-        scores = self.penalties.log_probs(found, options, nouns, word_bonuses(regions))
+        scores = self.penalties.log_probs(found, options, nouns, regions.bonuses)
         distinct = torch.full_like(regions.labels[:, 0], requests.options.n_best * (noise is None))
         return FilledTemplates(found.actions, scores, plural, names, wanted, positions, distinct)
 

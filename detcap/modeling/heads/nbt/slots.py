@@ -55,14 +55,13 @@ class SlotFiller(nn.Module):
         """(..., word_dim) the vector of each class's own name."""
         return nn.functional.embedding(self.own_name[categories], self.vectors())
 
-    def evidence(self, tags: Tags | None, searching: bool = False) -> Tensor | None:
-        """(B, 1, 1, names) what the tagger adds to each name's score; in search, its bonus too."""
-        if tags is None:
-            return None
-        scores = (tags.gains[:, self.words] * self.trust).sum(-1)
-        if searching and tags.bonuses is not None:
-            scores = scores + tags.bonuses[:, self.words[:, 0]]
-        return scores[:, None, None]
+    def evidence(self, tags: Tags | None, bonuses: Tensor | None = None) -> Tensor | None:
+        """(B, 1, 1, names) what tags and a search's (B, V) bonuses add to each name's score."""
+        scores = None if bonuses is None else bonuses[:, self.words[:, 0]]
+        if tags is not None:
+            gains = (tags.gains[:, self.words] * self.trust).sum(-1)
+            scores = gains if scores is None else scores + gains
+        return None if scores is None else scores[:, None, None]
 
     def forward(
         self, output: Tensor, region: Tensor, category: Tensor, evidence: Tensor | None = None
