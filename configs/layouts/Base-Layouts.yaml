@@ -4,6 +4,7 @@ VERSION: 2
 MODEL:
   META_ARCHITECTURE: CaptionedDetector
   CAPTION:
+    TOKENIZER: words
     HEADS: [NBT, UpDown]
     DETECTOR: GivenBoxes
     FREEZE_DETECTOR: True

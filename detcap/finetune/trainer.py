@@ -37,11 +37,12 @@ logger = logging.getLogger(__name__)
 
 _LONGEST = 100  # tokens; search takes time and memory in proportion
 _WORD_RATE = 30  # a new word starts from nothing, and has only a round to catch up
+# Where none of the model's own captions will do, as in another language, it must unlearn them.
+_STEPS_FROM_NOTHING = 150
 _STYLE_PHOTOS = 200
 _REPLAY_PHOTOS = 64
 _REPLAYS = 600
 _REPLAY_SHARE = 0.9
-_REPLAY_RATE = 1 / 3  # such a round is to change the style, and little else
 
 
 def tuning_config(cfg: CfgNode, output: str, overrides: Sequence[str]) -> CfgNode:
@@ -130,14 +131,12 @@ class FineTuner(CaptionTrainer):
         return model
 
     @classmethod
-    def build_optimizer(
-        cls, cfg: CfgNode, model: CaptionModel, factor: float = 1
-    ) -> solver.JointOptimizer:
-        """The layers with a row for each word learn fast, the others at `factor` times BASE_LR."""
+    def build_optimizer(cls, cfg: CfgNode, model: CaptionModel) -> solver.JointOptimizer:
+        """The layers with a row for each word learn faster than the others."""
         cfg = overridden(cfg, [])
         options = cfg.SOLVER.CAPTION
         fast = [{"NAME": x, "BASE_LR": _WORD_RATE * options.BASE_LR} for x in _word_layers(model)]
-        options.PARTS, options.BASE_LR = [*fast, *options.PARTS], factor * options.BASE_LR
+        options.PARTS = [*fast, *options.PARTS]
         return super().build_optimizer(cfg, model)
 
     def build_hooks(self) -> list[HookBase]:
@@ -174,8 +173,8 @@ class FineTuner(CaptionTrainer):
 
     def begin_round(self, done: int) -> int:
         """Start a schedule in which the rate rises and falls, and return its number of steps."""
-        steps, factor = self._round_length(done), _REPLAY_RATE if self._replay_share(done) else 1
-        fresh = self.build_optimizer(self.cfg, self.model, factor).param_groups
+        steps = self._round_length(done)
+        fresh = self.build_optimizer(self.cfg, self.model).param_groups
         for group, rates in zip(self.optimizer.param_groups, fresh, strict=True):
             group["initial_lr"] = rates["lr"]
         cfg = overridden(self.cfg, ["SOLVER.MAX_ITER", steps])
@@ -191,7 +190,8 @@ class FineTuner(CaptionTrainer):
         """Steps for two passes over the user's captions; over a few, up to eight."""
         per_step = self.cfg.SOLVER.IMS_PER_BATCH * (1 - self._replay_share(done))
         one_pass = len(self._captions) / per_step
-        steps = self.cfg.TEST.EVAL_PERIOD or round(max(30, min(100, 8 * one_pass), 2 * one_pass))
+        least = 30 if done or self._replay else _STEPS_FROM_NOTHING
+        steps = self.cfg.TEST.EVAL_PERIOD or round(max(least, min(100, 8 * one_pass), 2 * one_pass))
         return min(steps, self.max_iter - done)
 
     def _with_more_words(self, cfg: CfgNode) -> CaptionModel:
