@@ -193,11 +193,7 @@ class RequestEncoder:
 
     def _read_detections(self, entries: Any, request: Request, size: tuple[int, int]) -> Instances:
         if isinstance(entries, Instances):
-            if tuple(entries.image_size) != request.size:
-                raise ValueError(f'"detections" must be for the original size, {request.size}')
-            fields = entries.pred_boxes.tensor, entries.pred_classes, entries.scores
-            rows = zip(*(x.tolist() for x in fields), strict=True)
-            entries = [{"box": box, "label": label, "score": score} for box, label, score in rows]
+            entries = entries_of(entries, request.size)
         boxes, scores, labels = [], [], []
         known = {name: label for label, name in enumerate(request.label_names)}
         for entry in _limited("detections", entries, MAX_BOXES_PER_IMAGE):
@@ -312,6 +308,15 @@ class RequestEncoder:
 def guide_capacity(requests: Sequence[Request]) -> int:
     """The guides that each image of a batch gets room for: a power of two."""
     return 2 ** (max(1, *(len(request.guides) for request in requests)) - 1).bit_length()
+
+
+def entries_of(found: Instances, size: tuple[int, int]) -> list[dict[str, Any]]:
+    """Given "detections" as dicts. They must be for an original image of this height and width."""
+    if tuple(found.image_size) != size:
+        raise ValueError(f'"detections" must be for the original size, {size}')
+    fields = found.pred_boxes.tensor, found.pred_classes, found.scores
+    rows = zip(*(x.tolist() for x in fields), strict=True)
+    return [{"box": box, "label": label, "score": score} for box, label, score in rows]
 
 
 def checked_threshold(value: Any) -> float | None:

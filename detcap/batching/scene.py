@@ -1,6 +1,5 @@
 """From one image's ids to its captions' text and boxes, on the host."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ..structures import Box, Caption, Grounding
+from ..text.editing import DECODED_TOKEN
 from ..text.inflection import is_plural
 from ..text.language import Language
 from ..text.lexicon import singular_of
@@ -120,7 +120,7 @@ def renamed(caption: Caption, names: Mapping[str, str], thing: Located | None) -
     words: list[str] = []
     inserted: dict[int, Located | None] = {}
     read = dict(caption.substitutions)
-    for match in re.finditer(r"\S+?(?='s(?!\S))|\S+", caption.text):
+    for match in DECODED_TOKEN.finditer(caption.text):
         if match.start() < done:
             continue
         word = match[0]

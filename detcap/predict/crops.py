@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from detectron2.structures import Instances
 
-from ..batching.requests import check_pixels, checked_box
+from ..batching.requests import check_pixels, checked_box, entries_of
 from ..structures import Box, Caption, Guide
 from .result import Result
 
@@ -56,11 +56,7 @@ class Crop:
     def _given(self, entries: Any) -> list[Any]:
         """Those of a photo's given "detections" that lie in the crop, in its pixels."""
         if isinstance(entries, Instances):
-            if tuple(entries.image_size) != self.photo_size:
-                raise ValueError(f'"detections" must be for the original size, {self.photo_size}')
-            fields = entries.pred_boxes.tensor, entries.pred_classes, entries.scores
-            rows = zip(*(x.tolist() for x in fields), strict=True)
-            entries = [{"box": box, "label": label, "score": score} for box, label, score in rows]
+            entries = entries_of(entries, self.photo_size)
         entries = [entries] if isinstance(entries, dict) else list(entries)
         if not all(isinstance(x, dict) and "box" in x for x in entries):
             return entries  # the model says what is wrong with them

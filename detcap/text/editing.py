@@ -9,6 +9,8 @@ from .spelling import Spelling
 from .tokenizer import CLOSING, UNSPACED, article
 
 Edit = tuple[int, int, str]
+DECODED_TOKEN = re.compile(r"\S+?(?='s(?!\S))|\S+")
+"""A token of a head's text, in which only "'s" has no space before it."""
 
 # Both lists are model-labelled.
 _PEOPLE = (
@@ -43,7 +45,7 @@ _AFTER_OBJECT = "and as at by down for from in of off on out over to up while wi
 
 def respell(caption: Caption, spelling: Spelling) -> Caption:
     """Write a head's text, which is tokens with spaces between them, as captions are written."""
-    found = list(re.finditer(r"\S+?(?='s(?!\S))|\S+", caption.text))
+    found = list(DECODED_TOKEN.finditer(caption.text))
     while found and found[-1][0] in CLOSING:  # where the length limit cut a sentence
         found.pop()
     spaces, forms, closing = spelling.write([match[0] for match in found])
