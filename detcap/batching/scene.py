@@ -1,6 +1,6 @@
 """From one image's ids to its captions' text and boxes, on the host."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..structures import Box, Caption, Grounding
 from ..text.editing import DECODED_TOKEN
-from ..text.inflection import is_plural
+from ..text.inflection import is_plural, plural_of
 from ..text.language import Language
 from ..text.lexicon import singular_of
 from ..text.tokenizer import article, detokenize
@@ -108,15 +108,19 @@ def compose(
     ]
 
 
-def renamed(caption: Caption, names: Mapping[str, str], thing: Located | None) -> Caption:
-    """Put names in place of some words that have no box.
+def renamed(
+    caption: Caption, forms: Sequence[str | None], name: str, thing: Located | None
+) -> Caption:
+    """Put a name in place of a word that has no box.
 
     Args:
         caption: as a head decodes it.
-        names: the new name of each such word.
-        thing: the object that they then refer to, if it has a box.
+        forms: that word's singular, and its plural if it has one.
+        name: in the singular.
+        thing: the object that it refers to, if that has a box.
     """
     grounded, done = {word.span[0]: word for word in caption.groundings}, 0
+    guide = caption.guide
     words: list[str] = []
     inserted: dict[int, Located | None] = {}
     read = dict(caption.substitutions)
@@ -127,13 +131,14 @@ def renamed(caption: Caption, names: Mapping[str, str], thing: Located | None) -
         if own := grounded.get(match.start()):
             word, done = own.word, own.span[1]
             inserted[len(words)] = Located(-1, own.category, own.box, own.instance)
-        elif word in names:
-            read |= {} if names[word] == word else {names[word]: word}
-            word, inserted[len(words)] = names[word], thing
+        elif word in forms:
+            # Captions have "three zebra" and "a herd of sheep".
+            new = plural_of(name) if word == forms[1] or follows_count(words) else name
+            read |= {} if new == word else {new: word}
+            guide = new if guide == word else guide
+            word, inserted[len(words)] = new, thing
         words.append(word)
     text, groundings = compose(words, inserted)
-    guide = names.get(caption.guide or "", caption.guide)
-    guide = guide if guide in words else caption.guide
     return replace(caption, text=text, groundings=groundings, guide=guide, substitutions=read)
 
 
@@ -154,6 +159,7 @@ def follows_article(words: Sequence[str], position: int) -> bool:
 _WORDS = "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"
 _NUMBERS = {form: count for count, word in enumerate(_WORDS, 2) for form in (word, str(count))}
 _NUMBERS |= {"couple": 2, "pair": 2}
+COUNTS, GROUPS = (*_WORDS, "several", "many"), ("couple", "pair", "group", "herd", "flock")
 # How many words before a noun its number may stand, as in "two large brown dogs".
 _REACH = 3
 
@@ -181,8 +187,8 @@ def with_plural_boxes(caption: Caption, scene: Scene, language: Language) -> Cap
 def follows_count(words: list[str]) -> bool:
     """Whether the next word must be a plural, as after "two" or "a herd of"."""
     if words[-1:] == ["of"]:
-        return len(words) > 1 and words[-2] in ("couple", "pair", "group", "herd", "flock")
-    return bool(words) and words[-1] in (*_WORDS, "several", "many")
+        return len(words) > 1 and words[-2] in GROUPS
+    return bool(words) and words[-1] in COUNTS
 
 
 def _is_plural(word: Grounding, before: list[str], language: Language) -> bool:

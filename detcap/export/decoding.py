@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..batching.scene import QUANTITIES
+from ..batching.scene import COUNTS, GROUPS, QUANTITIES
 from ..layers.masks import front
 from ..modeling.heads import CGO, NBT, CaptionHead, SequenceHead
 from ..modeling.heads.cgo.decoding import printed_name
@@ -66,6 +66,9 @@ class TensorDecode:
         self._articles = {word: self._id(word) for word in ("a", "an")}
         self._is_article = self._table(lambda x: x in self._articles)
         self._is_quantity = self._table(lambda x: x in QUANTITIES)
+        self._is_count, self._is_group, self._is_of = (
+            self._table(each.__contains__) for each in (COUNTS, GROUPS, ["of"])
+        )
         self._is_plural = self._table(lambda x: x in self._names and is_plural(x))
         self._article_of = self._table(lambda x: self._articles[article(x)])
 
@@ -79,7 +82,9 @@ class TensorDecode:
         words, inserted, regions = self._of_head(ids, labels)
         if named is not None:  # as in `Namer.rename`
             one, several = ((words == named.stand_ins[:, None]) & (regions < 0)).unbind()
-            name = self._open[2 * named.name.clamp(min=0) + several]
+            grouped = _shift(self._is_group[words], 2) & _shift(self._is_of[words], 1)
+            counted = grouped | _shift(self._is_count[words], 1)
+            name = self._open[2 * named.name.clamp(min=0) + (several | counted)]
             words, inserted = torch.where(one | several, name, words), inserted | one | several
             regions = torch.where(one | several, named.region, regions)
         # As in `compose`: an article agrees with a name that was put in, or is dropped.

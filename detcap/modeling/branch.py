@@ -42,8 +42,8 @@ from .heads.base import search_options
 from .namer import Named, Namer
 from .pretrained import Pretrained
 from .regions import RegionPooler, shape_of
-from .search.penalties import FORBIDDEN
 from .self_critical import SelfCritical
+from .steering import steer
 from .stored_language import StoredLanguage
 from .stored_notes import Notes
 from .tagger import WordTagger, gendered_words
@@ -316,7 +316,8 @@ class CaptionBranch(Pretrained):
     def run_heads(self, regions: Regions, requests: Requests, eager: bool = False) -> CaptionIds:
         """The second half of `search`, whose shapes do not depend on the images'."""
         assert requests.picked is not None
-        found, (seen, named) = {}, self._steered(regions, requests)
+        found, banned = {}, None if self.gendered else self._of_a_gender
+        seen, named = steer(regions, requests, self.caption_tagger, self.caption_namer, banned)
         for name, options in requests.searches:
             noise = requests.noise if options.samples else None
             own = requests._replace(options=options, noise=noise)
@@ -370,24 +371,7 @@ class CaptionBranch(Pretrained):
         return replace(caption, confidence=confidence, supported=confidence >= 0.5)
 
     def _subject(self, ids: CaptionIds) -> dict[str, float]:
-        """The name that the namer has found for an image, if any, with its log-odds."""
-        if self.caption_namer is None or ids.named is None or ids.named.name < 0:
-            return {}
-        return {self.caption_namer.names[ids.named.name]: float(ids.named.log_odds)}
-
-    def _steered(self, regions: Regions, requests: Requests) -> tuple[Regions, Named | None]:
-        """The regions as searches see them, with their bonuses; and what the namer has found."""
-        tagger, mask, tags = self.caption_tagger, regions.mask, regions.tags
-        bonuses, named = None, None
-        if tagger and tags and self.caption_namer:
-            named, covered = self.caption_namer(regions, requests)
-            mask, (tags, bonuses) = mask & ~covered, tagger.insist(tags, named.stand_ins)
-        elif tagger and tags:
-            bonuses = tagger.bonuses(tags.logits)
-        if not self.gendered:
-            banned = FORBIDDEN * self._of_a_gender.expand(len(mask), -1)
-            bonuses = banned if bonuses is None else bonuses + banned
-        return regions._replace(mask=mask, tags=tags, bonuses=bonuses), named
+        return self.caption_namer.subject(ids.named) if self.caption_namer and ids.named else {}
 
     def _with_tags(self, regions: Regions) -> Regions:
         if self.caption_tagger is None:

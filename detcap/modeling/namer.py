@@ -11,7 +11,6 @@ from torch.nn import functional as F
 from ..batching.scene import Scene, renamed
 from ..layers.boxes import area
 from ..structures import Caption, Regions, Requests
-from ..text.inflection import plural_of
 from ..text.language import Language
 from ..text.vocabulary import UNK
 
@@ -132,17 +131,18 @@ class Namer(nn.Module):
         name, stand_ins = name.masked_fill(~found, -1), stand_ins.masked_fill(~found[:, None], -1)
         return Named(name, log_odds, stand_ins, region), covered
 
+    def subject(self, named: Named) -> dict[str, float]:
+        """The name that was found for one image, if any, with its log-odds."""
+        return {self.names[named.name]: float(named.log_odds)} if named.name >= 0 else {}
+
     def rename(self, caption: Caption, named: Named, scene: Scene) -> Caption:
         """A head's caption with the name in place of its stand-in; `named` is one image's."""
         if named.name < 0:
             return caption
-        name, words = self.names[named.name], self.language.vocabulary.words
-        one, several = named.stand_ins.tolist()
-        names = {words[one]: name}
-        if several >= 0 and words[several] in caption.text.split():  # inflecting takes a second
-            names[words[several]] = plural_of(name)
-        region = int(named.region)
-        return renamed(caption, names, scene.regions[region] if region >= 0 else None)
+        words, region = self.language.vocabulary.words, int(named.region)
+        forms = [words[x] if x >= 0 else None for x in named.stand_ins.tolist()]
+        thing = scene.regions[region] if region >= 0 else None
+        return renamed(caption, forms, self.names[named.name], thing)
 
     def _stand_ins(self, name: Tensor, regions: Regions, remaining: Tensor) -> Tensor:
         assert regions.tags is not None

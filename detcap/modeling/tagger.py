@@ -10,10 +10,10 @@ from torch.nn import functional as F
 
 from ..config import within
 from ..layers.masks import one_hot
-from ..structures import Tags
+from ..structures import Bonuses, Tags
 from ..text.language import Language
 from ..text.vocabulary import END, UNK
-from .search.penalties import FORBIDDEN, FUNCTION_WORDS
+from .search.penalties import FORBIDDEN, is_content
 
 _KEY = "MODEL.CAPTION.TAGGER"
 # Both lists are model-labelled.
@@ -79,9 +79,7 @@ class WordTagger(nn.Module):
         self.register_buffer("prior", torch.zeros(words))  # log-odds in any photo's caption
         self.register_buffer("calibration", torch.tensor([1.0, 0.0]))  # a slope and an offset
 
-        known, function = vocabulary.words[:words], FUNCTION_WORDS.split()
-        is_content = torch.tensor([x not in function and x[0].isalnum() for x in known])
-        is_content[[END, UNK]] = False
+        content = torch.tensor(list(map(is_content, vocabulary.words[:words])))
         lexicon, class_words = language.lexicon, torch.zeros(words, len(language.class_names))
         for name in lexicon.names:
             # A name's rarest word, so that "hot dog" does not count as "dog" does.
@@ -89,7 +87,7 @@ class WordTagger(nn.Module):
                 class_words[word if UNK < word < words else END, name.category] = 1
         class_words[END] = 0
         genders = gendered_words(language)
-        tables = {"is_content": is_content, "class_words": class_words, "genders": genders}
+        tables = {"is_content": content, "class_words": class_words, "genders": genders}
         for key, table in tables.items():
             self.register_buffer(key, table, persistent=False)
 
@@ -111,13 +109,14 @@ class WordTagger(nn.Module):
             seen = features.abs().amax(1, keepdim=True) > 0
             return self._tags(torch.where(seen, self.logits(features), self.prior), seen)
 
-    def insist(self, tags: Tags, words: Tensor) -> tuple[Tags, Tensor]:
-        """Steer a search to (B, 2) words, or -1: tags that are sure of one, and (B, V) bonuses."""
+    def insist(self, tags: Tags, words: Tensor) -> tuple[Tags, Bonuses]:
+        """Steer a search to one of (B, 2) words, or -1: tags that are sure of it, and bonuses."""
         logits, chosen = tags.logits[:, : len(self.prior)], one_hot(words, len(self.prior)).any(1)
         lack = (_SURE - logits.masked_fill(~chosen, -30).amax(1, keepdim=True)).clamp(min=0)
         with torch.autocast(logits.device.type, enabled=False):
             tags = self._tags(logits + chosen * lack, tags.best[:, :1] >= 0)
-        return tags, self.bonuses(tags.logits).masked_fill(self._widen(chosen), _SURE / 2)
+        once = self._widen(chosen)
+        return tags, Bonuses(self.bonuses(tags.logits).masked_fill(once, _SURE / 2), once)
 
     def bonuses(self, logits: Tensor) -> Tensor:
         """(B, V) what a search adds to each word, given `Tags.logits`."""

@@ -2,6 +2,7 @@
 
 from .captions import Box, Caption, Grounding, Guide, Record, SearchOptions, Word
 from .tensors import (
+    Bonuses,
     CaptionTargets,
     Guides,
     Losses,
@@ -14,6 +15,7 @@ from .tensors import (
 )
 
 __all__ = [
+    "Bonuses",
     "Box",
     "Caption",
     "CaptionTargets",

@@ -50,6 +50,13 @@ class Tags(NamedTuple):
     classes: Tensor  # (B, classes) the gain of each class's names together
 
 
+class Bonuses(NamedTuple):
+    """How a search is steered among the V words of the vocabulary."""
+
+    added: Tensor  # (B, V) to each word's log-probability
+    once: Tensor | None = None  # (B, V) the forms of one word, which a sentence has once at most
+
+
 class Regions(NamedTuple):
     """The boxes and features that a head sees. Real regions come first, best score first."""
 
@@ -61,7 +68,7 @@ class Regions(NamedTuple):
     detection: Tensor  # (B, R) index into the detections
     grid: Tensor  # (B, cells, channels) pooled over the unpadded image
     tags: Tags | None = None  # where the branch has a tagger
-    bonuses: Tensor | None = None  # (B, V) what a search adds to each word's log-probability
+    bonuses: Bonuses | None = None  # only in a search
 
 
 class CaptionTargets(NamedTuple):

@@ -17,7 +17,7 @@ from detcap import Language
 from detcap.data.build import LAYOUT_FEATURES_REGISTRY, training_records
 from detcap.data.cache import FeatureCache
 from detcap.modeling.encoders import siglip
-from detcap.modeling.search.penalties import FUNCTION_WORDS
+from detcap.modeling.search.penalties import is_content
 from detcap.structures import Record
 
 Captions = Sequence[Sequence[str]]
@@ -66,8 +66,7 @@ class Bridge:
         self, language: Language, ids: Tensor, features: Tensor, word_vectors: Tensor | None = None
     ) -> None:
         self.language, words = language, language.vocabulary.words[:MAX_WORDS]
-        function = FUNCTION_WORDS.split()
-        telling = torch.tensor([x[0].isalnum() and x not in function for x in words])
+        telling = torch.tensor(list(map(is_content, words)))
         frequency = (shares(ids, len(words)).sum(0) + 0.2) / (len(ids) + 1)
         self._rarity = (-frequency.log()).sqrt() * telling
         bags = self._bags(ids)

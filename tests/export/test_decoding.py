@@ -5,11 +5,14 @@ import random
 import pytest
 import torch
 
-from detcap import NBT, Captioner
+from detcap import NBT, Captioner, Language
 from detcap.batching.scene import Located, Scene
 from detcap.export.decoding import TensorDecode
+from detcap.modeling.heads import UpDown
 from detcap.modeling.heads.cgo.decoding import GuidedSentences
 from detcap.modeling.heads.nbt.decoding import FilledTemplates
+from detcap.modeling.heads.sequence import Sentences
+from detcap.modeling.namer import Named, Namer
 from detcap.text.tokenizer import detokenize
 from tests.helpers import TOY_MODEL
 
@@ -71,6 +74,29 @@ def test_it_gives_what_the_head_decodes(model, name, draw):
         assert detokenize(words)[0] == expected.text
         grounded = [(words[t], r) for t, r in enumerate(decoded.regions.tolist()) if r >= 0]
         assert grounded == [(x.word, x.instance) for x in expected.groundings]
+
+
+@pytest.mark.parametrize(
+    "written, printed",
+    [
+        ("a zebra", "an okapi"),
+        ("the zebras", "the okapis"),
+        ("three zebra", "three okapis"),
+        ("a herd of zebra", "a herd of okapis"),
+        ("a picture of zebra", "a picture of okapi"),
+    ],
+)
+def test_an_open_name_has_the_number_that_the_sentence_needs(written, printed):
+    language = Language.from_captions([written, "zebra zebras"], ["dog"])
+    head, ids = UpDown(language, 0, decoder="TransformerDecoder", hidden=8), language.vocabulary
+    namer = Namer(language, 2, 1)
+    namer.set_names(["okapi"], torch.ones(1, 2), ["okapi"])
+    named = Named(*map(torch.tensor, (0, 0.0, ids.encode(["zebra", "zebras"]), -1)))
+    found = Sentences(padded(ids.encode(written.split())), torch.zeros(1))
+    assert namer.rename(head.decode(found, None)[0], named, None).text == printed
+    decode = TensorDecode(head, language, [0], namer)
+    words = decode(found, torch.zeros(1), named).words.tolist()
+    assert " ".join(decode.words[i] for i in words if i) == printed
 
 
 def test_a_head_that_decodes_in_its_own_way_is_refused(model):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ...structures import SearchOptions
+from ...structures import Bonuses, SearchOptions
 from ...text.vocabulary import END, Vocabulary
 from .beam import Hypotheses, State, Step
 
@@ -11,6 +11,11 @@ from .beam import Hypotheses, State, Step
 FORBIDDEN = -30.0
 # Sound sentences repeat these. The list is model-labelled.
 FUNCTION_WORDS = "<end> a an the and of on in with to at is are his her their its it 's two person"
+
+
+def is_content(word: str) -> bool:
+    """Whether a token says something about a photo: no function word, mark or special token."""
+    return word[0].isalnum() and word not in FUNCTION_WORDS.split()
 
 
 class Penalties(nn.Module):
@@ -29,7 +34,7 @@ class Penalties(nn.Module):
         state: State,
         options: SearchOptions,
         aliases: Tensor | None = None,
-        bonuses: Tensor | None = None,
+        bonuses: Bonuses | None = None,
     ) -> tuple[Step, State]:
         """Wrap a step and its first state so that they include the penalties.
 
@@ -37,17 +42,16 @@ class Penalties(nn.Module):
             step, state: as in `beam_search`.
             options: has the penalties.
             aliases: (N, extra) the word that each action past the vocabulary counts as.
-            bonuses: (N, V) for each word, beside the length bonus. Those with a positive one are
-                forms of one wanted word, which a sentence has once at most.
+            bonuses: (N, V) for each word, beside the length bonus.
         """
         if not (options.repetition_penalty or options.length_bonus or bonuses is not None):
             return step, state
-        words, wanted = self._words(len(state[0]), aliases), None
+        words, once = self._words(len(state[0]), aliases), None
         costs = (self.counts[words] * options.repetition_penalty)[:, None]
         added = options.length_bonus * (torch.arange(words.shape[1], device=words.device) != END)
         if bonuses is not None:
-            own = bonuses.gather(1, words)[:, None]
-            added, wanted = added + own, own > 0
+            added = added + bonuses.added.gather(1, words)[:, None]
+            once = None if bonuses.once is None else bonuses.once.gather(1, words)[:, None]
 
         def penalised(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             log_probs, after = step(last, state[:-1], t)
@@ -55,8 +59,8 @@ class Penalties(nn.Module):
             if t:
                 seen = seen | (words.gather(1, last)[..., None] == words[:, None])
             log_probs = log_probs + added - seen * costs
-            if wanted is not None:
-                log_probs = log_probs + FORBIDDEN * (wanted & (seen & wanted).any(2, keepdim=True))
+            if once is not None:
+                log_probs = log_probs + FORBIDDEN * (once & (seen & once).any(2, keepdim=True))
             return log_probs, (*after, seen)
 
         return penalised, (*state, torch.zeros_like(words[:, None], dtype=torch.bool))
@@ -66,7 +70,7 @@ class Penalties(nn.Module):
         found: Hypotheses,
         options: SearchOptions,
         aliases: Tensor | None = None,
-        bonuses: Tensor | None = None,
+        bonuses: Bonuses | None = None,
     ) -> Tensor:
         """(N, K) the scores of what a search has found, with the penalties taken out again."""
         if not (options.repetition_penalty or options.length_bonus or bonuses is not None):
@@ -76,7 +80,7 @@ class Penalties(nn.Module):
         repeated = (words[..., :, None] == words[..., None, :]).tril(-1).any(-1)
         costs = (repeated & self.counts[words]) * options.repetition_penalty
         if bonuses is not None:
-            costs = costs - bonuses.gather(1, words.flatten(1)).view_as(words)
+            costs = costs - bonuses.added.gather(1, words.flatten(1)).view_as(words)
         return found.scores + (costs - options.length_bonus * (actions != END)).sum(-1)
 
     def _words(self, rows: int, aliases: Tensor | None) -> Tensor:

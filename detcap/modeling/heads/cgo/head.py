@@ -13,6 +13,7 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
 
 from ....batching.requests import Request, guide_capacity
 from ....batching.scene import Scene
@@ -161,8 +162,9 @@ class CGO(CaptionHead):
         region = torch.where(of_label.any(-1), of_label.to(torch.uint8).argmax(-1), -1)
         read, picked = as_read(regions, requests), as_read(requests.picked, requests)
         picked = picked._replace(grid=regions.grid, tags=regions.tags)
-        if (bonuses := regions.bonuses) is not None:
-            bonuses = _repeat(bonuses[:, None], slot.shape[1]).flatten(0, 1)
+        bonuses = tree_map_only(
+            Tensor, lambda x: _repeat(x[:, None], slot.shape[1]).flatten(0, 1), regions.bonuses
+        )
 
         def writer(decoder: Any) -> Writer:
             memory = decoder.encode(read)
@@ -267,7 +269,7 @@ class CGO(CaptionHead):
         tags, names = regions.tags, self.name_words[labels]  # (B, G, 2, names, P)
         assert tags is not None
         logits = tags.logits.masked_fill(tags.gains == 0, -20)  # words that it does not know
-        logits = logits if regions.bonuses is None else logits + regions.bonuses
+        logits = logits if regions.bonuses is None else logits + regions.bonuses.added
         last = names.gather(-1, ((names >= 0).sum(-1, keepdim=True) - 1).clamp(min=0))[..., 0]
         scores = logits.gather(1, last.flatten(1).clamp(min=0)).view_as(last)
         unfit = (last < 0) | torch.stack([torch.zeros_like(several), ~several], -1)[..., None]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ....layers.masks import compact
-from ....structures import SearchOptions
+from ....structures import Bonuses, SearchOptions
 from ....text.vocabulary import END
 from ...decoders import Decoder, Memory
 from ...search import search
@@ -23,7 +23,7 @@ class Writer:
     penalties: Penalties
     memory: Memory
     hints: Tensor  # (N, 1, embed)
-    bonuses: Tensor | None  # (N, words) the tagger's
+    bonuses: Bonuses | None  # (N, words)
     eager: bool
 
     def leftwards(
@@ -56,9 +56,10 @@ class Writer:
             return self._next_words(output), state
 
         bonuses = self.bonuses
-        if bonuses is not None:  # a wanted word that is the guide has been said
-            said = ((bonuses > 0).gather(1, words.clamp(min=0)) & (words >= 0)).any(1, keepdim=True)
-            bonuses = bonuses.masked_fill(said & (bonuses > 0), FORBIDDEN)
+        if bonuses is not None and bonuses.once is not None:  # the guide may have used that word up
+            said = (bonuses.once.gather(1, words.clamp(min=0)) & (words >= 0)).any(1, keepdim=True)
+            added = bonuses.added.masked_fill(said & bonuses.once, FORBIDDEN)
+            bonuses = bonuses._replace(added=added)
         plain = replace(options, repetition_penalty=0, length_bonus=0)
         penalised, state = self.penalties(step, state, plain, bonuses=bonuses)
         widths = (words >= 0).sum(1)

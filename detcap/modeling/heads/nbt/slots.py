@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ....layers.attention import MASKED
-from ....structures import Tags
+from ....structures import Bonuses, Tags
 from ....text.language import Language
 from ...decoders.base import on_rows, projection
 
@@ -55,9 +55,9 @@ class SlotFiller(nn.Module):
         """(..., word_dim) the vector of each class's own name."""
         return nn.functional.embedding(self.own_name[categories], self.vectors())
 
-    def evidence(self, tags: Tags | None, bonuses: Tensor | None = None) -> Tensor | None:
-        """(B, 1, 1, names) what tags and a search's (B, V) bonuses add to each name's score."""
-        scores = None if bonuses is None else bonuses[:, self.words[:, 0]]
+    def evidence(self, tags: Tags | None, bonuses: Bonuses | None = None) -> Tensor | None:
+        """(B, 1, 1, names) what tags and a search's bonuses add to each name's score."""
+        scores = None if bonuses is None else bonuses.added[:, self.words[:, 0]]
         if tags is not None:
             gains = (tags.gains[:, self.words] * self.trust).sum(-1)
             scores = gains if scores is None else scores + gains
