@@ -1,5 +1,5 @@
 # For --eval-only: the shipped starter's captions, and the box AP of the DETR that it reads.
-_BASE_: 7_finish.yaml
+_BASE_: 8_finish.yaml
 MODEL:
   WEIGHTS: starter
   CAPTION:

@@ -166,12 +166,13 @@ class _WithLayouts:
 
 
 def _set_captions_aside(item: Record) -> list[str]:
-    """Take half of an input's captions out. Features made from a target would give it away."""
+    """Move half of an input's captions aside. Features made from a target would give it away."""
     captions = item.get("captions", [])
     order, kept = random.sample(range(len(captions)), len(captions)), max(1, len(captions) // 2)
     for key in {"captions", "phrases"} & item.keys():
         item[key] = [item[key][i] for i in order[:kept]]
-    return [captions[i] for i in order[kept:]]
+    item["source_captions"] = [captions[i] for i in order[kept:]]
+    return item["source_captions"]
 
 
 class _TrainingPhotos(torch.utils.data.Dataset[Record]):

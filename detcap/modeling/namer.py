@@ -19,6 +19,8 @@ _BYTES = 32
 _COMMON = 1000
 # The stand-in is the tagger's favourite among this many nouns that are nearest to the name.
 _NEAREST = 8
+# Under these log-odds, most names that it gave to COCO's training photos were in no caption.
+_LEAST_LOG_ODDS = -0.3
 
 
 class Named(NamedTuple):
@@ -121,6 +123,7 @@ class Namer(nn.Module):
             name, evidence, share = self.name_features(regions.grid.float().mean(1))
             log_odds = evidence @ self.of_name
             found = self.is_open[name] & (share.clamp(max=1) > self.thresh)
+            found = found & (log_odds > _LEAST_LOG_ODDS)
             found = found & _asks_nothing(regions, requests, len(self.class_rows))
             shows = self.region_features(regions, name) @ self.of_region
             covered = regions.mask & (shows > 0) & found[:, None]

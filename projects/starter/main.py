@@ -5,6 +5,7 @@ from typing import Any
 
 import simulated_features  # noqa: F401
 import torch
+from claims import CarefulCider
 from detectron2.config import CfgNode
 from detectron2.engine import default_argument_parser
 
@@ -25,6 +26,15 @@ class Muon(torch.optim.Muon):
 
 class StarterTrainer(CaptionTrainer):
     """Trains the Transformers' matrices with Muon, which no CUDA graph can hold."""
+
+    @classmethod
+    def build_model(cls, cfg: CfgNode) -> Any:
+        """It knows the reward "careful_cider", which has to read the training captions first."""
+        model = super().build_model(cfg)
+        critic = model.branch.self_critical
+        if critic and cfg.MODEL.CAPTION.SELF_CRITICAL.REWARD == "careful_cider":
+            critic.reward = CarefulCider(critic.references(), model.language.class_names)
+        return model
 
     def resume_or_load(self, resume: bool = True) -> None:
         """If the weights have no CGO head, both of its decoders start as NBT's."""

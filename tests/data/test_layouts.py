@@ -134,4 +134,5 @@ def test_features_are_simulated_from_captions_that_are_not_trained_on():
     aside = _set_captions_aside(item)
     assert len(aside) == 3 and sorted(aside + item["captions"]) == captions == list("abcde")
     assert item["phrases"] == [[x] for x in item["captions"]]
-    assert _set_captions_aside(only := {"captions": ["a"]}) == [] and only == {"captions": ["a"]}
+    assert item["source_captions"] == aside
+    assert _set_captions_aside(only := {"captions": ["a"]}) == [] and only["captions"] == ["a"]

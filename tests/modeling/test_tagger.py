@@ -195,6 +195,13 @@ def test_known_things_rivals_and_requests_are_left_alone(subject, keys):
     assert named(*scene(subject, **keys)) == plain(*scene(subject, **keys))
 
 
+def test_no_name_is_given_where_several_fit_alike():
+    named, plain, (maps, found, inputs) = build(namer=True), build(), scene("alpaca")
+    names = [*NAMES[:4], "alpaca", "llama", "vicuna"]
+    named.caption_namer.set_names(names, torch.eye(7)[[0, 1, 2, 3, 4, 4, 4]], names)
+    assert named(maps, found, inputs) == plain(maps, found, inputs)
+
+
 def test_the_names_travel_in_the_state_dict():
     first = build(namer=True).caption_namer
     second = Namer(first.language, len(NAMES), len(NAMES))

@@ -161,7 +161,7 @@ def test_a_newer_export_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name, stage", [("layout", "3_layouts_self_critical"), ("starter", "7_finish")]
+    "name, stage", [("layout", "3_layouts_self_critical"), ("starter", "8_finish")]
 )
 def test_a_shipped_model_is_its_configs_with_the_search_that_its_recipe_gives(name, stage):
     readme = (ROOT / "projects/starter/README.md").read_text().replace("\\\n", "")

@@ -1,14 +1,17 @@
 import importlib
 from argparse import Namespace
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
+from detectron2.structures import Instances
 
-from detcap import Captioner, Language
+from detcap import Caption, Captioner, Language, Precomputed
 from detcap.data.build import LAYOUT_FEATURES_REGISTRY
 from detcap.data.toy import write_toy_scenes
 from detcap.engine import experiment
+from detcap.modeling.self_critical import Sample
 from tests.helpers import ROOT, photo
 from tests.open_models import save_siglip
 
@@ -89,5 +92,60 @@ def test_the_recipe_runs_from_layouts_to_a_model_that_rates_its_captions(
     )
     start, learned = (new[f"caption_heads.{x}.classes.weight"] for x in ("NBT.decoder", "CGO.left"))
     assert 0 < (start - learned).abs().max() < 0.05
+    careful = seeing | {"MODEL.WEIGHTS": after}
+    experiment.main(arguments("7_tags_careful", careful), main.StarterTrainer)
+    after = "output/starter/7_tags_careful/model_final.pth"
+    assert not torch.equal(
+        start, torch.load(after)["model"]["caption_heads.NBT.decoder.classes.weight"]
+    )
     result = Captioner.from_pretrained(after, "cpu")(photo(), detections=[])
     assert 0 < result.captions[0].confidence < 1 and result.keywords
+
+
+@pytest.fixture
+def claims(project):
+    return project("starter", "claims", LAYOUT_FEATURES_REGISTRY)
+
+
+REFERENCES = [
+    "A brown dog lying next to a bowl on the street.",
+    "A puppy rests with a man and a woman by a tree.",
+]
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("A dog laying on the side of a street near a bowl.", {}),
+        ("A dog in front of a tree in a park.", {}),
+        ("A dog in a bowl.", {"place": 1}),
+        ("A dog with a street.", {"place": 1}),
+        ("A dog on top of a street.", {"on top": 1}),
+        ("A brown dog and a white bowl.", {"true colour": 1, "colour": 1}),
+        ("A dog standing by a tree.", {"posture": 1}),
+        ("A bowl sitting by a tree.", {}),
+        ("Two people and a dog.", {}),
+        ("Three people and a dog.", {"count": 1}),
+        ("Two bowls.", {"count": 1}),  # there are two, but the head saw one
+        ("A couple of dogs.", {"count": 1}),
+        ("A man and a woman.", {"repeat": 1}),
+        ("A man and a child.", {}),
+    ],
+)
+def test_a_caption_is_charged_for_what_its_references_contradict(claims, text, expected):
+    true, found = Counter(dog=1, person=2, bowl=2), Counter(dog=1, person=3, bowl=1)
+    assert claims.faults(text, REFERENCES, true, found) == expected
+
+
+def test_the_careful_reward_reads_all_references_and_charges_for_odd_words(claims):
+    reward = claims.CarefulCider([["A dog with balloons.", "A balloon by a dog."]] * 200, ["dog"])
+    assert [reward.odd_words(x) for x in ("A dog with balloons.", "A dog.")] == [0, 0]
+    assert reward.odd_words("A balloons.") == 1 and reward.odd_words("A dog with.") == 1
+
+    none = Instances((9, 9), gt_classes=torch.zeros(0).long(), scores=torch.zeros(0))
+    none.pred_classes = none.gt_classes
+    item = {"instances": none, "precomputed": Precomputed(None, none), "captions": ["A dog."]}
+    item["source_captions"] = ["A dog by a kennel."]
+    sample = Sample(Caption("Dog in kennel", 0, "NBT"), item, cider=2, absent=1, ungrounded=0)
+    costs = 0.35 + claims.COSTS["place"] + claims.COSTS["odd"] * reward.odd_words("Dog in kennel")
+    assert reward(sample) == pytest.approx(2 - costs)

@@ -2,10 +2,10 @@
 # the tagger's log-odds, so a better tagger can take the place of the one that they trained with.
 _BASE_: 5_tags_cgo.yaml
 MODEL:
-  WEIGHTS: output/starter/6_tags_self_critical/model_final.pth
+  WEIGHTS: output/starter/7_tags_careful/model_final.pth
   CAPTION:
     NAMER:
       COUNT: 1753
 DATASETS:
   TRAIN: ("train2017_photos", "sample_train")
-OUTPUT_DIR: output/starter/7_finish
+OUTPUT_DIR: output/starter/8_finish
