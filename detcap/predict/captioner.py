@@ -5,7 +5,6 @@ import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,46 +13,26 @@ from detectron2.data.detection_utils import convert_PIL_to_numpy
 from PIL import Image
 
 from ..batching.images import Input
-from ..batching.requests import Request, checked_threshold
-from ..batching.searches import Searches
-from ..config import one_of, within
+from ..batching.requests import Request
+from ..config import within
 from ..data.mapper import resized_size
 from ..data.photos import UnreadablePhoto
 from ..modeling.base import CaptionModel
 from ..modeling.detectors.function import DetectorFunction, call_detector
-from ..structures import Box, Caption, Guide, SearchOptions
-from ..text.editing import neutralise
-from ..text.names import Names, read_names
+from ..structures import Caption
+from ..text.editing import neutral_keywords, neutralise
 from ..utils.files import StrPath
 from ..utils.stored import SHIPPED
 from ..visualization.drawings import preview
-from .crops import Crop, read_boxes
+from .crops import Crop
+from .job import Job, read_job
 from .objects.finder import ObjectFinder
-from .options import merge_search, search_changes
 from .pretrained import load_pretrained
 from .result import Detection, Result
 from .sources import Photo, as_entries, is_one_photo, name_of, open_photo
 
-_NEEDS = {
-    "required": "`require` needs the NBT head",
-    "guides": "`guide` and `each_object` need the CGO head",
-}
 # A graph serves one padded shape, so full batches need many photos to choose from.
 _BATCHES_AHEAD = 16
-Words = str | Guide | Sequence[str | Guide] | None
-
-
-@dataclass
-class _Job:
-    """The checked options of one call."""
-
-    searches: Searches
-    requests: Input
-    neutral: bool
-    threshold: float | None
-    names: Names | None
-    details: bool
-    boxes: list[Box]
 
 
 class _View(NamedTuple):
@@ -230,7 +209,7 @@ class Captioner:
         return self._stream(pairs, job, size, window)
 
     def _stream(
-        self, pairs: Iterator[tuple[Photo, Any]], job: _Job, size: int, window: int
+        self, pairs: Iterator[tuple[Photo, Any]], job: Job, size: int, window: int
     ) -> Iterator[Result]:
         """Read and caption `window` photos at a time."""
 
@@ -243,7 +222,7 @@ class Captioner:
         while read := [attempt(*pair) for pair in itertools.islice(pairs, window)]:
             yield from self._caption(read, job, size)
 
-    def _caption(self, photos: Sequence[_Prepared], job: _Job, size: int) -> list[Result]:
+    def _caption(self, photos: Sequence[_Prepared], job: Job, size: int) -> list[Result]:
         """Finish the photos' results, in batches of up to `size` views of one padded shape."""
         views = [view for photo in photos for view in photo.views]
         for indices in self.model.padding.group([view.item for view in views]).values():
@@ -255,74 +234,20 @@ class Captioner:
                     view.crop.add_to(photo.result, view.result)
         return [photo.result for photo in photos]
 
-    def _job(
-        self,
-        *,
-        box: Sequence[float] | Sequence[Sequence[float]] | None = None,
-        head: str | None = None,
-        objects: StrPath | Iterable[str] | None = None,
-        threshold: float | None = None,
-        guide: Words = None,
-        like: str | None = None,
-        require: Words = None,
-        each_object: int | None = None,
-        search: SearchOptions | None = None,
-        beam: int | None = None,
-        n_best: int | None = None,
-        samples: int | None = None,
-        seed: int | None = None,
-        temperature: float | None = None,
-        top_p: float | None = None,
-        details: bool = False,
-        neutral: bool = False,
-    ) -> _Job:
-        requests = {"guides": _guides(guide), "required": _guides(require)}
-        threshold, names = checked_threshold(threshold), None
-        if like is not None and not any(requests.values()):
-            raise ValueError("`like` needs a word to stand for, from `guide` or `require`")
-        if search is not None and not isinstance(search, SearchOptions):
-            raise ValueError(f"`search` must be a SearchOptions, not {search!r}")
-        if details and neutral:
-            raise ValueError("`details` describes the model's own words, which `neutral` rewrites")
-        changes = search_changes(beam=beam, each_object=each_object, n_best=n_best, samples=samples)
-        changes |= search_changes(seed=seed, temperature=temperature, top_p=top_p)
-        picks_guides = each_object is not None or bool(search and search.each_object)
-        if picks_guides and requests["guides"]:
-            raise ValueError("`each_object` chooses the guides, so leave `guide` out")
-        needs = {"required": requests["required"], "guides": requests["guides"] or picks_guides}
-        heads = self._heads(head, [key for key in needs if needs[key]])
-        searches = tuple(
-            (name, merge_search(usual, changes))
-            for name, usual in self.model.branch.searches(search, heads)
-        )
+    def _job(self, **options: Any) -> Job:
+        """Check a call's options, and load whatever they need."""
+        job = read_job(self.model.branch, **options)
         with self._lock:
-            if objects is not None:
-                self._finder.prepare(names := read_names(objects), searches)
-            requests = self._finder.with_stand_ins(requests, like)
-        if requests["required"] and any(options.samples for _, options in searches):
-            raise ValueError("`require` needs the beam search; leave out the samples")
+            if job.names is not None:
+                self._finder.prepare(job.names, job.searches)
+            job.requests = self._finder.with_stand_ins(job.requests, job.like)
         # A word that the model cannot use would fail on every photo, so it fails once, here.
-        words = {k: [x for x in wishes if x.box is None] for k, wishes in requests.items()}
+        words = {k: [x for x in wishes if x.box is None] for k, wishes in job.requests.items()}
         if any(words.values()):
             self.model.branch.request_encoder.check(words)
-        return _Job(searches, requests, neutral, threshold, names, details, read_boxes(box))
+        return job
 
-    def _heads(self, asked: str | None, needs: list[str]) -> list[str]:
-        """The head that was asked for, or else the first that accepts each kind of request."""
-        heads = dict(self.model.caption_heads.items())
-        if asked is not None:
-            by_case = {name.lower(): name for name in heads}
-            name = by_case[one_of("head", asked.lower(), by_case)]
-            heads = {name: heads[name]}
-        chosen = []
-        for key in needs:
-            able = [name for name, head in heads.items() if key in head.accepts]
-            if not able:
-                raise ValueError(f"{_NEEDS[key]} or one like it, not {asked or ' or '.join(heads)}")
-            chosen.append(able[0])
-        return list(dict.fromkeys(chosen or list(heads)[:1]))
-
-    def _prepare(self, source: Photo, detections: Any, job: _Job) -> _Prepared:
+    def _prepare(self, source: Photo, detections: Any, job: Job) -> _Prepared:
         photo, digest = open_photo(source)
         result = Result(name_of(source), photo.width, photo.height, sha256=digest)
         result.preview = preview(photo)
@@ -342,7 +267,7 @@ class Captioner:
         return _Prepared(result, views)
 
     def _view(
-        self, result: Result, photo: Image.Image, asked: Input, job: _Job, crop: Crop | None = None
+        self, result: Result, photo: Image.Image, asked: Input, job: Job, crop: Crop | None = None
     ) -> _View:
         if asked["detections"] is None and self._detector is not None:
             with self._lock:
@@ -359,7 +284,7 @@ class Captioner:
         self.model.branch.images_per_search([request], job.searches)  # raises past the limit
         return _View(result, item, request, crop)
 
-    def _finish(self, views: Sequence[_View], job: _Job) -> None:
+    def _finish(self, views: Sequence[_View], job: Job) -> None:
         """Run the model on a batch, and fill in each view's result."""
         with self._lock:
             if job.details:
@@ -373,7 +298,7 @@ class Captioner:
                 asked = [x.word or "" for wishes in job.requests.values() for x in wishes]
                 keep = {word for text in asked for word in text.split()}
                 result.captions = [neutralise(x, self._roles, keep) for x in result.captions]
-                result.keywords = _neutral_keywords(result.keywords)
+                result.keywords = neutral_keywords(result.keywords)
             found = output["instances"].to("cpu")
             result.detections = result.detections or self._detections(request, found)
 
@@ -394,21 +319,6 @@ class Captioner:
         person = lexicon.lookup("person")
         names = [lexicon.names[i] for i in lexicon.by_category[person.category]] if person else []
         return {"person", "people", *(form.split()[-1] for name in names for form in name[1:])}
-
-
-def _neutral_keywords(keywords: Iterable[str]) -> list[str]:
-    """With "person" for "girl", and without words like "her" and "young"."""
-
-    def neutral(text: str) -> str:
-        return neutralise(Caption(text, 0, ""), {"person"}).text.lower()
-
-    words = (neutral(x) if neutral(x) in ("person", "people") else x for x in keywords)
-    return list(dict.fromkeys(x for x in words if neutral(f"{x} person") == f"{x} person".lower()))
-
-
-def _guides(words: Words) -> list[Guide]:
-    wishes = [words] if isinstance(words, str | Guide) else words or []
-    return [wish if isinstance(wish, Guide) else Guide(wish) for wish in wishes]
 
 
 def _checked_device(device: str | torch.device | None) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ..structures import Caption
 from .spelling import Spelling
@@ -82,6 +82,16 @@ def neutralise(caption: Caption, roles: Collection[str], keep: Collection[str] =
     caption = _apply(caption, list(_neutral_edits(caption.text, set(roles), kept)))
     second = re.finditer(r"(?<=person and )a(?= (person)\b)", caption.text, re.IGNORECASE)
     return _apply(caption, [(*x.span(), _cased("another", x[1])) for x in second])
+
+
+def neutral_keywords(keywords: Iterable[str]) -> list[str]:
+    """With "person" for "girl", and without words like "her" and "young"."""
+
+    def neutral(text: str) -> str:
+        return neutralise(Caption(text, 0, ""), {"person"}).text.lower()
+
+    words = (neutral(x) if neutral(x) in ("person", "people") else x for x in keywords)
+    return list(dict.fromkeys(x for x in words if neutral(f"{x} person") == f"{x} person".lower()))
 
 
 def _cased(word: str, like: str) -> str:
