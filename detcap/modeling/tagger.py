@@ -134,8 +134,10 @@ class WordTagger(nn.Module):
 
     def confidence(self, text: str, logits: Tensor, names: Mapping[str, float]) -> float:
         """How well a photo bears a text out, from 0 to 1. The arguments are those of `support`."""
-        slope, offset = self.calibration
-        return float((slope * self.support(text, logits, names) + offset).sigmoid())
+        slope, offset = self.calibration.tolist()
+        log_odds = slope * self.support(text, logits, names) + offset
+        # A text is no surer than its rare name, whose gain is large even if it is a guess.
+        return float(torch.tensor([log_odds, *self._split(text, names)[1]]).min().sigmoid())
 
     def support(self, text: str, logits: Tensor, names: Mapping[str, float]) -> float:
         """The mean gain of a text's distinct content words.
@@ -145,12 +147,9 @@ class WordTagger(nn.Module):
             logits: (V,) its photo's `Tags.logits`.
             names: the log-odds of rare names, which count as the tagger's rarest word would.
         """
-        tokenize, prior, gains = self.language.tokenize, self.prior.cpu(), []
-        words = f" {' '.join(tokenize(text))} "
-        for name, log_odds in names.items():
-            words, count = re.subn(f" {re.escape(' '.join(tokenize(name)))}(e?s)? ", " ", words)
-            gains += [log_odds - float(prior[-1])] * bool(count)
-        ids = sorted({x for x in self.language.vocabulary.encode(words.split()) if x < len(prior)})
+        (words, of_names), prior = self._split(text, names), self.prior.cpu()
+        gains = [log_odds - float(prior[-1]) for log_odds in of_names]
+        ids = sorted({x for x in self.language.vocabulary.encode(words) if x < len(prior)})
         gains += filter(None, ((logits[ids] - prior[ids]) * self.is_content[ids].cpu()).tolist())
         return sum(gains) / max(len(gains), 1)
 
@@ -161,6 +160,15 @@ class WordTagger(nn.Module):
         telling = (logits.sigmoid() * (logits - self.prior)).masked_fill(~allowed, -torch.inf)
         best = telling.topk(min(_KEYWORDS, int(allowed.sum()))).indices.tolist()
         return list(dict.fromkeys([*names, *(self.language.vocabulary.words[i] for i in best)]))
+
+    def _split(self, text: str, names: Mapping[str, float]) -> tuple[list[str], list[float]]:
+        """A text's other tokens, and the log-odds of each of the names that it has."""
+        tokenize, found = self.language.tokenize, []
+        words = f" {' '.join(tokenize(text))} "
+        for name, log_odds in names.items():
+            words, count = re.subn(f" {re.escape(' '.join(tokenize(name)))}(e?s)? ", " ", words)
+            found += [log_odds] * bool(count)
+        return words.split(), found
 
     def _tags(self, logits: Tensor, seen: Tensor) -> Tags:
         gains, chances = logits - self.prior, logits.sigmoid()

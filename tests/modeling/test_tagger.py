@@ -79,6 +79,11 @@ def test_tags_and_confidence_are_those_of_the_equations():
     mean = gains[0, ids(["dog", "mat"])].mean()
     confidence = tagger.confidence("The Dog, on a zebrawood mat!", tags.logits[0], {})
     assert confidence == pytest.approx(1 / (1 + np.exp(0.5 - 1.5 * mean)), abs=1e-5)
+    for log_odds in -1.0, 0.5:  # an unsure name caps it, and only where the text has that
+        names, cap = {"okapi": log_odds}, 1 / (1 + np.exp(-log_odds))
+        sure = tags.logits[0] + 9
+        assert tagger.confidence("Okapis on a mat", sure, names) == pytest.approx(cap)
+        assert tagger.confidence("A dog on a mat", sure, names) > 0.99
     tagger.ignore(["mat"])
     alone = tagger.support("a dog on a mat", tagger(features).logits[0], {})
     assert alone == pytest.approx(gains[0, ids(["dog"])[0]], abs=1e-5)
