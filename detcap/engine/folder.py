@@ -22,7 +22,7 @@ CONFIG = "config.yaml"
 BEST_RESULTS = "inference_best"
 # A file is a run's if something else that the run made lies beside it.
 _FILES = {
-    CONFIG: ("log.txt", "events.out.tfevents*", "model_*.pth"),
+    CONFIG: ("log.txt", "metrics.json", "model_*.pth"),
     "metrics.json": ("events.out.tfevents*", "model_*.pth"),
     "table.json": ("rows",),
 }
