@@ -14,16 +14,18 @@ from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 
 from detcap.modeling.self_critical import Sample, truthful_cider
 from detcap.text.lexicon import build_lexicon
+from detcap.text.tokenizer import article
 
 # On CIDEr's scale of 0 to 10.
 COSTS = {
     "place": 0.6,
     "on top": 0.08,
-    "colour": 0.15,
+    "colour": 0.35,
     "true colour": -0.15,
     "posture": 0.3,
     "count": 0.7,
     "repeat": 0.6,
+    "article": 1.0,
     "odd": 0.5,
 }
 _SELDOM = 0.1
@@ -109,6 +111,12 @@ def faults(
         counted["posture"] += any(x not in others for x in ours)
     names = [_ALIKE.get(x, x) for x in own.names]
     counted["repeat"] += len(names) - len(set(names))
+    written = _LEXICON.words(text)
+    triples = zip(written, written[1:], written[2:], strict=False)
+    counted["repeat"] += sum(x == z and y == "and" for x, y, z in triples)
+    # CIDEr prefers the commoner "a" before any word.
+    pairs = itertools.pairwise(written)
+    counted["article"] += sum(x in ("a", "an") and x != article(y) for x, y in pairs)
     return +counted
 
 

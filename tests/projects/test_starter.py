@@ -130,6 +130,8 @@ REFERENCES = [
         ("A couple of dogs.", {"count": 1}),
         ("A man and a woman.", {"repeat": 1}),
         ("A man and a child.", {}),
+        ("Trees and trees.", {"repeat": 1}),
+        ("A old dog and an owner.", {"article": 1}),
     ],
 )
 def test_a_caption_is_charged_for_what_its_references_contradict(claims, text, expected):
