@@ -8,7 +8,7 @@ MODEL:
       REWARD: careful_cider
       TEMPERATURE: 0.8
 SOLVER:
-  MAX_ITER: 2600
+  MAX_ITER: 3000
   CAPTION:
     BASE_LR: 0.0004
 SEED: 4

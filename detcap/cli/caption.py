@@ -43,7 +43,7 @@ _OPTIONS = (
 _OFFERED = 256  # the first photos, among which int8 finds some to calibrate on
 # Run notes know a shipped model by the hash of the file in which its weights were first released,
 # so that its metadata may change. New weights need a new entry.
-SHIPPED_DIGESTS = {"starter": "4a2a6ba6ed5eec08", "layout": "f81e58a9034ea9a1"}
+SHIPPED_DIGESTS = {"starter": "0b14c11cd22cad61", "layout": "f81e58a9034ea9a1"}
 
 
 def run(args: argparse.Namespace) -> int:

@@ -143,7 +143,7 @@ class CarefulCider:
             for labels in (item["instances"].gt_classes, found.pred_classes[found.scores >= 0.5])
         )
         counted = faults(text, [*item["captions"], *item.get("source_captions", [])], true, seen)
-        counted["odd"] = self.odd_words(text)
+        counted.update(odd=self.odd_words(text), article=self.false_plurals(text))
         reward = truthful_cider(sample, absent=0.35, ungrounded=0.25, doubt=0.1)
         return reward - sum(COSTS[kind] * count for kind, count in counted.items())
 
@@ -158,6 +158,18 @@ class CarefulCider:
 
         ends = range(2, len(words) + 1)
         return sum(is_odd(words[i - 2 : i]) or is_odd(words[max(0, i - 3) : i]) for i in ends)
+
+    def false_plurals(self, text: str) -> int:
+        """How many phrases are like "a street signs", which is too common a slip to be odd."""
+        words, counts = _padded(text), self._counts
+
+        def is_plural(word: str) -> bool:
+            return word.endswith("s") and min(counts["two", word], counts["a", word[:-1]]) >= 3
+
+        return sum(
+            a in ("a", "an") and x not in _BREAKS and is_plural(noun) and y in {*_BREAKS, "<end>"}
+            for a, x, noun, y in zip(words, words[1:], words[2:], words[3:], strict=False)
+        )
 
 
 def _padded(text: str) -> tuple[str, ...]:

@@ -411,7 +411,7 @@ def test_run_notes_know_the_shipped_models_by_their_weights():
     for name, digest in SHIPPED_DIGESTS.items():
         tensors = [x.numpy().tobytes() for _, x in sorted(read_stored(name)["model"].items())]
         found[digest] = hashlib.sha256(b"".join(tensors)).hexdigest()[:16]
-    assert found == {"4a2a6ba6ed5eec08": "a5f513b199802be5", "f81e58a9034ea9a1": "c02be52c4a17f0cb"}
+    assert found == {"0b14c11cd22cad61": "ebccb09cc2c7a89e", "f81e58a9034ea9a1": "c02be52c4a17f0cb"}
 
 
 def test_no_output_replaces_a_photo(caption, photos):

@@ -139,6 +139,13 @@ def test_a_caption_is_charged_for_what_its_references_contradict(claims, text, e
     assert claims.faults(text, REFERENCES, true, found) == expected
 
 
+def test_a_plural_after_an_article_is_found_however_common(claims):
+    texts = ["Two signs by a sign.", "A street signs.", "A man sits on a pole."]
+    reward = claims.CarefulCider([texts] * 3, ["dog"])
+    assert reward.false_plurals("A street signs on a pole with a red signs.") == 2
+    assert reward.false_plurals("A man sits on a pole with signs and a street sign.") == 0
+
+
 def test_the_careful_reward_reads_all_references_and_charges_for_odd_words(claims):
     reward = claims.CarefulCider([["A dog with balloons.", "A balloon by a dog."]] * 200, ["dog"])
     assert [reward.odd_words(x) for x in ("A dog with balloons.", "A dog.")] == [0, 0]
