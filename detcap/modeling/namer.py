@@ -134,6 +134,14 @@ class Namer(nn.Module):
         name, stand_ins = name.masked_fill(~found, -1), stand_ins.masked_fill(~found[:, None], -1)
         return Named(name, log_odds, stand_ins, region), covered
 
+    def passes_over(self, photo: Tensor) -> set[str]:
+        """Its names that are not the subject of a (channels,) photo; none if it is turned off."""
+        if self.thresh >= 1:
+            return set()
+        name, _, share = self.name_features(photo[None].float())
+        best = int(name) if self.is_open[name] and share > self.thresh else None
+        return {x for x, says in zip(self.names, self.says.tolist(), strict=True) if says != best}
+
     def subject(self, named: Named) -> dict[str, float]:
         """The name that was found for one image, if any, with its log-odds."""
         return {self.names[named.name]: float(named.log_odds)} if named.name >= 0 else {}

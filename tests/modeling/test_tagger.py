@@ -207,6 +207,14 @@ def test_no_name_is_given_where_several_fit_alike():
     assert named(maps, found, inputs) == plain(maps, found, inputs)
 
 
+def test_a_namer_passes_over_all_but_an_open_subject_and_its_synonyms():
+    namer, photos = build(namer=True).caption_namer, dict(zip(NAMES, torch.eye(7), strict=True))
+    assert namer.passes_over(photos["llama"]) == set(NAMES) - {"alpaca", "llama"}
+    assert namer.passes_over(photos["dog"]) == namer.passes_over(photos["gag"]) == set(NAMES)
+    namer.thresh = 1.0  # as after `detcap fit`
+    assert namer.passes_over(photos["dog"]) == set()
+
+
 def test_the_names_travel_in_the_state_dict():
     first = build(namer=True).caption_namer
     second = Namer(first.language, len(NAMES), len(NAMES))

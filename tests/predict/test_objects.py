@@ -18,7 +18,7 @@ from detcap.predict.objects.finder import ObjectFinder
 from detcap.text.language import Language
 from detcap.text.substitutes import NounEmbeddings, StandIn, Substitutes
 from detcap.utils import hub
-from tests.helpers import photo, write_json
+from tests.helpers import hub_file, photo, write_json
 from tests.open_models import save_owl, save_siglip, seeing_config
 
 BIG, PART, RIDER = (0.1, 0.3, 0.7, 1.0), (0.1, 0.4, 0.2, 0.5), (0.3, 0.0, 0.6, 0.7)
@@ -220,3 +220,15 @@ def test_a_caption_without_support_is_marked_everywhere(cli, tiny_weights, tmp_p
     assert (tmp_path / "g.html").read_text().count("no detection supports") == 2
     (line,) = [x for x in caplog.messages if "--objects" in x]
     assert "2 of 2" in line
+
+
+@pytest.mark.quality
+def test_a_catalogues_minor_thing_gets_a_box_and_leaves_the_starters_caption(starter, shared):
+    hub_file("google/owlvit-base-patch32")
+    path = shared / "coco-sample/images/000000568584.jpg"
+    result = starter(path, objects="lvis")
+    assert "lampshade" in [x.category for x in result.detections]
+    assert result.text == starter(path).text
+    assert "lampshade" in starter(path, objects="lampshade").text
+    guided = starter(path, objects="lvis", guide="lampshade", like="lamp").captions[0]
+    assert "lampshade" in [x.category for x in guided.groundings]

@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 # The score that heads see for a thing that was found. They learned to pass over unsure boxes.
 _AS_SURE = 0.99
+# A longer list is a catalogue: it says what may be there, and not what matters.
+_WISHES = 200
 
 
 class ObjectFinder:
@@ -95,7 +97,7 @@ class ObjectFinder:
             searches: the heads that will run, and their options.
 
         Returns:
-            The new input; and where things were added, all detections with their true scores.
+            The new input; and where things were found, all detections with their true scores.
         """
         if isinstance(item["detections"], list | tuple):
             item = item | {"detections": list(map(self._with_stand_in, item["detections"]))}
@@ -107,28 +109,45 @@ class ObjectFinder:
             small = photo.resize(image_sizes([item])[0][::-1], Image.Resampling.BILINEAR)
             image = torch.from_numpy(np.array(small)).permute(2, 0, 1)
             seen = catalog.look(image, detected.feature if is_shared else None)
-        things = rules.find_things(seen, rules.THRESHOLD if threshold is None else threshold)
+            minor = self._minor_names(catalog, item, detected, searches)
+        found = rules.find_things(seen, rules.THRESHOLD if threshold is None else threshold)
 
         # Every photo of a batch must bring "precomputed", or none.
         item = item | {"precomputed": detected}
-        if not things:
+        if not found:
             return item, []
         frame = torch.tensor(photo.size * 2)
-        added = [
-            Detection(catalog.things[x.name], x.score, _box(seen.boxes[x.box] * frame))
-            for x in things
-        ]
+        shown = {
+            x: Detection(catalog.things[x.name], x.score, _box(seen.boxes[x.box] * frame))
+            for x in found
+        }
+        things = [x for x in found if shown[x].category.lower() not in minor]
+        added = [shown[x] for x in things]
         entries = [
             {"box": x.box, "label": x.category, "score": max(_AS_SURE, x.score)}
             | {"like": self._encoder.substitutes.choose(x.category, self._nouns, has_box=True)}
             for x in added
         ]
         own = self._remaining(item, detected.instances, seen, things)
-        item["detections"] = entries + own
-        item |= self._requests_to_name(added[0].box, item, searches)
+        if added:
+            item["detections"] = entries + own
+            item |= self._requests_to_name(added[0].box, item, searches)
         least = min(0.5, self._model.region_pooler.score_thresh) if threshold is None else threshold
         listed = [Detection(x["label"], x["score"], x["box"]) for x in own if x["score"] >= least]
-        return item, added + listed
+        return item, [*shown.values(), *listed]
+
+    def _minor_names(
+        self, catalog: Catalog, item: Input, detected: Precomputed, searches: Searches
+    ) -> set[str]:
+        """The things of a catalogue that get a box, but would only spoil the caption."""
+        namer, encoder = self._model.branch.caption_namer, self._model.encoder
+        if namer is None or not isinstance(encoder, siglip.SiglipImages):
+            return set()
+        asks = item["guides"] or item["required"] or any(x.each_object for _, x in searches)
+        if asks or len(catalog.things) <= _WISHES:
+            return set()
+        assert detected.feature is not None
+        return namer.passes_over(encoder.pool(detected.feature[None].float())[0])
 
     def _detect(self, item: Input) -> Precomputed:
         model, size = self._model, image_sizes([item])[0]
