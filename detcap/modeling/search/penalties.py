@@ -9,7 +9,7 @@ from .beam import Hypotheses, State, Step
 
 # No search overcomes this, and a word that the user asks for still has a finite score.
 FORBIDDEN = -30.0
-# Sound sentences repeat these. The list is model-labelled.
+# Sound sentences repeat these, though not twice in a row. The list is model-labelled.
 FUNCTION_WORDS = "<end> a an the and of on in with to at is are his her their its it 's two person"
 
 
@@ -47,7 +47,7 @@ class Penalties(nn.Module):
         if not (options.repetition_penalty or options.length_bonus or bonuses is not None):
             return step, state
         words, once = self._words(len(state[0]), aliases), None
-        costs = (self.counts[words] * options.repetition_penalty)[:, None]
+        counts = self.counts[words][:, None]
         added = options.length_bonus * (torch.arange(words.shape[1], device=words.device) != END)
         if bonuses is not None:
             added = added + bonuses.added.gather(1, words)[:, None]
@@ -57,8 +57,8 @@ class Penalties(nn.Module):
             log_probs, after = step(last, state[:-1], t)
             seen = state[-1]
             if t:
-                seen = seen | (words.gather(1, last)[..., None] == words[:, None])
-            log_probs = log_probs + added - seen * costs
+                seen = (seen & counts) | (words.gather(1, last)[..., None] == words[:, None])
+            log_probs = log_probs + added - seen * options.repetition_penalty
             if once is not None:
                 log_probs = log_probs + FORBIDDEN * (once & (seen & once).any(2, keepdim=True))
             return log_probs, (*after, seen)
@@ -77,8 +77,9 @@ class Penalties(nn.Module):
             return found.scores
         actions = found.actions
         words = self._words(len(actions), aliases).gather(1, actions.flatten(1)).view_as(actions)
-        repeated = (words[..., :, None] == words[..., None, :]).tril(-1).any(-1)
-        costs = (repeated & self.counts[words]) * options.repetition_penalty
+        earlier = (words[..., :, None] == words[..., None, :]).tril(-1)
+        repeated = torch.where(self.counts[words], earlier.any(-1), earlier.triu(-1).any(-1))
+        costs = (repeated & (actions != END)) * options.repetition_penalty
         if bonuses is not None:
             costs = costs - bonuses.added.gather(1, words.flatten(1)).view_as(words)
         return found.scores + (costs - options.length_bonus * (actions != END)).sum(-1)

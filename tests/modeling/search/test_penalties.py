@@ -10,10 +10,11 @@ from detcap.text.vocabulary import END, Vocabulary
 from tests.helpers import FIXED, assert_same_captions, picture, tiny_model
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_wide_beam_finds_what_brute_force_does_and_reports_the_models_score(seed):
     torch.manual_seed(seed)
     table = (2 * torch.randn(5, 6, 6)).log_softmax(-1)  # action 5 is past the vocabulary, a cat
+    table[:, 2, 2] += seed  # "a a"
     aliases = torch.tensor([[4]])
     penalties = Penalties(Vocabulary(["<end>", "<unk>", "a", "dog", "cat"]))
     options = SearchOptions(repetition_penalty=1.5, length_bonus=0.9)
@@ -28,6 +29,7 @@ def test_a_wide_beam_finds_what_brute_force_does_and_reports_the_models_score(se
             plain(words)
             + 0.9 * len(words)
             - 1.5 * sum(max(sum(map(words.count, w)) - 1, 0) for w in ([3], [4, 5]))
+            - 1.5 * list(itertools.pairwise(words)).count((2, 2))
         )
 
     sentences = (x for n in range(1, 5) for x in itertools.product(range(2, 6), repeat=n))
