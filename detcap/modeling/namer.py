@@ -95,14 +95,15 @@ class Namer(nn.Module):
         self._index()
 
     def name_features(self, photos: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For (B, channels) photos: the best name, (B, 3) its evidence, and open names' share."""
+        """For (B, channels) photos: the best name, (B, 3) its evidence, and if it stands out."""
         logits = photos @ self.vectors.T * self.scale
         rows = torch.where(self.says < 0, torch.arange(self.count, device=logits.device), self.says)
         shares = logits.softmax(1)
         shares = torch.zeros_like(shares).scatter_add(1, rows.expand_as(shares), shares)
         share, name = shares.max(1)
         evidence = torch.stack([torch.ones_like(share), logits.amax(1), share.logit(1e-4)], 1)
-        return name, evidence, (shares * self.is_open).sum(1)
+        open_share = (shares * self.is_open).sum(1).clamp(max=1)
+        return name, evidence, self.is_open[name] & (open_share > self.thresh)
 
     def region_features(self, regions: Regions, name: Tensor) -> Tensor:
         """(B, R, 6) the evidence that a region shows the (B,) name, and not its own class."""
@@ -120,9 +121,8 @@ class Namer(nn.Module):
         """Each photo's subject, and (B, R) all the regions that show it."""
         assert regions.tags is not None
         with torch.autocast(regions.mask.device.type, enabled=False):
-            name, evidence, share = self.name_features(regions.grid.float().mean(1))
+            name, evidence, found = self.name_features(regions.grid.float().mean(1))
             log_odds = evidence @ self.of_name
-            found = self.is_open[name] & (share.clamp(max=1) > self.thresh)
             found = found & (log_odds > _LEAST_LOG_ODDS)
             found = found & _asks_nothing(regions, requests, len(self.class_rows))
             shows = self.region_features(regions, name) @ self.of_region
@@ -138,8 +138,8 @@ class Namer(nn.Module):
         """Its names that are not the subject of a (channels,) photo; none if it is turned off."""
         if self.thresh >= 1:
             return set()
-        name, _, share = self.name_features(photo[None].float())
-        best = int(name) if self.is_open[name] and share > self.thresh else None
+        name, _, found = self.name_features(photo[None])
+        best = int(name) if found else None
         return {x for x, says in zip(self.names, self.says.tolist(), strict=True) if says != best}
 
     def subject(self, named: Named) -> dict[str, float]:

@@ -56,7 +56,7 @@ class Penalties(nn.Module):
         def penalised(last: Tensor, state: State, t: int) -> tuple[Tensor, State]:
             log_probs, after = step(last, state[:-1], t)
             seen = state[-1]
-            if t:
+            if t:  # a function word is forgotten after one step
                 seen = (seen & counts) | (words.gather(1, last)[..., None] == words[:, None])
             log_probs = log_probs + added - seen * options.repetition_penalty
             if once is not None:

@@ -109,7 +109,6 @@ class ObjectFinder:
             small = photo.resize(image_sizes([item])[0][::-1], Image.Resampling.BILINEAR)
             image = torch.from_numpy(np.array(small)).permute(2, 0, 1)
             seen = catalog.look(image, detected.feature if is_shared else None)
-            minor = self._minor_names(catalog, item, detected, searches)
         found = rules.find_things(seen, rules.THRESHOLD if threshold is None else threshold)
 
         # Every photo of a batch must bring "precomputed", or none.
@@ -121,6 +120,7 @@ class ObjectFinder:
             x: Detection(catalog.things[x.name], x.score, _box(seen.boxes[x.box] * frame))
             for x in found
         }
+        minor = self._minor_names(catalog, item, detected, searches)
         things = [x for x in found if shown[x].category.lower() not in minor]
         added = [shown[x] for x in things]
         entries = [
@@ -147,7 +147,8 @@ class ObjectFinder:
         if asks or len(catalog.things) <= _WISHES:
             return set()
         assert detected.feature is not None
-        return namer.passes_over(encoder.pool(detected.feature[None].float())[0])
+        with torch.no_grad(), torch.autocast(self._model.device.type, enabled=False):
+            return namer.passes_over(encoder.pool(detected.feature[None].float())[0])
 
     def _detect(self, item: Input) -> Precomputed:
         model, size = self._model, image_sizes([item])[0]
